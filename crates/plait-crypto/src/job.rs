@@ -1,0 +1,37 @@
+//! One message in a batch.
+
+use std::ops::Range;
+
+/// The length of the tag that follows each text.
+pub const TAG_LEN: usize = 16;
+
+/// One message, as ranges into the batch's buffer. The tag follows `text`.
+///
+/// `aad` must not overlap the text or the tag, and jobs must not overlap one another.
+#[derive(Clone, Debug, Default)]
+pub struct Job {
+    pub nonce: [u8; 12],
+    pub aad: Range<usize>,
+    pub text: Range<usize>,
+    /// Set by `open`: whether the tag was right. If not, the text is left unspecified.
+    pub ok: bool,
+}
+
+impl Job {
+    /// The associated data, and the text with its tag; `None` if the ranges do not fit.
+    #[inline]
+    pub(crate) fn split<'a>(&self, buffer: &'a mut [u8]) -> Option<(&'a [u8], &'a mut [u8])> {
+        let len = self.text.end.checked_sub(self.text.start)?;
+        let (before, rest) = buffer.split_at_mut_checked(self.text.start)?;
+        let (sealed, after) = rest.split_at_mut_checked(len.checked_add(TAG_LEN)?)?;
+        let aad: &[u8] = if self.aad.start == self.aad.end {
+            &[]
+        } else if self.aad.end <= before.len() {
+            before.get(self.aad.clone())?
+        } else {
+            let base = self.text.end + TAG_LEN;
+            after.get(self.aad.start.checked_sub(base)?..self.aad.end.checked_sub(base)?)?
+        };
+        Some((aad, sealed))
+    }
+}
