@@ -1,0 +1,306 @@
+//! One `[[proxy]]` table of plait.toml.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+/// Where one listener accepts TLS, and where its plain text goes.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    pub listen: SocketAddr,
+    pub to: Backend,
+    /// Chosen by SNI; the first is the default.
+    #[serde(deserialize_with = "certificates")]
+    pub certs: Vec<CertificateFiles>,
+    /// In order of preference.
+    #[serde(default, deserialize_with = "protocols")]
+    pub alpn: Vec<String>,
+    #[serde(default)]
+    pub min_tls: TlsVersion,
+    /// If set, every client must show a certificate that one of these authorities issued.
+    pub client_ca: Option<PathBuf>,
+    pub client_crl: Option<PathBuf>,
+    pub proxy_protocol: Option<ProxyProtocol>,
+    #[serde(default = "default_resumption")]
+    pub resumption: bool,
+    #[serde(default = "default_max_connections")]
+    pub max_connections: NonZeroUsize,
+    #[serde(default = "default_setup_timeout", deserialize_with = "timeout")]
+    pub handshake_timeout: Duration,
+    #[serde(default = "default_setup_timeout", deserialize_with = "timeout")]
+    pub connect_timeout: Duration,
+    #[serde(default = "default_idle_timeout", deserialize_with = "timeout")]
+    pub idle_timeout: Duration,
+    /// How long open connections may go on after SIGTERM.
+    #[serde(default = "default_drain_timeout", deserialize_with = "timeout")]
+    pub drain_timeout: Duration,
+    /// Threads are shared by all tables, so the largest number counts. One for each core by default.
+    pub workers: Option<NonZeroU16>,
+    /// Where /metrics and /healthz are served, for all tables.
+    pub metrics: Option<SocketAddr>,
+}
+
+impl Settings {
+    /// The settings of a table that has only the required keys.
+    pub fn new(listen: SocketAddr, to: Backend, certs: Vec<CertificateFiles>) -> Self {
+        Self {
+            listen,
+            to,
+            certs,
+            alpn: Vec::new(),
+            min_tls: TlsVersion::default(),
+            client_ca: None,
+            client_crl: None,
+            proxy_protocol: None,
+            resumption: default_resumption(),
+            max_connections: default_max_connections(),
+            handshake_timeout: default_setup_timeout(),
+            connect_timeout: default_setup_timeout(),
+            idle_timeout: default_idle_timeout(),
+            drain_timeout: default_drain_timeout(),
+            workers: None,
+            metrics: None,
+        }
+    }
+
+    /// Takes relative paths to start from `folder`, the one that holds plait.toml.
+    pub fn anchor(&mut self, folder: &Path) {
+        let certs = self.certs.iter_mut().flat_map(|files| [Some(&mut files.cert), files.key.as_mut()]);
+        for path in certs.chain([self.client_ca.as_mut(), self.client_crl.as_mut()]).flatten() {
+            *path = folder.join(&*path);
+        }
+        if let Backend::Unix(path) = &mut self.to {
+            *path = folder.join(&*path);
+        }
+    }
+
+    /// Reads a time-out such as `90s`, as the file and the command line write it.
+    pub fn parse_timeout(text: &str) -> Result<Duration, String> {
+        match humantime::parse_duration(&text.trim().to_ascii_lowercase()) {
+            Ok(time) if (Duration::from_secs(1)..=LONGEST_TIMEOUT).contains(&time) => Ok(time),
+            Ok(_) => Err(format!("{text:?} is not between 1s and 10 years")),
+            Err(error) => Err(format!("{text:?} is not a duration such as \"30s\" or \"1h\": {error}")),
+        }
+    }
+
+    /// Checks the name of an ALPN protocol (RFC 7301, section 3.1).
+    pub fn parse_protocol(text: &str) -> Result<String, String> {
+        match text.len() {
+            1..=255 => Ok(text.to_owned()),
+            _ => Err("the name of an ALPN protocol has 1 to 255 bytes".into()),
+        }
+    }
+}
+
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(3653 * 86_400);
+
+/// A certificate chain and its private key, in PEM.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CertificateFiles {
+    pub cert: PathBuf,
+    /// Left out when `cert` holds the key too.
+    pub key: Option<PathBuf>,
+}
+
+/// The server behind a proxy.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Backend {
+    Address(SocketAddr),
+    /// Resolved for each connection.
+    Name(String, u16),
+    Unix(PathBuf),
+}
+
+impl FromStr for Backend {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        if let Ok(address) = text.parse() {
+            return Ok(Self::Address(address));
+        }
+        if let Some(path) = text.strip_prefix("unix:").filter(|path| !path.is_empty()) {
+            return Ok(Self::Unix(path.into()));
+        }
+        let is_name = |host: &str| rustls_pki_types::DnsName::try_from(host).is_ok();
+        match text.rsplit_once(':').map(|(host, port)| (host, port.parse())) {
+            Some((host, Ok(port))) if is_name(host) => Ok(Self::Name(host.to_owned(), port)),
+            _ => Err(format!("{text:?} is neither HOST:PORT nor unix:PATH")),
+        }
+    }
+}
+
+impl TryFrom<String> for Backend {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::Name(host, port) => write!(f, "{host}:{port}"),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum TlsVersion {
+    #[default]
+    V1_2,
+    V1_3,
+}
+
+impl FromStr for TlsVersion {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            "1.2" => Ok(Self::V1_2),
+            "1.3" => Ok(Self::V1_3),
+            _ => Err(format!("the TLS version is \"1.2\" or \"1.3\", not {text:?}")),
+        }
+    }
+}
+
+impl TryFrom<String> for TlsVersion {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+/// The header that tells the back end who the client is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum ProxyProtocol {
+    V1,
+    V2,
+    /// Version 2 with the server name, the ALPN protocol and the client certificate's name. It is a choice of its own
+    /// because some servers refuse a header that long.
+    V2Tls,
+}
+
+impl FromStr for ProxyProtocol {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "v1" => Ok(Self::V1),
+            "v2" => Ok(Self::V2),
+            "v2-tls" => Ok(Self::V2Tls),
+            _ => Err(format!("the PROXY protocol is \"v1\", \"v2\" or \"v2-tls\", not {text:?}")),
+        }
+    }
+}
+
+impl TryFrom<String> for ProxyProtocol {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+fn certificates<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<CertificateFiles>, D::Error> {
+    let certs = Vec::deserialize(from)?;
+    if certs.is_empty() {
+        return Err(D::Error::custom("a proxy needs at least one certificate"));
+    }
+    Ok(certs)
+}
+
+fn protocols<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let names = Vec::<String>::deserialize(from)?;
+    names.iter().map(|name| Settings::parse_protocol(name).map_err(D::Error::custom)).collect()
+}
+
+fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    Settings::parse_timeout(&String::deserialize(from)?).map_err(D::Error::custom)
+}
+
+fn default_resumption() -> bool {
+    true
+}
+
+fn default_max_connections() -> NonZeroUsize {
+    const { NonZeroUsize::new(20_000).unwrap() }
+}
+
+fn default_setup_timeout() -> Duration {
+    Duration::from_secs(10)
+}
+
+fn default_idle_timeout() -> Duration {
+    Duration::from_secs(3600)
+}
+
+fn default_drain_timeout() -> Duration {
+    Duration::from_secs(30)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LEAST: &str = "listen = '[::]:443'\nto = '127.0.0.1:8080'\ncerts = [{ cert = 'both.pem' }]\n";
+
+    #[test]
+    fn the_file_and_the_flags_share_their_defaults() {
+        let read: Settings = toml::from_str(LEAST).unwrap();
+        assert_eq!(read, Settings::new(read.listen, read.to.clone(), read.certs.clone()));
+    }
+
+    #[test]
+    fn letter_case_and_a_space_before_the_unit_do_not_matter() {
+        let read: Settings = toml::from_str(&format!("{LEAST}proxy_protocol = 'V2'\nidle_timeout = '2 H'")).unwrap();
+        assert_eq!((read.proxy_protocol, read.idle_timeout.as_secs()), (Some(ProxyProtocol::V2), 7200));
+    }
+
+    #[test]
+    fn a_bad_value_is_named() {
+        for (line, cause) in [
+            ("min_tls = '1.0'", "not \"1.0\""),
+            ("alpn = ['']", "1 to 255"),
+            ("idle_timeout = '0s'", "between 1s"),
+            ("max_connections = 0", "nonzero"),
+            ("idle = '1h'", "unknown field"),
+        ] {
+            let error = toml::from_str::<Settings>(&format!("{LEAST}{line}")).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_back_end_is_an_address_a_name_or_a_socket() {
+        for text in ["[::1]:80", "web.internal:8080", "unix:/run/web.sock"] {
+            assert_eq!(text.parse::<Backend>().unwrap().to_string(), text);
+        }
+        for text in ["web", ":80", "http://web:80", "web:99999", "unix:"] {
+            assert!(text.parse::<Backend>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn relative_paths_start_at_the_folder() {
+        let mut read: Settings = toml::from_str(&format!("{LEAST}client_ca = '/ca.pem'")).unwrap();
+        read.anchor(Path::new("/etc/plait"));
+        assert_eq!(read.certs[0].cert, Path::new("/etc/plait/both.pem"));
+        assert_eq!(read.client_ca.unwrap(), Path::new("/ca.pem"));
+    }
+}
