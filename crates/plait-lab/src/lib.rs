@@ -46,6 +46,8 @@ pub use site::pair::{CLOUD, CLOUD_WAN, OFFICE, OFFICE_WAN, PORT, Pair};
 pub use site::{Site, status};
 pub use traffic::bulk::{Bulk, Load, Transfer};
 pub use traffic::echo::{Echo, Probe, Trips};
+pub use traffic::queries::Queries;
+pub use traffic::{Times, listen};
 pub use wiring::{End, Switch, cable, lan};
 
 /// How long the lab waits for something that normally takes a moment. It is generous, for the sake of loaded machines.

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use socket2::SockRef;
 
-use super::{Stop, Worker};
-use crate::{Host, PATIENCE, eventually};
+use super::{Stop, Worker, connect, listen};
+use crate::{Host, eventually};
 
 /// A prime, so that no run of whole packets that is lost, repeated or swapped lines up with the pattern again.
 const PERIOD: usize = 262_139;
@@ -75,21 +75,15 @@ impl Bulk {
     }
 
     pub fn start_with(client: &Host, server: &Host, address: impl Into<SocketAddr>, load: Load) -> Result<Self> {
-        let address = address.into();
-        let listener =
-            server.enter(|| TcpListener::bind(address).with_context(|| format!("cannot listen on {address}")))?;
+        let listener = listen(server, address)?;
         Self::start_through(client, listener.local_addr()?, &listener, load)
     }
 
     /// Connections from `client` to `entrance`, which something such as a port forward leads on to `listener`.
     pub fn start_through(client: &Host, entrance: SocketAddr, listener: &TcpListener, load: Load) -> Result<Self> {
-        SockRef::from(listener).set_read_timeout(Some(PATIENCE))?;
         let mut connections = Vec::new();
         for _ in 0..load.connections {
-            let dialled = client.enter(|| {
-                TcpStream::connect_timeout(&entrance, PATIENCE).with_context(|| format!("cannot connect to {entrance}"))
-            })?;
-            let (accepted, _) = listener.accept().with_context(|| format!("nothing came through {entrance}"))?;
+            let [dialled, accepted] = connect(client, entrance, listener)?;
             connections.push(if load.reverse { [accepted, dialled] } else { [dialled, accepted] });
         }
         let mut bulk = Self { flows: Vec::new(), received: Arc::default(), started: Instant::now() };
@@ -137,7 +131,6 @@ impl Flow {
         let _ = SockRef::from(&*sending).set_tcp_congestion(b"cubic");
         // Or megabytes would still wait in the socket when the flow is told to stop.
         SockRef::from(&*sending).set_tcp_notsent_lowat(2 * CHUNK as u32)?;
-        receiving.set_read_timeout(None)?;
         let sender = Worker::start("bulk-send", move |stop| send(&sending, rate, &stop))?;
         let receiver = Worker::start("bulk-receive", move |_| receive(&receiving, &total))?;
         Ok(Self { sockets, sender, receiver })

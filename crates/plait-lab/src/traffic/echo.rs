@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{Stop, Worker};
+use super::{Stop, Times, Worker};
 use crate::Host;
 
 const LARGEST_DATAGRAM: usize = 65_535;
@@ -64,24 +64,13 @@ pub struct Trips {
     pub corrupt: usize,
     /// The longest silence.
     pub gap: Duration,
-    sorted: Sorted,
-}
-
-/// Round-trip times, which `Debug` leaves out.
-#[derive(Clone, Default)]
-struct Sorted(Vec<Duration>);
-
-impl std::fmt::Debug for Sorted {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{:?}..={:?}", self.0.first(), self.0.last())
-    }
+    /// Of the datagrams that were answered.
+    pub times: Times,
 }
 
 impl Trips {
-    /// The round-trip time that `percent` of the answered datagrams stayed within.
     pub fn percentile(&self, percent: usize) -> Result<Duration> {
-        let rank = (self.sorted.0.len() * percent).div_ceil(100).max(1);
-        self.sorted.0.get(rank - 1).copied().context("no probe was answered")
+        self.times.percentile(percent)
     }
 
     /// It is an error unless every datagram came back once and unchanged.
@@ -165,7 +154,6 @@ impl Prober {
         }
         self.trips.gap = self.trips.gap.max(self.last_heard.elapsed());
         self.linger(LINGER);
-        self.trips.sorted.0.sort_unstable();
         self.trips.clone()
     }
 
@@ -208,7 +196,7 @@ impl Prober {
         self.trips.lost -= 1;
         self.trips.reordered += usize::from(number < self.highest_answered);
         self.trips.gap = self.trips.gap.max(now - self.last_heard);
-        self.trips.sorted.0.push(now - sent);
+        self.trips.times.0.push(now - sent);
         self.highest_answered = self.highest_answered.max(number);
         self.last_heard = now;
     }

@@ -2,13 +2,61 @@
 
 pub mod bulk;
 pub mod echo;
+pub mod queries;
 
-use std::panic;
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{fmt, panic};
 
 use anyhow::{Context, Result};
+use socket2::SockRef;
+
+use crate::{Host, PATIENCE};
+
+/// Round-trip times.
+#[derive(Clone, Default)]
+pub struct Times(Vec<Duration>);
+
+impl Times {
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The time that `percent` of the round trips stayed within.
+    pub fn percentile(&self, percent: usize) -> Result<Duration> {
+        let mut sorted = self.0.clone();
+        sorted.sort_unstable();
+        let rank = (sorted.len() * percent).div_ceil(100).max(1);
+        sorted.get(rank - 1).copied().context("nothing was answered")
+    }
+}
+
+impl fmt::Debug for Times {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [least, median, most] = [0, 50, 100].map(|percent| self.percentile(percent).unwrap_or_default());
+        write!(formatter, "{least:.1?} to {most:.1?}, median {median:.1?}")
+    }
+}
+
+/// A TCP listener on `host`.
+pub fn listen(host: &Host, address: impl Into<SocketAddr>) -> Result<TcpListener> {
+    let address = address.into();
+    host.enter(|| TcpListener::bind(address).with_context(|| format!("cannot listen on {address}")))
+}
+
+/// Both ends of a connection from `client` to `entrance`, which leads to `listener`.
+fn connect(client: &Host, entrance: SocketAddr, listener: &TcpListener) -> Result<[TcpStream; 2]> {
+    let dialled = client.enter(|| {
+        TcpStream::connect_timeout(&entrance, PATIENCE).with_context(|| format!("cannot connect to {entrance}"))
+    })?;
+    SockRef::from(listener).set_read_timeout(Some(PATIENCE))?;
+    let (accepted, _) = listener.accept().with_context(|| format!("nothing came through {entrance}"))?;
+    accepted.set_read_timeout(None)?;
+    Ok([dialled, accepted])
+}
 
 /// A thread that is asked to stop when its handle is dropped.
 struct Worker<T> {

@@ -6,7 +6,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use plait_lab::{Bulk, Echo, Host, Link, Load, Probe, Shape, Signal, Switch, cable, eventually, lan, needs};
+use plait_lab::{
+    Bulk, Echo, Host, Link, Load, Probe, Queries, Shape, Signal, Switch, cable, eventually, lan, listen, needs,
+};
 
 const B: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 const MOMENT: Duration = Duration::from_millis(300);
@@ -69,6 +71,8 @@ fn a_link_delays_and_limits() -> Result<()> {
     let trips = Probe::start(&a, (B, 7))?.finish_after(MOMENT)?;
     trips.ensure_whole()?;
     assert!(trips.percentile(0)? >= Duration::from_millis(20));
+    let queries = Queries::start(&a, (B, 5432).into(), &listen(&b, (B, 5432))?)?;
+    assert!(queries.finish()?.percentile(0)? >= Duration::from_millis(20));
     let bulk = Bulk::start(&a, &b, (B, 80))?;
     bulk.wait_for(1_000_000)?;
     assert!(bulk.finish()?.mbit() < 20.0);
