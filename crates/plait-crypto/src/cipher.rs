@@ -41,6 +41,11 @@ impl Cipher {
         }
     }
 
+    /// The place in [`Self::ALL`].
+    pub(crate) const fn index(self) -> usize {
+        self as usize
+    }
+
     /// The rank that `min_cipher` compares: higher is stronger.
     pub const fn strength(self) -> u8 {
         match self {

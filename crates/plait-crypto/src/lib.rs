@@ -1,94 +1,36 @@
-//! The crypto engine.
+//! The crypto engine, and files sealed with it.
+//!
+//! No library is fastest for every cipher and size, and a card can be slower than the CPU, so an
+//! [`Engine`] measures what the machine has and a [`Key`] sends each message to the best of it:
+//!
+//! ```text
+//! Key -> card (a share of the large messages, if a provider is set) -> driver threads -> provider
+//!     -> cpu  (all the rest, by size)                               -> aws-lc | ring | ipsec-mb
+//! ```
 
+mod backend;
+mod card;
 mod cipher;
+mod cpu;
+mod engine;
+mod error;
 mod job;
+mod known_answers;
+pub mod measure;
+pub mod sealed;
+mod settings;
+mod workload;
 
-use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use aws_lc_rs::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
-
+pub use card::{Calibration, CardStatus, Counters, Plan, Staffing, Trial};
 pub use cipher::{Cipher, UnknownCipher};
+pub use engine::{BackendInfo, Engine, Key};
+pub use error::Error;
 pub use job::{Job, TAG_LEN};
+pub use settings::{Settings, Tuning};
 
-/// The file's `[engine]` table.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Settings {
-    /// The one back end to use; `None` is "auto".
-    pub backend: Option<String>,
-    /// An OpenSSL 3 provider that drives a crypto card.
-    pub provider: Option<String>,
-    /// Cores to leave to other work.
-    pub reserve_cores: usize,
-    /// A folder in which to keep the calibration.
-    pub cache: Option<PathBuf>,
-}
-
-/// Why an engine or a key could not be made.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("a key for {cipher} has {} bytes, not {len}", cipher.key_len())]
-    KeyLength { cipher: Cipher, len: usize },
-}
-
-/// Makes keys. Clones are cheap and share one engine.
-#[derive(Clone, Debug)]
-pub struct Engine(());
-
-impl Engine {
-    /// An engine with aws-lc alone, which needs no calibration.
-    pub fn software() -> Self {
-        Self(())
-    }
-
-    /// An engine that uses the fastest back end for each cipher and size.
-    pub fn new(_settings: &Settings) -> Result<Self, Error> {
-        Ok(Self(()))
-    }
-
-    /// Prepares `secret`, of [`Cipher::key_len`] bytes, for use.
-    pub fn key(&self, cipher: Cipher, secret: &[u8]) -> Result<Key, Error> {
-        let algorithm = match cipher {
-            Cipher::Aes128Gcm => &aead::AES_128_GCM,
-            Cipher::Aes192Gcm => &aead::AES_192_GCM,
-            Cipher::IntegrityOnly | Cipher::Aes256Gcm => &aead::AES_256_GCM,
-            Cipher::ChaCha20Poly1305 => &aead::CHACHA20_POLY1305,
-        };
-        let len = secret.len();
-        let key = UnboundKey::new(algorithm, secret).map_err(|_| Error::KeyLength { cipher, len })?;
-        Ok(Key(LessSafeKey::new(key)))
-    }
-}
-
-/// A key, wiped on drop.
-#[derive(Debug)]
-pub struct Key(LessSafeKey);
-
-impl Key {
-    /// Encrypts each job's text in place and writes its tag.
-    ///
-    /// # Panics
-    /// If a job's ranges do not fit `buffer`.
-    pub fn seal(&self, buffer: &mut [u8], jobs: &mut [Job]) {
-        for job in jobs {
-            let (aad, sealed) = job.split(buffer).expect("a job fits its buffer");
-            let (text, place) = sealed.split_at_mut(job.text.len());
-            let nonce = Nonce::assume_unique_for_key(job.nonce);
-            let tag = self
-                .0
-                .seal_in_place_separate_tag(nonce, Aad::from(aad), text)
-                .expect("the text is within the cipher's limit");
-            place.copy_from_slice(tag.as_ref());
-            job.ok = true;
-        }
-    }
-
-    /// Decrypts each job's text in place and sets its `ok`. A job that does not fit `buffer` is not ok.
-    pub fn open(&self, buffer: &mut [u8], jobs: &mut [Job]) {
-        for job in jobs {
-            job.ok = job.split(buffer).is_some_and(|(aad, sealed)| {
-                let nonce = Nonce::assume_unique_for_key(job.nonce);
-                self.0.open_in_place(nonce, Aad::from(aad), sealed).is_ok()
-            });
-        }
-    }
+/// No lock in this crate guards an invariant that a panic could break.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,0 +1,122 @@
+//! The libraries that work on the CPU, behind one batch interface.
+
+mod aws_lc;
+#[cfg(target_arch = "x86_64")]
+mod ipsec_mb;
+mod ring;
+
+use std::sync::OnceLock;
+
+pub(crate) use aws_lc::AwsLc;
+
+use crate::job::Direction;
+use crate::{Cipher, Error, Job, TAG_LEN, known_answers};
+
+/// The libraries' names. The first has every cipher, and stands in where another lacks one.
+pub(crate) const LIBRARIES: [&str; 3] = ["aws-lc", "ring", "ipsec-mb"];
+
+pub(crate) trait Library: Sync {
+    fn name(&self) -> &'static str;
+
+    /// The version, unless the library is built in.
+    fn version(&self) -> Option<String> {
+        None
+    }
+
+    /// `None` if the library lacks the cipher, or `secret` has the wrong length for it.
+    fn key(&self, cipher: Cipher, secret: &[u8]) -> Option<Box<dyn BatchKey>>;
+}
+
+/// A key in one library's form.
+pub(crate) trait BatchKey: Send + Sync {
+    fn run(&self, direction: Direction, buffer: &mut [u8], jobs: &mut [Job]);
+}
+
+/// What a library supplies: one message at a time, in place. The loop over a batch is compiled
+/// for each library, so a batch costs one dynamic call.
+trait Aead: Send + Sync {
+    fn seal(&self, nonce: &[u8; 12], aad: &[u8], text: &mut [u8], tag: &mut [u8; TAG_LEN]);
+
+    /// Leaves no plaintext behind if the tag is wrong.
+    fn open(&self, nonce: &[u8; 12], aad: &[u8], text: &mut [u8], tag: &[u8; TAG_LEN]) -> bool;
+}
+
+impl<A: Aead> BatchKey for A {
+    fn run(&self, direction: Direction, buffer: &mut [u8], jobs: &mut [Job]) {
+        for job in jobs {
+            let parts = job.split(buffer).and_then(|(aad, sealed)| Some((aad, sealed.split_last_chunk_mut()?)));
+            job.ok = match (direction, parts) {
+                (Direction::Seal, Some((aad, (text, tag)))) => {
+                    self.seal(&job.nonce, aad, text, tag);
+                    true
+                }
+                (Direction::Open, Some((aad, (text, tag)))) => self.open(&job.nonce, aad, text, tag),
+                (Direction::Seal, None) => panic!("a job to be sealed does not fit its buffer"),
+                (Direction::Open, None) => false,
+            };
+        }
+    }
+}
+
+/// Every library that is present and gives the known answers.
+pub(crate) fn available() -> Result<Vec<&'static dyn Library>, Error> {
+    let [fallback, others @ ..] = LIBRARIES;
+    let mut libraries = vec![load(fallback)?];
+    for name in others {
+        match load(name) {
+            Ok(library) => libraries.push(library),
+            Err(error) => tracing::debug!("{error}"),
+        }
+    }
+    Ok(libraries)
+}
+
+/// The library `name`, and after it the one that stands in for the ciphers it lacks.
+pub(crate) fn only(name: &'static str) -> Result<Vec<&'static dyn Library>, Error> {
+    let mut names = vec![name, LIBRARIES[0]];
+    names.dedup();
+    names.into_iter().map(load).collect()
+}
+
+/// Loads and tests a library, once in the life of the process.
+fn load(name: &'static str) -> Result<&'static dyn Library, Error> {
+    type Loaded = OnceLock<Result<&'static dyn Library, String>>;
+    static AWS_LC: Loaded = OnceLock::new();
+    static RING: Loaded = OnceLock::new();
+    static IPSEC_MB: Loaded = OnceLock::new();
+
+    let loaded = match name {
+        "aws-lc" => AWS_LC.get_or_init(|| tested(&AwsLc)),
+        "ring" => RING.get_or_init(|| tested(&ring::Ring)),
+        _ => IPSEC_MB.get_or_init(load_ipsec_mb),
+    };
+    loaded.clone().map_err(|reason| Error::Unavailable { name: name.to_owned(), reason })
+}
+
+#[cfg(target_arch = "x86_64")]
+fn load_ipsec_mb() -> Result<&'static dyn Library, String> {
+    tested(Box::leak(Box::new(ipsec_mb::IpsecMb::load()?)))
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn load_ipsec_mb() -> Result<&'static dyn Library, String> {
+    Err("it needs an x86-64 processor".to_owned())
+}
+
+fn tested(library: &'static dyn Library) -> Result<&'static dyn Library, String> {
+    for cipher in Cipher::ALL {
+        let Some(key) = library.key(cipher, &known_answers::secret(cipher)) else {
+            continue;
+        };
+        let passed = known_answers::check(cipher, |direction, mut batch| {
+            key.run(direction, &mut batch.buffer, &mut batch.jobs);
+            Some(batch)
+        });
+        if !passed {
+            let reason = format!("it failed the known-answer test for {cipher}");
+            tracing::warn!("{} will not be used: {reason}", library.name());
+            return Err(reason);
+        }
+    }
+    Ok(library)
+}

@@ -1,0 +1,257 @@
+//! Finds how to drive a card, and what it is worth giving it.
+//!
+//! The first step is the MM search ("maximise utilisation with minimal management cost") of the
+//! Adaptive Crypto System with Accelerators: each thread that drives the card is a core lost to
+//! software, so it takes the number of threads at which the card's lead over as many cores is
+//! greatest. The second step times whole batches through the real dispatcher against the CPU alone.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::crew::{Crew, Staffing};
+use super::split::{Plan, Split};
+use super::{Card, Fault, Secret};
+use crate::cpu::{CpuKey, SIZES};
+use crate::job::Direction;
+use crate::measure::BATCH;
+use crate::workload::{Workload, blank_secret, race, winner};
+use crate::{Cipher, Job, Tuning};
+
+const LARGE: usize = SIZES[SIZES.len() - 1];
+const DEPTHS: [usize; 6] = [4, 8, 16, 32, 64, 128];
+const PERCENTS: [usize; 5] = [25, 37, 50, 75, 100];
+const TURN: Duration = Duration::from_millis(3);
+const ROUNDS: usize = 3;
+
+/// A smaller gain than this may be noise, and is not worth a thread or a card.
+const GAIN: f64 = 1.05;
+
+/// What was measured of a card.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Calibration {
+    /// The ciphers for which it gave the known answers.
+    pub ciphers: Vec<Cipher>,
+    /// The MM search's result.
+    pub staffing: Staffing,
+    /// Each step of that search; none if the staffing was given.
+    pub trials: Vec<Trial>,
+    /// What it is given. For a cipher that is not here, the answer is "never".
+    pub plans: Vec<(Cipher, Plan)>,
+}
+
+impl Calibration {
+    pub fn plan(&self, cipher: Cipher) -> Option<Plan> {
+        self.plans.iter().find(|(planned, _)| *planned == cipher).map(|&(_, plan)| plan)
+    }
+}
+
+/// One step of the MM search, on messages of 16 KiB.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trial {
+    pub staffing: Staffing,
+    /// The card alone, so staffed.
+    pub card_mb_per_s: f64,
+    /// Software alone, on as many threads.
+    pub cpu_mb_per_s: f64,
+}
+
+pub(super) fn calibrate(card: &Card, ciphers: &[Cipher]) -> Result<Calibration, Fault> {
+    let typical = ciphers.iter().find(|&&cipher| cipher == Cipher::Aes256Gcm).or(ciphers.last());
+    let (staffing, trials) = match (card.tuning.staffing, typical) {
+        (None, Some(&cipher)) => mm_search(card.cores, |staffing| trial(card, cipher, staffing))?,
+        (given, _) => (given.unwrap_or(Staffing { threads: 1, depth: 1 }), Vec::new()),
+    };
+    let crew = card.spare_crew(staffing)?;
+    let mut plans = Vec::new();
+    for &cipher in ciphers {
+        let plan = match card.tuning.plan {
+            Some(given) => Some(given),
+            None => find_plan(|size, batch, percents| gains(card, &crew, cipher, size, batch, percents))?,
+        };
+        plans.extend(plan.map(|plan| (cipher, plan)));
+    }
+    Ok(Calibration { ciphers: ciphers.to_vec(), staffing, trials, plans })
+}
+
+fn mm_search(
+    cores: usize,
+    mut try_out: impl FnMut(Staffing) -> Result<Trial, Fault>,
+) -> Result<(Staffing, Vec<Trial>), Fault> {
+    let (mut trials, mut chosen) = (Vec::new(), None::<Trial>);
+    for threads in 1..=cores.clamp(1, Staffing::MOST.threads) {
+        let tried = DEPTHS.map(|depth| Staffing { threads, depth }).into_iter().map(&mut try_out);
+        let tried = tried.collect::<Result<Vec<_>, _>>()?;
+        let most = tried.iter().map(|trial| trial.card_mb_per_s).fold(0.0, f64::max);
+        let enough = tried.iter().find(|trial| trial.card_mb_per_s * GAIN >= most).copied();
+        trials.extend(tried);
+        let lead = |trial: &Trial| trial.card_mb_per_s - trial.cpu_mb_per_s;
+        let better = |new: &Trial| {
+            chosen.is_none_or(|old| lead(new) > lead(&old) && new.card_mb_per_s > old.card_mb_per_s * GAIN)
+        };
+        match enough.filter(better) {
+            Some(better) => chosen = Some(better),
+            None => break,
+        }
+    }
+    Ok((chosen.map_or(Staffing { threads: 1, depth: DEPTHS[0] }, |trial| trial.staffing), trials))
+}
+
+fn trial(card: &Card, cipher: Cipher, staffing: Staffing) -> Result<Trial, Fault> {
+    let probe = Probe::alone(card, card.spare_crew(staffing)?, cipher);
+    // Two callers to a driver, so that the card has the batch of one while the other copies.
+    let workload = Workload::new(cipher, LARGE, staffing.depth / 2);
+    let rates = race(2, ROUNDS, |rival| match rival {
+        0 => workload.parallel_rate(&|buffer, jobs| probe.seal(buffer, jobs), 2 * staffing.threads, TURN),
+        _ => workload.parallel_rate(&|buffer, jobs| probe.seal_on_cpu(buffer, jobs), staffing.threads, TURN),
+    });
+    let [card_mb_per_s, cpu_mb_per_s] = [rates[0], rates[1]].map(|rate| (rate / 1e6).round());
+    probe.fault().map_or(Ok(Trial { staffing, card_mb_per_s, cpu_mb_per_s }), Err)
+}
+
+/// `gains(size, batch, percents)` gives the speed with each share on the card, over the CPU's alone.
+fn find_plan(mut gains: impl FnMut(usize, usize, &[usize]) -> Result<Vec<f64>, Fault>) -> Result<Option<Plan>, Fault> {
+    let first = gains(LARGE, BATCH, &PERCENTS)?;
+    let best = winner(&first);
+    let percent = PERCENTS[best];
+    let mut pays = |size, batch| Ok(gains(size, batch, &[percent])?[0] >= GAIN);
+    // The best of several is flattered by luck, so it has to win again.
+    if first[best] < GAIN || !pays(LARGE, BATCH)? {
+        return Ok(None);
+    }
+    let (mut min_size, mut batch) = (LARGE, BATCH);
+    for size in [8192, 4096].into_iter().chain(SIZES.into_iter().rev().skip(1)) {
+        if !pays(size, BATCH)? {
+            break;
+        }
+        min_size = size;
+    }
+    while batch > 2 && pays(min_size, batch / 2)? {
+        batch /= 2;
+    }
+    Ok(Some(Plan { min_size, min_batch_bytes: min_size * batch, percent }))
+}
+
+fn gains(
+    card: &Card,
+    crew: &Arc<Crew>,
+    cipher: Cipher,
+    size: usize,
+    batch: usize,
+    percents: &[usize],
+) -> Result<Vec<f64>, Fault> {
+    let probes: Vec<_> = percents.iter().map(|&percent| Probe::shared(card, crew, cipher, percent)).collect();
+    let workload = Workload::new(cipher, size, batch);
+    let workers = card.cores.saturating_sub(crew.staffing().threads).max(1);
+    let mut rates = race(probes.len() + 1, ROUNDS, |rival| match probes.get(rival) {
+        Some(probe) => workload.parallel_rate(&|buffer, jobs| probe.seal(buffer, jobs), workers, TURN),
+        None => workload.parallel_rate(&|buffer, jobs| probes[0].seal_on_cpu(buffer, jobs), card.cores, TURN),
+    });
+    if let Some(fault) = probes.iter().find_map(Probe::fault) {
+        return Err(fault);
+    }
+    let cpu = rates.pop().unwrap_or(f64::INFINITY);
+    Ok(rates.into_iter().map(|rate| rate / cpu).collect())
+}
+
+/// Seals under a blank key by a fixed plan, and remembers the card's first fault.
+pub(crate) struct Probe {
+    crew: Arc<Crew>,
+    plan: Plan,
+    tuning: Tuning,
+    secret: Arc<Secret>,
+    cpu: CpuKey,
+    fault: OnceLock<Fault>,
+}
+
+impl Probe {
+    /// The card with no help from the CPU.
+    pub(super) fn alone(card: &Card, crew: Arc<Crew>, cipher: Cipher) -> Self {
+        let tuning = Tuning { overflow: false, spot_check: false, ..Tuning::default() };
+        Self { tuning, ..Self::shared(card, &crew, cipher, 100) }
+    }
+
+    fn shared(card: &Card, crew: &Arc<Crew>, cipher: Cipher, percent: usize) -> Self {
+        Self {
+            crew: Arc::clone(crew),
+            plan: Plan { percent, ..Plan::EVERYTHING },
+            tuning: Tuning::default(),
+            secret: Secret::new(cipher, blank_secret(cipher)),
+            cpu: card.cpu.key(cipher, blank_secret(cipher)),
+            fault: OnceLock::new(),
+        }
+    }
+
+    pub fn seal(&self, buffer: &mut [u8], jobs: &mut [Job]) {
+        let Self { crew, plan, tuning, secret, cpu, fault } = self;
+        let split = Split { crew, plan: *plan, tuning, secret, cpu, direction: Direction::Seal };
+        if fault.get().is_some() {
+            self.seal_on_cpu(buffer, jobs);
+        } else if let Err(met) = split.run(buffer, jobs) {
+            fault.get_or_init(|| met);
+        }
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        self.fault.get().cloned()
+    }
+
+    fn seal_on_cpu(&self, buffer: &mut [u8], jobs: &mut [Job]) {
+        self.cpu.run(Direction::Seal, buffer, jobs);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A core seals 1,000 MB/s; a driver feeds 3,000 at most, and 200 for each request in flight.
+    fn staffing_for(card_limit: f64, cores: usize) -> Staffing {
+        let model = |staffing: Staffing| {
+            let threads = staffing.threads as f64;
+            let fed = threads * (200.0 * staffing.depth as f64).min(3000.0);
+            Ok(Trial { staffing, card_mb_per_s: fed.min(card_limit), cpu_mb_per_s: threads * 1000.0 })
+        };
+        mm_search(cores, model).unwrap().0
+    }
+
+    #[test]
+    fn the_search_takes_the_fewest_threads_and_requests_that_fill_the_card() {
+        assert_eq!(staffing_for(1500.0, 16), Staffing { threads: 1, depth: 8 });
+        assert_eq!(staffing_for(9000.0, 16), Staffing { threads: 3, depth: 16 });
+    }
+
+    #[test]
+    fn a_thread_that_would_do_more_in_software_is_left_to_it() {
+        assert_eq!(staffing_for(6800.0, 16).threads, 2);
+    }
+
+    #[test]
+    fn the_search_keeps_to_the_cores_it_may_use() {
+        assert_eq!(staffing_for(90_000.0, 4).threads, 4);
+    }
+
+    /// A card as fast as the CPU, at a cost to the caller for each request and each submission,
+    /// both given as the bytes that the CPU would seal in that time.
+    fn plan_for(per_request: usize, per_submission: usize) -> Option<Plan> {
+        let gain = |size: usize, batch: usize, percent: usize| {
+            let offloaded = (batch * percent).div_ceil(100);
+            let caller = (batch - offloaded) * size + offloaded * per_request + per_submission;
+            (batch * size) as f64 / caller.max(offloaded * size) as f64
+        };
+        find_plan(|size, batch, percents| Ok(percents.iter().map(|&percent| gain(size, batch, percent)).collect()))
+            .unwrap()
+    }
+
+    #[test]
+    fn the_thresholds_lie_where_the_card_stops_paying() {
+        assert_eq!(plan_for(600, 4000), Some(Plan { min_size: 1408, min_batch_bytes: 16 * 1408, percent: 50 }));
+        assert_eq!(plan_for(2000, 4000).unwrap().min_size, 4096);
+    }
+
+    #[test]
+    fn a_card_that_costs_more_than_the_cipher_is_never_used() {
+        assert_eq!(plan_for(20_000, 0), None);
+    }
+}

@@ -1,0 +1,171 @@
+//! Splits a batch between the card and the CPU, on the caller's thread.
+//!
+//! The card works on a copy, and nothing of the caller's changes until the copy is back and checked.
+//! So after any fault the CPU seals the very same message under the same nonce, and a late card can
+//! write only to a buffer that nobody reads.
+
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+
+use super::crew::Crew;
+use super::{Fault, Secret};
+use crate::cpu::CpuKey;
+use crate::job::{Batch, Direction};
+use crate::{Job, Tuning};
+
+/// Larger messages stay on the CPU, which bounds what a hung card can keep.
+const LARGEST_MESSAGE: usize = 128 << 10;
+
+/// What a card is given of one cipher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    /// Smaller messages stay on the CPU.
+    pub min_size: usize,
+    /// A batch with fewer bytes in such messages stays on the CPU.
+    pub min_batch_bytes: usize,
+    /// The card's share of those messages. The caller does the rest while it waits.
+    pub percent: usize,
+}
+
+impl Plan {
+    pub const EVERYTHING: Self = Self { min_size: 0, min_batch_bytes: 0, percent: 100 };
+
+    /// The places of the jobs that the card should get.
+    fn select(&self, buffer: &mut [u8], jobs: &[Job]) -> Vec<usize> {
+        let suits = |&place: &usize| {
+            let job = &jobs[place];
+            (self.min_size..=LARGEST_MESSAGE).contains(&job.size()) && job.split(buffer).is_some()
+        };
+        let mut places: Vec<usize> = (0..jobs.len()).filter(suits).collect();
+        let bytes: usize = places.iter().map(|&place| jobs[place].size()).sum();
+        let percent = if bytes < self.min_batch_bytes { 0 } else { self.percent.min(100) };
+        places.truncate((places.len() * percent).div_ceil(100));
+        places
+    }
+}
+
+pub(super) struct Split<'a> {
+    pub crew: &'a Crew,
+    pub plan: Plan,
+    pub tuning: &'a Tuning,
+    pub secret: &'a Arc<Secret>,
+    pub cpu: &'a CpuKey,
+    pub direction: Direction,
+}
+
+impl Split<'_> {
+    /// Does every job, even when it returns the card's fault.
+    pub fn run(&self, buffer: &mut [u8], jobs: &mut [Job]) -> Result<(), Fault> {
+        let selected = self.plan.select(buffer, jobs);
+        let mut own: Vec<usize> = (0..jobs.len()).filter(|place| selected.binary_search(place).is_err()).collect();
+        let (mut waiting, mut result) = (&selected[..], Ok(()));
+
+        while result.is_ok() && !waiting.is_empty() {
+            let wanted = if self.tuning.aggregate { waiting.len() } else { 1 };
+            let Some(room) = self.crew.reserve(wanted, !self.tuning.overflow) else {
+                break;
+            };
+            // One message at a time, a check of each would leave the card nothing of its own.
+            let check = self.tuning.spot_check && (self.tuning.aggregate || waiting.len() == selected.len());
+            let group;
+            (group, waiting) = waiting.split_at(room.len());
+            if self.tuning.overflow && group.len() < wanted {
+                self.crew.tally.overflowed.fetch_add(waiting.len() as u64, Relaxed);
+                own.extend_from_slice(waiting);
+                waiting = &[];
+            }
+            let witness = check.then(|| fastrand::usize(..group.len()));
+            let copy = self.copy(buffer, jobs, group, witness);
+            let pending = room.submit(self.secret, self.direction, copy);
+
+            own.extend(witness.map(|witness| group[witness]));
+            self.on_cpu(buffer, jobs, own.drain(..));
+            result = self.accept(pending.wait(), buffer, jobs, group, witness);
+        }
+        if result.is_ok() {
+            self.crew.tally.overflowed.fetch_add(waiting.len() as u64, Relaxed);
+        }
+        self.on_cpu(buffer, jobs, own.iter().chain(waiting).copied());
+        result
+    }
+
+    /// The messages of `group`. The witness is the one that the CPU does too; when opening, a
+    /// forgery of it comes last, because sound traffic never shows whether a card checks tags.
+    fn copy(&self, buffer: &[u8], jobs: &[Job], group: &[usize], witness: Option<usize>) -> Batch {
+        let forged = witness.filter(|_| self.direction == Direction::Open);
+        let mut copy = self.crew.spare_batch();
+        for &place in group.iter().chain(forged.map(|witness| &group[witness])) {
+            let job = &jobs[place];
+            // An empty range may lie anywhere.
+            let aad = buffer.get(job.aad.clone()).unwrap_or_default();
+            copy.push(job.nonce, aad, &buffer[job.sealed()]);
+        }
+        if forged.is_some() {
+            copy.forge_last();
+        }
+        copy
+    }
+
+    /// Takes the card's results for `group` if they pass, and has the CPU do it again if not.
+    fn accept(
+        &self,
+        answer: Result<Batch, Fault>,
+        buffer: &mut [u8],
+        jobs: &mut [Job],
+        group: &[usize],
+        witness: Option<usize>,
+    ) -> Result<(), Fault> {
+        let mut open: Vec<(usize, usize)> =
+            group.iter().copied().enumerate().filter(|&(index, _)| Some(index) != witness).collect();
+        let checked = answer.and_then(|done| {
+            if let Some(witness) = witness {
+                self.compare(&done, witness, buffer, &jobs[group[witness]])?;
+            }
+            // A bad tag is more often the sender's doing than the card's, so the CPU decides.
+            let refused: Vec<usize> =
+                open.extract_if(.., |(index, _)| !done.jobs[*index].ok).map(|(_, place)| place).collect();
+            self.on_cpu(buffer, jobs, refused.iter().copied());
+            if refused.iter().any(|&place| jobs[place].ok) {
+                return Err(Fault::RefusedSound);
+            }
+            Ok(done)
+        });
+        match checked {
+            Ok(done) => {
+                for (index, place) in open {
+                    buffer[jobs[place].sealed()].copy_from_slice(done.sealed(index));
+                    jobs[place].ok = true;
+                }
+                self.crew.recycle(done);
+                Ok(())
+            }
+            Err(fault) => {
+                self.crew.tally.redone.fetch_add(group.len() as u64, Relaxed);
+                self.on_cpu(buffer, jobs, open.into_iter().map(|(_, place)| place));
+                Err(fault)
+            }
+        }
+    }
+
+    /// Compares the card's work on the witness with the CPU's, which is `job`.
+    fn compare(&self, done: &Batch, witness: usize, buffer: &[u8], job: &Job) -> Result<(), Fault> {
+        // Spoiling a tag that was wrong already could make it right.
+        let took_forgery = self.direction == Direction::Open && job.ok && done.jobs.last().is_some_and(|last| last.ok);
+        match (done.jobs[witness].ok, job.ok) {
+            _ if took_forgery => Err(Fault::AcceptedForgery),
+            (true, false) => Err(Fault::AcceptedForgery),
+            (false, true) => Err(Fault::RefusedSound),
+            (true, true) if done.sealed(witness) != &buffer[job.sealed()] => Err(Fault::WrongResult),
+            _ => Ok(()),
+        }
+    }
+
+    fn on_cpu(&self, buffer: &mut [u8], jobs: &mut [Job], places: impl Iterator<Item = usize>) {
+        for place in places {
+            self.cpu.run(self.direction, buffer, slice::from_mut(&mut jobs[place]));
+        }
+    }
+}

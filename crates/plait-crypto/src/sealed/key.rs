@@ -1,0 +1,80 @@
+//! The key of sealed files, and its one line of text: `aes-256-gcm:HEX`.
+
+use std::fmt;
+use std::str::FromStr;
+
+use zeroize::Zeroizing;
+
+use crate::Cipher;
+
+/// A key for any number of files, wiped on drop.
+pub struct FileKey {
+    cipher: Cipher,
+    secret: Zeroizing<Vec<u8>>,
+}
+
+impl FileKey {
+    /// The ciphers that seal files.
+    pub const CIPHERS: [Cipher; 3] = [Cipher::Aes128Gcm, Cipher::Aes192Gcm, Cipher::Aes256Gcm];
+
+    pub fn generate(cipher: Cipher) -> Result<Self, KeyError> {
+        let mut secret = Zeroizing::new(vec![0; cipher.key_len()]);
+        aws_lc_rs::rand::fill(&mut secret).map_err(|_| KeyError::NoRandomness)?;
+        Self::new(cipher, &secret)
+    }
+
+    pub fn new(cipher: Cipher, secret: &[u8]) -> Result<Self, KeyError> {
+        if !Self::CIPHERS.contains(&cipher) {
+            return Err(KeyError::Cipher(cipher));
+        }
+        if secret.len() != cipher.key_len() {
+            return Err(KeyError::Digits(cipher));
+        }
+        Ok(Self { cipher, secret: Zeroizing::new(secret.to_vec()) })
+    }
+
+    pub fn cipher(&self) -> Cipher {
+        self.cipher
+    }
+
+    /// The contents of a key file.
+    pub fn to_line(&self) -> Zeroizing<String> {
+        let digits = Zeroizing::new(hex::encode(&self.secret));
+        Zeroizing::new([self.cipher.name(), ":", &digits, "\n"].concat())
+    }
+
+    pub(super) fn secret(&self) -> &[u8] {
+        &self.secret
+    }
+}
+
+impl FromStr for FileKey {
+    type Err = KeyError;
+
+    fn from_str(line: &str) -> Result<Self, KeyError> {
+        let (name, digits) = line.trim().split_once(':').ok_or(KeyError::Form)?;
+        let cipher: Cipher = name.parse().map_err(|_| KeyError::Form)?;
+        let mut secret = Zeroizing::new(vec![0; cipher.key_len()]);
+        hex::decode_to_slice(digits, &mut secret).map_err(|_| KeyError::Digits(cipher))?;
+        Self::new(cipher, &secret)
+    }
+}
+
+impl fmt::Debug for FileKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FileKey").field("cipher", &self.cipher).finish_non_exhaustive()
+    }
+}
+
+/// Why there is no key. None quotes what it was given, which may be a secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum KeyError {
+    #[error("a key is one line, such as aes-256-gcm:HEX")]
+    Form,
+    #[error("{0} does not seal files; use aes-128-gcm, aes-192-gcm or aes-256-gcm")]
+    Cipher(Cipher),
+    #[error("a key for {} has {} hexadecimal digits", .0, 2 * .0.key_len())]
+    Digits(Cipher),
+    #[error("the system gave no random bytes")]
+    NoRandomness,
+}
