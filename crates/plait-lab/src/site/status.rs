@@ -31,6 +31,8 @@ pub struct Path {
     pub loss: f64,
     pub rate_bps: Option<u64>,
     pub last_error: Option<String>,
+    #[serde(default)]
+    pub offload_fallback: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
