@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::backend::{self, LIBRARIES};
 pub use crate::cpu::SIZES;
 use crate::job::Direction;
 use crate::workload::{Sealer, Workload, blank_secret, race};
-use crate::{Cipher, Engine, Key};
+use crate::{BackendInfo, Cipher, Engine, Error, Key};
 
 /// The dispatcher's name among the back ends of a [`Row`].
 pub const AUTO: &str = "auto";
@@ -54,7 +55,12 @@ pub struct Row {
     pub mb_per_s: BTreeMap<String, u64>,
 }
 
-/// Measures the dispatcher, and each back end directly, from one thread.
+/// Each library that Plait knows, or why it cannot be used here.
+pub fn libraries() -> Vec<Result<BackendInfo, Error>> {
+    LIBRARIES.into_iter().map(|name| backend::load(name).map(BackendInfo::of)).collect()
+}
+
+/// Measures the dispatcher, and directly its card and every library on the machine, from one thread.
 ///
 /// They take turns of half a millisecond for about `duration` each, and each one's best turn counts.
 pub fn row(engine: &Engine, cipher: Cipher, size: usize, duration: Duration) -> Row {
@@ -64,7 +70,7 @@ pub fn row(engine: &Engine, cipher: Cipher, size: usize, duration: Duration) -> 
 
     let mut rivals: Vec<(&str, Box<Sealer<'_>>)> = Vec::new();
     rivals.push((AUTO, Box::new(|buffer, jobs| key.seal(buffer, jobs))));
-    for library in engine.cpu.libraries() {
+    for library in LIBRARIES.into_iter().flat_map(backend::load) {
         if let Some(key) = library.key(cipher, blank_secret(cipher)) {
             let seal = move |buffer: &mut _, jobs: &mut _| key.run(Direction::Seal, buffer, jobs);
             rivals.push((library.name(), Box::new(seal)));

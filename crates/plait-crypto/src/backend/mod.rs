@@ -79,7 +79,7 @@ pub(crate) fn only(name: &'static str) -> Result<Vec<&'static dyn Library>, Erro
 }
 
 /// Loads and tests a library, once in the life of the process.
-fn load(name: &'static str) -> Result<&'static dyn Library, Error> {
+pub(crate) fn load(name: &'static str) -> Result<&'static dyn Library, Error> {
     type Loaded = OnceLock<Result<&'static dyn Library, String>>;
     static AWS_LC: Loaded = OnceLock::new();
     static RING: Loaded = OnceLock::new();
