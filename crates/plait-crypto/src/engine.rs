@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::backend::{self, AwsLc};
+use crate::backend::{self, AwsLc, Library};
 use crate::card::{Card, Secret};
 use crate::cpu::{Cpu, CpuKey};
 use crate::job::Direction;
@@ -81,11 +81,7 @@ impl Engine {
 
     /// The back ends that this engine chooses among.
     pub fn backends(&self) -> Vec<BackendInfo> {
-        let libraries = self
-            .cpu
-            .libraries()
-            .iter()
-            .map(|library| BackendInfo { name: library.name().to_owned(), version: library.version() });
+        let libraries = self.cpu.libraries().iter().copied().map(BackendInfo::of);
         let card =
             self.card.iter().map(|card| BackendInfo { name: card.name(), version: Some(card.version().to_owned()) });
         libraries.chain(card).collect()
@@ -109,6 +105,12 @@ pub struct BackendInfo {
     pub name: String,
     /// The version of a library that is loaded at run time.
     pub version: Option<String>,
+}
+
+impl BackendInfo {
+    pub(crate) fn of(library: &dyn Library) -> Self {
+        Self { name: library.name().to_owned(), version: library.version() }
+    }
 }
 
 /// A key, wiped on drop.

@@ -225,7 +225,8 @@ fn reserved_cores_are_not_given_to_workers() {
 fn a_row_has_the_dispatcher_and_each_back_end_with_the_cipher() {
     for (label, engine) in ENGINES.iter() {
         let row = measure::row(engine, Cipher::Aes192Gcm, 1408, Duration::ZERO);
-        let mut names: Vec<_> = engine.backends().into_iter().map(|backend| backend.name).collect();
+        let mut names: Vec<_> = measure::libraries().into_iter().flatten().map(|library| library.name).collect();
+        names.extend(engine.card().map(|card| card.name));
         names.retain(|name| name != "ring");
         assert!(row.chosen.split('+').all(|part| names.iter().any(|name| name == part)), "{row:?}");
         names.push(measure::AUTO.to_owned());
