@@ -1,0 +1,1 @@
+//! Finds a path's bottleneck rate from the delay of its probes.

@@ -1,0 +1,5 @@
+//! What Plait needs of Linux.
+
+pub mod netlink;
+pub mod privileges;
+pub mod tun;

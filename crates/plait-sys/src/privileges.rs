@@ -1,0 +1,1 @@
+//! Gives up what the daemon does not need.

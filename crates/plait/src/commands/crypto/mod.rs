@@ -1,0 +1,10 @@
+//! Sealed files and the engine.
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+impl Command {
+    pub fn run(self, _global: &crate::Global) -> anyhow::Result<()> {
+        match self {}
+    }
+}

@@ -1,0 +1,10 @@
+//! Finding out what is wrong.
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+impl Command {
+    pub fn run(self, _global: &crate::Global) -> anyhow::Result<()> {
+        match self {}
+    }
+}

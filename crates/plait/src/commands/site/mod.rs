@@ -1,0 +1,10 @@
+//! Making and changing a site.
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+impl Command {
+    pub fn run(self, _global: &crate::Global) -> anyhow::Result<()> {
+        match self {}
+    }
+}
