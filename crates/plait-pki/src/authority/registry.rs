@@ -1,0 +1,130 @@
+//! The authority's record of its members. Times are Unix seconds.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::certificate::BACKDATE;
+use crate::encoding::{Digest, time};
+use crate::revocation::Revocations;
+use crate::{Certificate, Name, Refusal};
+
+/// What the authority's file says about certificates.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Policy {
+    pub cert_lifetime: Duration,
+    pub renew_grace: Duration,
+    /// The channels that certificates are issued for.
+    pub channels: Vec<Name>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Registry {
+    pub policy: Policy,
+    pub members: BTreeMap<Name, Record>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Record {
+    /// The key that the name is bound to.
+    pub key: Option<Digest>,
+    /// Once there is a key, only the token that was spent on it.
+    pub tokens: Vec<Ticket>,
+    pub welcome: serde_json::Value,
+    pub renewed: Option<u64>,
+    /// Of the certificates issued last.
+    pub expires: Option<u64>,
+    /// The latest expiry of any certificate, which differs once `cert_lifetime` has been shortened.
+    pub latest_expiry: u64,
+    pub revoked: bool,
+    pub revoked_channels: BTreeSet<Name>,
+    /// When it was last replaced. Earlier certificates are refused here even if a restored backup never knew their key.
+    pub replaced: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Ticket {
+    pub hash: Digest,
+    pub expires: u64,
+}
+
+/// A site as `plait sites` shows it.
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub name: Name,
+    pub standing: Standing,
+    pub key: Option<Digest>,
+    pub renewed: Option<SystemTime>,
+    /// Of its certificates or, until it joins, of its token.
+    pub expires: Option<SystemTime>,
+    pub revoked_channels: Vec<Name>,
+    pub welcome: serde_json::Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Invited,
+    InvitationExpired,
+    Active,
+    /// Expired, and may still renew.
+    Lapsed,
+    Expired,
+    Revoked,
+}
+
+impl Registry {
+    /// Refuses by name what the revocation list refuses by key.
+    pub fn check(&self, certificate: &Certificate) -> Result<(), Refusal> {
+        let site = &certificate.identity.site;
+        let Some(record) = self.members.get(site) else { return Ok(()) };
+        let superseded = record.key != Some(certificate.site_key)
+            && record.replaced.is_some_and(|when| certificate.not_before + BACKDATE <= when);
+        match &certificate.identity.channel {
+            _ if record.revoked || superseded => Err(Refusal::Revoked(site.clone())),
+            Some(channel) if record.revoked_channels.contains(channel) => {
+                Err(Refusal::ChannelRevoked { site: site.clone(), channel: channel.clone() })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn blocks(&self, site: &str, channel: &str) -> bool {
+        self.members.get(site).is_some_and(|record| record.revoked || record.revoked_channels.contains(channel))
+    }
+
+    /// Also true of a certificate from the future, which a clock since corrected has left behind.
+    pub fn within_grace(&self, certificate: &Certificate, now: u64) -> bool {
+        now <= self.grace_ends(certificate.not_after)
+    }
+
+    pub fn grace_ends(&self, expires: u64) -> u64 {
+        expires.saturating_add(self.policy.renew_grace.as_secs())
+    }
+
+    pub fn describe(&self, name: &Name, record: &Record, revocations: &Revocations, now: u64) -> Member {
+        let token_expires = record.tokens.iter().map(|ticket| ticket.expires).max();
+        let expires = if record.key.is_some() { record.expires } else { token_expires };
+        let current = expires.is_some_and(|expires| now <= expires);
+        let standing = match record.key {
+            _ if record.revoked => Standing::Revoked,
+            Some(key) if revocations.contains(name, key, None) => Standing::Revoked,
+            Some(_) if current => Standing::Active,
+            Some(_) if now <= self.grace_ends(expires.unwrap_or(0)) => Standing::Lapsed,
+            Some(_) => Standing::Expired,
+            None if current => Standing::Invited,
+            None => Standing::InvitationExpired,
+        };
+        Member {
+            name: name.clone(),
+            standing,
+            key: record.key,
+            renewed: record.renewed.map(time),
+            expires: expires.map(time),
+            revoked_channels: record.revoked_channels.iter().cloned().collect(),
+            welcome: record.welcome.clone(),
+        }
+    }
+}

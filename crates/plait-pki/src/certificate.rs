@@ -1,0 +1,129 @@
+//! The two kinds of certificate, parsed: a member's and a CA's.
+
+use std::fmt;
+use std::time::{Duration, SystemTime};
+
+use rustls_pki_types::{CertificateDer, TrustAnchor};
+use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
+
+use crate::encoding::{Digest, time};
+use crate::error::Refusal;
+use crate::name::{Identity, Name};
+
+/// Certificates start this many seconds before their issue, for peers whose clocks are behind.
+pub(crate) const BACKDATE: u64 = 5 * 60;
+const RENEW_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
+const MAX_SIZE: usize = 4096;
+
+/// A site's or a channel's certificate. Parsed is not verified: [`crate::Verified`] is.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Certificate {
+    pub(crate) der: CertificateDer<'static>,
+    pub(crate) identity: Identity,
+    pub(crate) key: Digest,
+    /// The key of the site that holds it, from the subject's organisational unit. Revocation goes by this.
+    pub(crate) site_key: Digest,
+    pub(crate) not_before: u64,
+    pub(crate) not_after: u64,
+}
+
+impl Certificate {
+    pub fn from_der(der: &[u8]) -> Result<Self, Refusal> {
+        Self::parse(der).ok_or(Refusal::Malformed("certificate"))
+    }
+
+    fn parse(der: &[u8]) -> Option<Self> {
+        let parsed = x509(der)?;
+        let site_key = parsed.subject().iter_organizational_unit().next()?.as_str().ok()?;
+        Some(Self {
+            identity: Identity::from_uri(only_uri(&parsed)?)?,
+            key: Digest::of(&parsed.public_key().subject_public_key.data),
+            site_key: Digest(hex::FromHex::from_hex(site_key).ok()?),
+            not_before: parsed.validity().not_before.timestamp().try_into().ok()?,
+            not_after: parsed.validity().not_after.timestamp().try_into().ok()?,
+            der: der.to_vec().into(),
+        })
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    pub fn der(&self) -> &CertificateDer<'static> {
+        &self.der
+    }
+
+    pub fn issued(&self) -> SystemTime {
+        time(self.not_before + BACKDATE)
+    }
+
+    pub fn expires(&self) -> SystemTime {
+        time(self.not_after)
+    }
+
+    /// Counted from issue, so without the backdating.
+    pub fn lifetime(&self) -> Duration {
+        self.expires().duration_since(self.issued()).unwrap_or_default()
+    }
+
+    /// After a day or a third of the lifetime; at once if it was issued by a clock that has since been set back.
+    pub(crate) fn renew_at(&self, now: SystemTime) -> SystemTime {
+        if now < time(self.not_before) {
+            return now;
+        }
+        // Certificates count in whole seconds, so one renewed within the same second would be due again at once.
+        self.issued() + (self.lifetime() / 3).clamp(Duration::from_secs(1), RENEW_AFTER)
+    }
+}
+
+impl fmt::Debug for Certificate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} until {}", self.identity, crate::encoding::date(&self.not_after))
+    }
+}
+
+/// A CA's certificate, whose URI is `spiffe://NETWORK`.
+#[derive(Clone, Debug)]
+pub(crate) struct Root {
+    pub der: CertificateDer<'static>,
+    pub anchor: TrustAnchor<'static>,
+    pub network: Name,
+    pub public_key: Vec<u8>,
+    pub not_after: u64,
+}
+
+impl Root {
+    pub fn from_der(der: &[u8]) -> Result<Self, Refusal> {
+        Self::parse(der).ok_or(Refusal::Malformed("CA certificate"))
+    }
+
+    fn parse(der: &[u8]) -> Option<Self> {
+        let parsed = x509(der).filter(|parsed| parsed.is_ca())?;
+        let der = CertificateDer::from(der.to_vec());
+        Some(Self {
+            anchor: webpki::anchor_from_trusted_cert(&der).ok()?.to_owned(),
+            network: only_uri(&parsed)?.strip_prefix(Identity::SCHEME)?.parse().ok()?,
+            public_key: parsed.public_key().subject_public_key.data.to_vec(),
+            not_after: parsed.validity().not_after.timestamp().try_into().ok()?,
+            der,
+        })
+    }
+
+    pub fn hash(&self) -> Digest {
+        Digest::of(&self.der)
+    }
+}
+
+fn x509(der: &[u8]) -> Option<X509Certificate<'_>> {
+    if der.len() > MAX_SIZE {
+        return None;
+    }
+    X509Certificate::from_der(der).ok().filter(|(rest, _)| rest.is_empty()).map(|(_, parsed)| parsed)
+}
+
+fn only_uri<'a>(certificate: &'a X509Certificate<'_>) -> Option<&'a str> {
+    match certificate.subject_alternative_name().ok()??.value.general_names[..] {
+        [GeneralName::URI(uri)] => Some(uri),
+        _ => None,
+    }
+}

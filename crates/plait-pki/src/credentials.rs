@@ -1,0 +1,243 @@
+//! A snapshot of what a site holds and believes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rustls::sign::CertifiedKey;
+use rustls_pki_types::CertificateDer;
+
+use crate::authority::Registry;
+use crate::certificate::Certificate;
+use crate::document::{Document, Table};
+use crate::encoding::{seconds, time};
+use crate::error::Refusal;
+use crate::name::{Identity, Name};
+use crate::revocation::Revocations;
+use crate::token::Token;
+use crate::trust::{Trust, check_time};
+use crate::{Clock, Digest, Tls};
+
+/// Cheap to clone, and never changes: load it again after anything has written to the store.
+#[derive(Clone, Debug)]
+pub struct Credentials(pub(crate) Arc<Snapshot>);
+
+#[derive(Debug)]
+pub(crate) struct Snapshot {
+    pub authority: Name,
+    /// The hash of the secret that this site joined with.
+    pub token: Option<Digest>,
+    pub trust: Trust,
+    pub site: Held,
+    pub channels: BTreeMap<Name, Held>,
+    pub revocations: Revocations,
+    pub table: Option<Table>,
+    /// On the authority only.
+    pub registry: Option<Registry>,
+}
+
+/// A certificate with its private key.
+#[derive(Debug)]
+pub(crate) struct Held {
+    pub certificate: Certificate,
+    pub tls: Arc<CertifiedKey>,
+}
+
+/// Who is at the other end of a site-to-site TLS connection.
+#[derive(Clone, Debug)]
+pub enum Caller {
+    /// It showed no certificate, and may only enrol. Seen only by the authority.
+    Stranger,
+    /// Its certificate is out of date but within `renew_grace`, and it may only renew. Seen only by the authority.
+    Lapsed(Lapsed),
+    Member(Verified),
+}
+
+/// A certificate that was genuine, current and unrevoked when it was checked.
+#[derive(Clone, Debug)]
+pub struct Verified(Certificate);
+
+#[derive(Clone, Debug)]
+pub struct Lapsed(Certificate);
+
+/// What [`crate::Authority::renew`] takes as evidence of a site's key.
+#[derive(Clone, Debug)]
+pub struct Proof(pub(crate) Certificate);
+
+impl Credentials {
+    pub fn network(&self) -> &Name {
+        self.0.trust.network()
+    }
+
+    pub fn site(&self) -> &Name {
+        &self.certificate().identity.site
+    }
+
+    pub fn authority(&self) -> &Name {
+        &self.0.authority
+    }
+
+    pub fn is_authority(&self) -> bool {
+        self.0.registry.is_some()
+    }
+
+    pub fn certificate(&self) -> &Certificate {
+        &self.0.site.certificate
+    }
+
+    pub fn channel_certificate(&self, channel: &str) -> Option<&Certificate> {
+        self.0.channels.get(channel).map(|held| &held.certificate)
+    }
+
+    /// The site's certificate, then its channels'.
+    pub fn certificates(&self) -> impl Iterator<Item = &Certificate> {
+        [&self.0.site].into_iter().chain(self.0.channels.values()).map(|held| &held.certificate)
+    }
+
+    /// When the last CA in the bundle expires.
+    pub fn ca_expires(&self) -> SystemTime {
+        time(self.0.trust.roots().iter().map(|root| root.not_after).max().unwrap_or(0))
+    }
+
+    pub fn table(&self) -> Option<&Table> {
+        self.0.table.as_ref()
+    }
+
+    /// Checks a table's signature without storing it.
+    pub fn verify_table(&self, document: Document) -> Result<Table, Refusal> {
+        Table::verify(document, &self.0.trust)
+    }
+
+    /// To show to each peer when a link comes up, and whenever they change. Nearly always one document.
+    pub fn revocations(&self) -> Vec<Document> {
+        self.0.revocations.documents()
+    }
+
+    pub fn revocations_issued(&self) -> SystemTime {
+        time(self.0.revocations.issued())
+    }
+
+    /// Whether nothing has come from the authority for a week. That deserves a warning, and stops nothing.
+    pub fn revocations_are_stale(&self, now: SystemTime) -> bool {
+        self.0.revocations.is_stale(seconds(now))
+    }
+
+    /// Whether the token is for this very site in this very network.
+    pub fn is_named_in(&self, token: &Token) -> bool {
+        token.site == *self.site() && self.0.trust.roots().iter().any(|root| root.hash() == token.ca)
+    }
+
+    pub fn joined_with(&self, token: &Token) -> bool {
+        self.0.token == Some(token.secret.hash())
+    }
+
+    /// When to ask for new certificates: no later than `now` if one of the table's `channels` lacks one and may have it.
+    ///
+    /// The answer rests on the authority's clock, so leave a pause between attempts.
+    pub fn renew_at(&self, channels: impl IntoIterator<Item = impl AsRef<str>>, now: SystemTime) -> SystemTime {
+        let due = |channel: &str| self.channel_certificate(channel).map_or(now, |held| held.renew_at(now));
+        let wanted = channels.into_iter().filter(|channel| !self.is_revoked(self.certificate(), channel.as_ref()));
+        wanted.map(|channel| due(channel.as_ref())).fold(self.certificate().renew_at(now), SystemTime::min)
+    }
+
+    /// Whether the site that holds `certificate`, which may be this one, is shut out of `channel`.
+    pub fn is_revoked(&self, certificate: &Certificate, channel: &str) -> bool {
+        let (site, key) = (&certificate.identity.site, certificate.site_key);
+        let listed = |channel: Option<&Name>| self.0.revocations.contains(site, key, channel);
+        let blocked = self.0.registry.as_ref().is_some_and(|registry| registry.blocks(site, channel));
+        blocked || listed(None) || channel.parse().is_ok_and(|channel| listed(Some(&channel)))
+    }
+
+    /// Whether a certificate that was verified earlier, or one of this site's own, is still current and unrevoked.
+    pub fn recheck(&self, certificate: &Certificate, now: SystemTime) -> Result<(), Refusal> {
+        self.check_revocation(certificate)?;
+        check_time(certificate, seconds(now))
+    }
+
+    pub fn tls(&self, clock: Clock) -> Tls<'_> {
+        Tls::new(self, clock)
+    }
+
+    /// Sorts the other end of a finished [`Tls::dial`] or [`Tls::listen`] handshake by its `peer_certificates()`.
+    pub fn identify(&self, chain: Option<&[CertificateDer<'_>]>, now: SystemTime) -> Result<Caller, Refusal> {
+        let Some(der) = chain.and_then(<[_]>::first) else {
+            return if self.is_authority() { Ok(Caller::Stranger) } else { Err(Refusal::Malformed("certificate")) };
+        };
+        let certificate = self.genuine(der)?;
+        if certificate.identity.channel.is_some() {
+            return Err(Refusal::WrongName { expected: "a site".into(), found: certificate.identity.to_string() });
+        }
+        let now = seconds(now);
+        match check_time(&certificate, now) {
+            Ok(()) => Ok(Caller::Member(Verified(certificate))),
+            Err(_) if self.0.registry.as_ref().is_some_and(|registry| registry.within_grace(&certificate, now)) => {
+                Ok(Caller::Lapsed(Lapsed(certificate)))
+            }
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    /// Checks that `chain` starts with a good certificate of exactly this site and channel.
+    pub fn verify(
+        &self,
+        chain: Option<&[CertificateDer<'_>]>,
+        site: &str,
+        channel: Option<&str>,
+        now: SystemTime,
+    ) -> Result<Verified, Refusal> {
+        let certificate = self.genuine(chain.and_then(<[_]>::first).ok_or(Refusal::Malformed("certificate"))?)?;
+        check_name(&certificate.identity, site, channel)?;
+        check_time(&certificate, seconds(now))?;
+        Ok(Verified(certificate))
+    }
+
+    fn genuine(&self, der: &[u8]) -> Result<Certificate, Refusal> {
+        let certificate = Certificate::from_der(der)?;
+        self.0.trust.check_issuer(&certificate)?;
+        self.check_revocation(&certificate)?;
+        Ok(certificate)
+    }
+
+    fn check_revocation(&self, certificate: &Certificate) -> Result<(), Refusal> {
+        self.0.revocations.check(certificate)?;
+        self.0.registry.as_ref().map_or(Ok(()), |registry| registry.check(certificate))
+    }
+}
+
+pub(crate) fn check_name(found: &Identity, site: &str, channel: Option<&str>) -> Result<(), Refusal> {
+    if found.site == *site && found.channel.as_deref() == channel {
+        return Ok(());
+    }
+    let describe = |site: &str, channel: Option<&str>| match channel {
+        Some(channel) => format!("channel {channel} of site {site}"),
+        None => format!("site {site}"),
+    };
+    Err(Refusal::WrongName {
+        expected: describe(site, channel),
+        found: describe(&found.site, found.channel.as_deref()),
+    })
+}
+
+impl Verified {
+    pub fn site(&self) -> &Name {
+        &self.0.identity.site
+    }
+
+    pub fn certificate(&self) -> &Certificate {
+        &self.0
+    }
+
+    pub fn proof(&self) -> Proof {
+        Proof(self.0.clone())
+    }
+}
+
+impl Lapsed {
+    pub fn site(&self) -> &Name {
+        &self.0.identity.site
+    }
+
+    pub fn proof(&self) -> Proof {
+        Proof(self.0.clone())
+    }
+}

@@ -1,0 +1,42 @@
+//! Who belongs to a network, and how they prove it.
+//!
+//! A [`Store`] is a site's folder of keys and certificates. [`Store::load`] gives [`Credentials`], a snapshot that
+//! builds TLS configurations and says who is at the other end. On the site that made the network,
+//! [`Store::authority`] also admits, renews and revokes members.
+//!
+//! ```text
+//! join:   Authority::invite -> Token -> Store::join_request -> Authority::enrol -> Grant -> Store::finish_join
+//! renew:  Credentials::renew_at -> Store::request -> Authority::renew -> Grant -> Store::install
+//! revoke: Authority::revoke -> Credentials::revocations -> any peer -> Store::accept_revocations
+//! ```
+//!
+//! Nothing here opens a socket, and the time is always an argument.
+
+#![forbid(unsafe_code)]
+
+mod authority;
+mod certificate;
+mod credentials;
+mod document;
+mod encoding;
+mod enrolment;
+mod error;
+mod key;
+mod name;
+mod revocation;
+mod store;
+mod tls;
+mod token;
+mod trust;
+
+pub use authority::{Authority, Invitation, Member, Policy, Standing};
+pub use certificate::Certificate;
+pub use credentials::{Caller, Credentials, Lapsed, Proof, Verified};
+pub use document::{Document, Table};
+pub use encoding::Digest;
+pub use enrolment::{Grant, JoinRequest, Request};
+pub use error::{Error, Refusal};
+pub use name::{Identity, InvalidName, Name};
+pub use store::{Store, files};
+pub use tls::{Clock, Tls, explain, join_client, no_server_name};
+pub use token::{InvalidToken, Token};

@@ -1,0 +1,243 @@
+//! The store's files, under its lock.
+//!
+//! ```text
+//! site.json                    names and certificates; written last, so a folder without it is not enrolled
+//! trust.pem                    the CA bundle
+//! table.json, revoked.json     the signed documents
+//! keys/SET/site.key            a set per enrolment, so that no key is ever overwritten
+//! keys/SET/channel-NAME.key
+//! keys/ca.key, members.json    on the authority
+//! ```
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::sign::CertifiedKey;
+use rustls_pki_types::CertificateDer;
+use rustls_pki_types::pem::PemObject;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use super::files::{self, Lock};
+use crate::authority::Registry;
+use crate::credentials::{Credentials, Held, Snapshot};
+use crate::encoding::{Bytes, Digest};
+use crate::key::Key;
+use crate::revocation::Revocations;
+use crate::trust::Trust;
+use crate::{Certificate, Document, Error, Name, Table};
+
+const VERSION: u32 = 1;
+const PRIVATE_FILE: u32 = 0o600;
+const PRIVATE_FOLDER: u32 = 0o700;
+const SITE: &str = "site.json";
+const TRUST: &str = "trust.pem";
+const TABLE: &str = "table.json";
+const REVOKED: &str = "revoked.json";
+const MEMBERS: &str = "members.json";
+
+pub(crate) struct Disk<'a> {
+    folder: &'a Path,
+    _lock: Lock,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SiteFile {
+    pub site: Name,
+    pub authority: Name,
+    /// The hash of the secret that the site joined with. The authority has none.
+    pub token: Option<Digest>,
+    pub certificate: Bytes,
+    pub channels: BTreeMap<Name, Bytes>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Documents {
+    documents: Vec<Document>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    contents: T,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum KeyName<'a> {
+    Ca,
+    /// By the token of the enrolment, and the channel.
+    Own(Option<Digest>, Option<&'a Name>),
+}
+
+impl<'a> Disk<'a> {
+    pub fn create(folder: &'a Path) -> Result<Self, Error> {
+        files::make_folder(folder, PRIVATE_FOLDER).map_err(io_error(folder))?;
+        Self::open(folder)
+    }
+
+    pub fn open(folder: &'a Path) -> Result<Self, Error> {
+        match Lock::wait(folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::NotEnrolled(folder.into())),
+            lock => Ok(Self { folder, _lock: lock.map_err(io_error(folder))? }),
+        }
+    }
+
+    pub fn credentials(&self) -> Result<Credentials, Error> {
+        let (site, trust) = (self.site()?, self.trust()?);
+        let registry = site.token.is_none().then(|| self.registry()).transpose()?;
+        // A joining site has no CA to verify the authority by, so the authority's chain includes it.
+        let roots: Vec<_> = trust.roots().iter().filter(|_| registry.is_some()).map(|root| root.der.clone()).collect();
+        let channels = site.channels.iter().map(|(name, der)| {
+            self.held(der, KeyName::Own(site.token, Some(name)), &[]).map(|held| (name.clone(), held))
+        });
+        Ok(Credentials(Arc::new(Snapshot {
+            site: self.held(&site.certificate, KeyName::Own(site.token, None), &roots)?,
+            channels: channels.collect::<Result<_, _>>()?,
+            revocations: self.revocations(&trust)?,
+            table: self.table(&trust)?,
+            authority: site.authority,
+            token: site.token,
+            trust,
+            registry,
+        })))
+    }
+
+    fn held(&self, der: &Bytes, name: KeyName<'_>, roots: &[CertificateDer<'static>]) -> Result<Held, Error> {
+        let certificate = Certificate::from_der(&der.0).map_err(self.damaged(SITE))?;
+        let key = self.key(name)?;
+        if key.id() != certificate.key {
+            return Err(self.damaged(name.path())("it does not match its certificate"));
+        }
+        let chain = [std::slice::from_ref(&certificate.der), roots].concat();
+        Ok(Held { tls: Arc::new(CertifiedKey::new(chain, key.for_tls()?)), certificate })
+    }
+
+    pub fn site(&self) -> Result<SiteFile, Error> {
+        self.site_if_any()?.ok_or_else(|| Error::NotEnrolled(self.folder.into()))
+    }
+
+    pub fn site_if_any(&self) -> Result<Option<SiteFile>, Error> {
+        if self.folder.join(SITE).exists() { self.read_json(SITE).map(Some) } else { Ok(None) }
+    }
+
+    pub fn save_site(&self, site: &SiteFile) -> Result<(), Error> {
+        self.write_json(SITE, site)
+    }
+
+    pub fn trust(&self) -> Result<Trust, Error> {
+        let pem = self.read(TRUST)?;
+        let ders: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
+        Trust::new(ders.map_err(self.damaged(TRUST))?.iter().map(AsRef::as_ref)).map_err(self.damaged(TRUST))
+    }
+
+    pub fn save_trust(&self, trust: &Trust) -> Result<(), Error> {
+        let mut pem = String::new();
+        for root in trust.roots() {
+            // 48 bytes make the 64 characters of a line (RFC 7468, section 2).
+            let lines: Vec<_> = root.der.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();
+            pem += &format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"));
+        }
+        self.write(TRUST, pem.as_bytes())
+    }
+
+    pub fn table(&self, trust: &Trust) -> Result<Option<Table>, Error> {
+        let document = self.read_json::<Documents>(TABLE)?.documents.pop();
+        document.map(|document| Table::verify(document, trust)).transpose().map_err(self.damaged(TABLE))
+    }
+
+    pub fn save_table(&self, document: Option<&Document>) -> Result<(), Error> {
+        self.write_json(TABLE, &Documents { documents: document.into_iter().cloned().collect() })
+    }
+
+    pub fn revocations(&self, trust: &Trust) -> Result<Revocations, Error> {
+        Revocations::verify(&self.read_json::<Documents>(REVOKED)?.documents, trust).map_err(self.damaged(REVOKED))
+    }
+
+    pub fn save_revocations(&self, revocations: &Revocations) -> Result<(), Error> {
+        self.write_json(REVOKED, &Documents { documents: revocations.documents() })
+    }
+
+    pub fn registry(&self) -> Result<Registry, Error> {
+        self.read_json(MEMBERS)
+    }
+
+    pub fn has_members(&self) -> bool {
+        self.registry().is_ok_and(|registry| !registry.members.is_empty())
+    }
+
+    pub fn save_registry(&self, registry: &Registry) -> Result<(), Error> {
+        self.write_json(MEMBERS, registry)
+    }
+
+    pub fn key(&self, name: KeyName<'_>) -> Result<Key, Error> {
+        Key::from_pem(&self.read(name.path())?).map_err(self.damaged(name.path()))
+    }
+
+    pub fn key_or_new(&self, name: KeyName<'_>) -> Result<Key, Error> {
+        let path = self.folder.join(name.path());
+        if path.exists() {
+            return self.key(name);
+        }
+        let folder = path.parent().unwrap_or(self.folder);
+        files::make_folder(folder, PRIVATE_FOLDER).map_err(io_error(folder))?;
+        let key = Key::generate()?;
+        self.write(name.path(), key.to_pem().as_bytes())?;
+        Ok(key)
+    }
+
+    fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {
+        let text = self.read(name)?;
+        let Versioned { version, contents: () } = serde_json::from_str(&text).map_err(self.damaged(name))?;
+        if version > VERSION {
+            return Err(Error::TooNew { path: self.folder.join(name), version });
+        }
+        serde_json::from_str(&text).map_err(self.damaged(name))
+    }
+
+    fn write_json(&self, name: &str, contents: &impl Serialize) -> Result<(), Error> {
+        let text = serde_json::to_string_pretty(&Versioned { version: VERSION, contents }).expect("it is plain data");
+        self.write(name, (text + "\n").as_bytes())
+    }
+
+    fn read(&self, name: impl AsRef<Path>) -> Result<Zeroizing<String>, Error> {
+        let path = self.folder.join(name);
+        fs::read_to_string(&path).map(Zeroizing::new).map_err(io_error(&path))
+    }
+
+    fn write(&self, name: impl AsRef<Path>, contents: &[u8]) -> Result<(), Error> {
+        let path = self.folder.join(name);
+        if fs::read(&path).is_ok_and(|present| present == contents) {
+            return Ok(());
+        }
+        files::replace(&path, contents, PRIVATE_FILE).map_err(io_error(&path))
+    }
+
+    pub fn damaged_trust(&self, cause: &str) -> Error {
+        self.damaged(TRUST)(cause)
+    }
+
+    fn damaged<E: ToString>(&self, name: impl AsRef<Path>) -> impl FnOnce(E) -> Error {
+        move |cause| Error::Damaged { path: self.folder.join(name), cause: cause.to_string() }
+    }
+}
+
+impl KeyName<'_> {
+    fn path(self) -> PathBuf {
+        let Self::Own(token, channel) = self else { return "keys/ca.key".into() };
+        let set = token.map_or("authority".into(), |token| token.short());
+        match channel {
+            Some(channel) => format!("keys/{set}/channel-{channel}.key").into(),
+            None => format!("keys/{set}/site.key").into(),
+        }
+    }
+}
+
+fn io_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error::Io { path: path.into(), cause }
+}

@@ -1,0 +1,216 @@
+//! A site's keys, certificates and signed documents on disk.
+
+pub(crate) mod disk;
+pub mod files;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use self::disk::{Disk, KeyName, SiteFile};
+use crate::authority::{self, Authority};
+use crate::credentials::check_name;
+use crate::encoding::{Bytes, Digest, seconds};
+use crate::enrolment::MAX_CHANNELS;
+use crate::error::at_most;
+use crate::revocation::Revocations;
+use crate::trust::Trust;
+use crate::{
+    Certificate, Credentials, Document, Error, Grant, JoinRequest, Name, Policy, Refusal, Request, Table, Token,
+};
+
+/// Only a path. Each call locks the folder, reads it and writes it, so commands and a daemon can share it. Calls block.
+#[derive(Clone, Debug)]
+pub struct Store {
+    folder: PathBuf,
+}
+
+impl Store {
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self { folder: folder.into() }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn load(&self) -> Result<Credentials, Error> {
+        Disk::open(&self.folder)?.credentials()
+    }
+
+    /// Makes a network, with `site` as its authority. Does nothing if that has been done.
+    pub fn init(&self, site: &Name, policy: &Policy, now: SystemTime) -> Result<Credentials, Error> {
+        let disk = Disk::create(&self.folder)?;
+        match disk.site_if_any()? {
+            Some(present) if present.token.is_none() && present.site == *site => {}
+            Some(present) => return Err(self.occupied(&present)),
+            None => authority::found(&disk, site, policy, now)?,
+        }
+        disk.credentials()
+    }
+
+    /// What only the authority can do. On another site, each of its methods gives [`Error::NotAuthority`].
+    pub fn authority(&self) -> Authority<'_> {
+        Authority::new(&self.folder)
+    }
+
+    /// The keys are stored first and tied to the token, so a retry shows the same keys and a new token gets new ones.
+    pub fn join_request(&self, token: &Token, channels: &[Name]) -> Result<JoinRequest, Error> {
+        let disk = Disk::create(&self.folder)?;
+        self.check_free_for(token, &disk)?;
+        let request = request(&disk, Some(token.secret.hash()), channels)?;
+        Ok(JoinRequest { secret: token.secret.clone(), request })
+    }
+
+    pub fn finish_join(&self, token: &Token, grant: &Grant, now: SystemTime) -> Result<Credentials, Error> {
+        let disk = Disk::open(&self.folder)?;
+        self.check_free_for(token, &disk)?;
+        let trust = Trust::new(grant.roots.iter().map(|root| root.0.as_slice()))?;
+        if !trust.roots().iter().any(|root| root.hash() == token.ca) {
+            return Err(Refusal::OtherNetwork.into());
+        }
+        let mut site = SiteFile {
+            site: token.site.clone(),
+            authority: token.authority.clone(),
+            token: Some(token.secret.hash()),
+            certificate: grant.site.clone(),
+            channels: BTreeMap::new(),
+        };
+        take_certificates(&disk, &mut site, grant, &trust, now)?;
+        let revocations = Revocations::verify(&grant.revocations, &trust)?;
+        let table = grant.table.clone().map(|table| Table::verify(table, &trust)).transpose()?;
+
+        disk.save_trust(&trust)?;
+        disk.save_revocations(&revocations)?;
+        disk.save_table(table.as_ref().map(Table::document))?;
+        disk.save_site(&site)?;
+        disk.credentials()
+    }
+
+    /// Asks to renew the site's certificate, and for a certificate for each of `channels`.
+    pub fn request(&self, channels: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Request, Error> {
+        let channels = channels.into_iter().map(|name| name.as_ref().parse()).collect::<Result<Vec<_>, _>>()?;
+        let disk = Disk::open(&self.folder)?;
+        request(&disk, disk.site()?.token, &channels)
+    }
+
+    /// Takes up the answer to a [`Self::request`], with the bundle, the table and the revocations that came with it.
+    ///
+    /// A grant can add a CA, so it must have come over a link with [`Credentials::authority`].
+    pub fn install(&self, grant: &Grant, now: SystemTime) -> Result<Credentials, Error> {
+        let disk = Disk::open(&self.folder)?;
+        let (mut site, known) = (disk.site()?, disk.trust()?);
+        // The stored documents must stay readable until newer ones replace them, so a CA is never dropped here.
+        let mut roots: Vec<&[u8]> = known.roots().iter().map(|root| root.der.as_ref()).collect();
+        let added: Vec<_> =
+            grant.roots.iter().map(|root| root.0.as_slice()).filter(|der| !roots.contains(der)).collect();
+        roots.extend(added);
+        let trust = Trust::new(roots.into_iter())?;
+        take_certificates(&disk, &mut site, grant, &trust, now)?;
+
+        disk.save_trust(&trust)?;
+        merge_revocations(&disk, &trust, &grant.revocations)?;
+        if let Some(table) = &grant.table {
+            keep_newer_table(&disk, &trust, table)?;
+        }
+        disk.save_site(&site)?;
+        disk.credentials()
+    }
+
+    /// Merges what a peer showed. If anything changed: load again, recheck every peer, and pass the lists on.
+    pub fn accept_revocations(&self, documents: &[Document], now: SystemTime) -> Result<bool, Error> {
+        let disk = Disk::open(&self.folder)?;
+        match disk.site()?.token {
+            Some(_) => merge_revocations(&disk, &disk.trust()?, documents),
+            None => authority::merge_revocations(disk, documents, now),
+        }
+    }
+
+    /// Keeps a peer's table if it is newer, and says whether the stored one changed.
+    ///
+    /// The authority sees a newer table only after a restore. It then signs its own again, under a higher number.
+    pub fn accept_table(&self, document: &Document, now: SystemTime) -> Result<bool, Error> {
+        let disk = Disk::open(&self.folder)?;
+        match disk.site()?.token {
+            Some(_) => keep_newer_table(&disk, &disk.trust()?, document),
+            None => authority::outbid_table(disk, document, now),
+        }
+    }
+
+    /// A member may join again under its own name, as after `invite --replace`.
+    fn check_free_for(&self, token: &Token, disk: &Disk<'_>) -> Result<(), Error> {
+        let Some(present) = disk.site_if_any()? else { return Ok(()) };
+        let same_network = disk.trust()?.roots().iter().any(|root| root.hash() == token.ca);
+        if same_network && present.token.is_some() && present.site == token.site {
+            return Ok(());
+        }
+        Err(self.occupied(&present))
+    }
+
+    fn occupied(&self, present: &SiteFile) -> Error {
+        let SiteFile { site, authority, token, .. } = present;
+        let role = if token.is_some() { format!("a member of {authority}'s network") } else { "an authority".into() };
+        let folder = self.folder.display();
+        Error::Conflict(format!("{folder} already holds the keys of {site}, {role}: use --dir for another site"))
+    }
+}
+
+fn request(disk: &Disk<'_>, token: Option<Digest>, channels: &[Name]) -> Result<Request, Error> {
+    at_most(MAX_CHANNELS, "channels", channels.len())?;
+    let ask = |channel| disk.key_or_new(KeyName::Own(token, channel))?.request();
+    let channels = channels.iter().map(|name| Ok((name.clone(), ask(Some(name))?)));
+    Ok(Request { site: ask(None)?, channels: channels.collect::<Result<_, Error>>()? })
+}
+
+/// Checks that each certificate is for this site and its keys. Those of other channels stay until they expire, since
+/// peers may still be on an earlier table.
+fn take_certificates(
+    disk: &Disk<'_>,
+    site: &mut SiteFile,
+    grant: &Grant,
+    trust: &Trust,
+    now: SystemTime,
+) -> Result<(), Error> {
+    at_most(MAX_CHANNELS, "channels", grant.channels.len())?;
+    let check = |der: &Bytes| -> Result<Option<Name>, Error> {
+        let certificate = Certificate::from_der(&der.0)?;
+        let channel = certificate.identity.channel.as_ref();
+        trust.check_issuer(&certificate)?;
+        check_name(&certificate.identity, &site.site, channel.map(Name::as_str))?;
+        if disk.key(KeyName::Own(site.token, channel))?.id() != certificate.key {
+            return Err(Refusal::OtherKey(site.site.clone()).into());
+        }
+        Ok(certificate.identity.channel)
+    };
+    if check(&grant.site)?.is_some() {
+        return Err(Refusal::Malformed("grant").into());
+    }
+    let granted = grant.channels.iter().map(|der| Ok((check(der)?.ok_or(Refusal::Malformed("grant"))?, der.clone())));
+    let granted = granted.collect::<Result<Vec<_>, Error>>()?;
+    site.certificate = grant.site.clone();
+    site.drop_expired_channels(seconds(now));
+    site.channels.extend(granted);
+    Ok(())
+}
+
+impl SiteFile {
+    pub(crate) fn drop_expired_channels(&mut self, now: u64) {
+        self.channels.retain(|_, der| Certificate::from_der(&der.0).is_ok_and(|held| held.not_after >= now));
+    }
+}
+
+fn merge_revocations(disk: &Disk<'_>, trust: &Trust, documents: &[Document]) -> Result<bool, Error> {
+    let known = disk.revocations(trust)?;
+    let merged = known.merged(documents, trust)?;
+    disk.save_revocations(&merged)?;
+    Ok(merged.documents() != known.documents())
+}
+
+fn keep_newer_table(disk: &Disk<'_>, trust: &Trust, document: &Document) -> Result<bool, Error> {
+    let offered = Table::verify(document.clone(), trust)?;
+    let newer = disk.table(trust)?.is_none_or(|known| offered.number() > known.number());
+    if newer {
+        disk.save_table(Some(document))?;
+    }
+    Ok(newer)
+}
