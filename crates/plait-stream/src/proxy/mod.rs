@@ -1,5 +1,178 @@
-//! The TLS proxy.
+//! The TLS proxy: `accept -> handshake -> connect -> PROXY header -> relay`.
+//!
+//! A connection keeps the settings that it was accepted under, so a reload disturbs none.
 
+mod certificates;
+mod connection;
+mod header;
+mod metrics;
 mod settings;
+mod tls_config;
 
-pub use settings::{Backend, CertificateFiles, ProxyProtocol, Settings, TlsVersion};
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+
+use self::connection::Service;
+use self::metrics::Metrics;
+pub use self::settings::{CertificateFiles, ProxyProtocol, Settings, TlsVersion};
+pub use crate::Backend;
+use crate::{http, net};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}: {problem}", file.display())]
+    File { file: PathBuf, problem: String },
+    #[error("the key in {} does not match the certificate in {}", key.display(), cert.display())]
+    KeyMismatch { key: PathBuf, cert: PathBuf },
+    #[error("the proxy on {listen}: {problem}")]
+    Settings { listen: SocketAddr, problem: String },
+    #[error("cannot listen on {address}: {cause}")]
+    Listen { address: SocketAddr, cause: io::Error },
+}
+
+impl Error {
+    /// Whether the mistake is in the settings or the files that they name, rather than in the state of the host.
+    pub fn is_configuration(&self) -> bool {
+        !matches!(self, Self::Listen { .. })
+    }
+}
+
+/// Reads every file that `tables` name, as starting would, but opens no socket.
+pub fn check(tables: &[Settings]) -> Result<(), Error> {
+    prepare(tables, &Metrics::new()).map(drop)
+}
+
+/// Running listeners. Dropping this closes them, and leaves open connections to run on.
+pub struct Proxy {
+    listeners: HashMap<SocketAddr, Listener>,
+    monitors: HashMap<SocketAddr, AbortOnDropHandle<()>>,
+    connections: TaskTracker,
+    metrics: Arc<Metrics>,
+}
+
+struct Listener {
+    bound: SocketAddr,
+    service: watch::Sender<Arc<Service>>,
+    _accepting: AbortOnDropHandle<()>,
+}
+
+impl Proxy {
+    /// Must be called on a tokio runtime.
+    pub fn start(tables: &[Settings]) -> Result<Self, Error> {
+        raise_file_limit(tables);
+        let mut proxy = Self {
+            listeners: HashMap::new(),
+            monitors: HashMap::new(),
+            connections: TaskTracker::new(),
+            metrics: Arc::new(Metrics::new()),
+        };
+        proxy.apply(tables)?;
+        Ok(proxy)
+    }
+
+    /// Takes up all of `tables` and the files that they name, or nothing.
+    pub fn reload(&mut self, tables: &[Settings]) -> Result<(), Error> {
+        self.apply(tables).inspect_err(|_| self.reload_failed())
+    }
+
+    /// Counts a reload that failed before there were any tables to take up.
+    pub fn reload_failed(&self) {
+        self.metrics.reload_ok.set(0);
+    }
+
+    fn apply(&mut self, tables: &[Settings]) -> Result<(), Error> {
+        let services = prepare(tables, &self.metrics)?;
+        let listen: HashSet<_> = tables.iter().map(|table| table.listen).collect();
+        let monitor: HashSet<_> = tables.iter().filter_map(|table| table.metrics).collect();
+        let mut new_listeners = bind(listen.iter().filter(|address| !self.listeners.contains_key(address)))?;
+        let new_monitors = bind(monitor.iter().filter(|address| !self.monitors.contains_key(address)))?;
+
+        self.listeners.retain(|address, _| listen.contains(address));
+        self.monitors.retain(|address, _| monitor.contains(address));
+        self.metrics.loaded(services.iter().flat_map(|service| &service.expiries));
+        for service in services.into_iter().map(Arc::new) {
+            let address = service.settings.listen;
+            if let Some(socket) = new_listeners.remove(&address) {
+                let bound = socket.local_addr().unwrap_or(address);
+                tracing::info!(listen = %bound, to = %service.settings.to, "the proxy is listening");
+                let (service, current) = watch::channel(service);
+                let task = tokio::spawn(accept(socket, current, self.connections.clone()));
+                self.listeners.insert(address, Listener { bound, service, _accepting: AbortOnDropHandle::new(task) });
+            } else {
+                self.listeners[&address].service.send_replace(service);
+            }
+        }
+        for (address, socket) in new_monitors {
+            let task = tokio::spawn(http::serve(socket, self.metrics.clone()));
+            self.monitors.insert(address, AbortOnDropHandle::new(task));
+        }
+        Ok(())
+    }
+
+    /// The address that a table's `listen` was bound to, which differs where that named port 0.
+    pub fn bound(&self, listen: SocketAddr) -> Option<SocketAddr> {
+        self.listeners.get(&listen).map(|listener| listener.bound)
+    }
+
+    pub fn monitored(&self) -> Arc<impl http::Monitored + use<>> {
+        self.metrics.clone()
+    }
+
+    /// Stops listening and waits for open connections, up to `drain_timeout`. Returns how many are left.
+    pub async fn drain(mut self) -> usize {
+        let timeouts = self.listeners.drain().map(|(_, listener)| listener.service.borrow().settings.drain_timeout);
+        let timeout = timeouts.max().unwrap_or(Duration::ZERO);
+        self.metrics.draining.set(1);
+        self.connections.close();
+        tracing::info!(connections = self.connections.len(), ?timeout, "draining");
+        let _ = tokio::time::timeout(timeout, self.connections.wait()).await;
+        self.connections.len()
+    }
+}
+
+fn prepare(tables: &[Settings], metrics: &Metrics) -> Result<Vec<Service>, Error> {
+    let mut taken = HashSet::new();
+    let prepare = |table: &Settings| {
+        if !taken.insert(table.listen) {
+            return Err(Error::Settings { listen: table.listen, problem: "two tables have this address".into() });
+        }
+        Service::new(table.clone(), metrics)
+    };
+    tables.iter().map(prepare).collect()
+}
+
+fn bind<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> Result<HashMap<SocketAddr, TcpListener>, Error> {
+    let bind = |&address| Ok((address, net::listen(address).map_err(|cause| Error::Listen { address, cause })?));
+    addresses.map(bind).collect()
+}
+
+async fn accept(socket: TcpListener, service: watch::Receiver<Arc<Service>>, connections: TaskTracker) {
+    loop {
+        let (client, from) = net::accept(&socket).await;
+        let service = service.borrow().clone();
+        if let Some(admitted) = service.admit() {
+            connections.spawn(admitted.serve(client, from));
+        }
+    }
+}
+
+/// The usual soft limit of 1,024 would stop the proxy at 500 connections.
+fn raise_file_limit(tables: &[Settings]) {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+    let wanted = tables.iter().fold(0, |sum: u64, table| sum.saturating_add(table.max_connections.get() as u64));
+    if let Some(files) = maximum.filter(|files| files / 2 < wanted) {
+        tracing::warn!("the limit on open files allows about {} connections, fewer than max_connections", files / 2);
+    }
+}

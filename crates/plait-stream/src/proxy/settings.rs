@@ -1,6 +1,5 @@
 //! One `[[proxy]]` table of plait.toml.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
@@ -9,6 +8,8 @@ use std::time::Duration;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
+
+use crate::Backend;
 
 /// Where one listener accepts TLS, and where its plain text goes.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -24,6 +25,9 @@ pub struct Settings {
     pub alpn: Vec<String>,
     #[serde(default)]
     pub min_tls: TlsVersion,
+    /// IANA names, in order of preference. Empty for all that rustls has, AES-128-GCM first.
+    #[serde(default)]
+    pub ciphers: Vec<String>,
     /// If set, every client must show a certificate that one of these authorities issued.
     pub client_ca: Option<PathBuf>,
     pub client_crl: Option<PathBuf>,
@@ -56,6 +60,7 @@ impl Settings {
             certs,
             alpn: Vec::new(),
             min_tls: TlsVersion::default(),
+            ciphers: Vec::new(),
             client_ca: None,
             client_crl: None,
             proxy_protocol: None,
@@ -108,53 +113,6 @@ pub struct CertificateFiles {
     pub cert: PathBuf,
     /// Left out when `cert` holds the key too.
     pub key: Option<PathBuf>,
-}
-
-/// The server behind a proxy.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub enum Backend {
-    Address(SocketAddr),
-    /// Resolved for each connection.
-    Name(String, u16),
-    Unix(PathBuf),
-}
-
-impl FromStr for Backend {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        if let Ok(address) = text.parse() {
-            return Ok(Self::Address(address));
-        }
-        if let Some(path) = text.strip_prefix("unix:").filter(|path| !path.is_empty()) {
-            return Ok(Self::Unix(path.into()));
-        }
-        let is_name = |host: &str| rustls_pki_types::DnsName::try_from(host).is_ok();
-        match text.rsplit_once(':').map(|(host, port)| (host, port.parse())) {
-            Some((host, Ok(port))) if is_name(host) => Ok(Self::Name(host.to_owned(), port)),
-            _ => Err(format!("{text:?} is neither HOST:PORT nor unix:PATH")),
-        }
-    }
-}
-
-impl TryFrom<String> for Backend {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Address(address) => address.fmt(f),
-            Self::Name(host, port) => write!(f, "{host}:{port}"),
-            Self::Unix(path) => write!(f, "unix:{}", path.display()),
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -283,16 +241,6 @@ mod tests {
         ] {
             let error = toml::from_str::<Settings>(&format!("{LEAST}{line}")).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
-        }
-    }
-
-    #[test]
-    fn a_back_end_is_an_address_a_name_or_a_socket() {
-        for text in ["[::1]:80", "web.internal:8080", "unix:/run/web.sock"] {
-            assert_eq!(text.parse::<Backend>().unwrap().to_string(), text);
-        }
-        for text in ["web", ":80", "http://web:80", "web:99999", "unix:"] {
-            assert!(text.parse::<Backend>().is_err(), "{text}");
         }
     }
 

@@ -1,0 +1,125 @@
+//! One client, from its handshake to its last byte.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustls::HandshakeKind;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::either::Either;
+
+use super::certificates::{Certificates, Expiry};
+use super::metrics::{Counters, Failure, Metrics};
+use super::{Error, Settings, header, tls_config};
+use crate::backend;
+use crate::relay::{Idle, relay};
+use crate::tls::TlsStream;
+
+/// A back end that is down fails every client, and one line says as much as thousands.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// One table, with its files read.
+pub struct Service {
+    pub settings: Settings,
+    pub expiries: Vec<Expiry>,
+    acceptor: TlsAcceptor,
+    counters: Counters,
+    warned: Mutex<Option<Instant>>,
+}
+
+impl Service {
+    pub fn new(settings: Settings, metrics: &Metrics) -> Result<Self, Error> {
+        let (certificates, expiries) = Certificates::load(&settings.certs)?;
+        let acceptor = Arc::new(tls_config::build(&settings, certificates)?).into();
+        Ok(Self { counters: metrics.listener(settings.listen), settings, expiries, acceptor, warned: Mutex::default() })
+    }
+
+    /// Takes a place under the connection limit, if there is one.
+    pub fn admit(self: Arc<Self>) -> Option<Admitted> {
+        self.counters.accepted.inc();
+        if self.counters.open.get() as usize >= self.settings.max_connections.get() {
+            self.counters.failed(Failure::Limit);
+            self.warn(format_args!("refusing clients: max_connections is {}", self.settings.max_connections));
+            return None;
+        }
+        self.counters.open.inc();
+        Some(Admitted(self))
+    }
+
+    async fn set_up(&self, client: TcpStream, from: SocketAddr) -> Option<(TlsStream<TcpStream>, backend::Connection)> {
+        let client = match timeout(self.settings.handshake_timeout, self.acceptor.accept(client)).await {
+            Ok(Ok(client)) => client,
+            Ok(Err(error)) => {
+                tracing::debug!(%from, %error, "a handshake failed");
+                self.counters.failed(Failure::Handshake);
+                return None;
+            }
+            Err(_) => {
+                self.counters.failed(Failure::HandshakeTimeout);
+                return None;
+            }
+        };
+        let (socket, tls) = client.get_ref();
+        match tls.handshake_kind() {
+            Some(HandshakeKind::Resumed) => self.counters.resumed_handshakes.inc(),
+            _ => self.counters.full_handshakes.inc(),
+        };
+        let connect = async {
+            let mut server = self.settings.to.connect(self.settings.connect_timeout).await?;
+            if let Some(version) = self.settings.proxy_protocol {
+                server.write_all(&header::encode(version, from, socket.local_addr()?, tls)).await?;
+            }
+            io::Result::Ok(server)
+        };
+        match connect.await {
+            Ok(server) => Some((TlsStream::from(tokio_rustls::TlsStream::from(client)).accepting_bare_close(), server)),
+            Err(error) => {
+                self.counters.failed(Failure::Backend);
+                self.warn(format_args!("cannot reach the back end {}: {error}", self.settings.to));
+                None
+            }
+        }
+    }
+
+    fn warn(&self, message: std::fmt::Arguments<'_>) {
+        if let Ok(mut warned) = self.warned.try_lock()
+            && warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL)
+        {
+            *warned = Some(Instant::now());
+            tracing::warn!(listen = %self.settings.listen, "{message}");
+        }
+    }
+}
+
+/// A place under the connection limit.
+pub struct Admitted(Arc<Service>);
+
+impl Admitted {
+    pub async fn serve(self, client: TcpStream, from: SocketAddr) {
+        let Service { settings, counters, .. } = &*self.0;
+        // Boxed, so that an idle connection does not keep the room that its handshake needed.
+        let Some((mut client, mut server)) = Box::pin(self.0.set_up(client, from)).await else { return };
+        let count = |received, sent| {
+            counters.received.inc_by(received);
+            counters.sent.inc_by(sent);
+        };
+        let Err(error) = relay(&mut client, &mut server, Some(settings.idle_timeout), count).await else { return };
+        tracing::debug!(%from, %error, "a connection ended early");
+        let idle = error.get_ref().is_some_and(|cause| cause.is::<Idle>());
+        counters.failed(if idle { Failure::IdleTimeout } else { Failure::Reset });
+        // The client sees the failure in the missing close_notify, and the back end in a reset.
+        if let Either::Left(server) = &server {
+            let _ = server.set_zero_linger();
+        }
+    }
+}
+
+impl Drop for Admitted {
+    fn drop(&mut self) {
+        self.0.counters.open.dec();
+    }
+}

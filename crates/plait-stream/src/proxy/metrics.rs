@@ -1,0 +1,110 @@
+//! What the proxy tells Prometheus.
+
+use std::net::SocketAddr;
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use super::certificates::Expiry;
+use crate::http::Monitored;
+
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Default)]
+pub struct Metrics {
+    registry: Registry,
+    open: Family<Labels, Gauge>,
+    accepted: Family<Labels, Counter>,
+    handshakes: Family<Labels, Counter>,
+    failures: Family<Labels, Counter>,
+    received: Family<Labels, Counter>,
+    sent: Family<Labels, Counter>,
+    expiry: Family<Labels, Gauge>,
+    pub reload_ok: Gauge,
+    pub draining: Gauge,
+}
+
+/// One listener's share of the metrics, which outlives reloads.
+pub struct Counters {
+    pub open: Gauge,
+    pub accepted: Counter,
+    pub full_handshakes: Counter,
+    pub resumed_handshakes: Counter,
+    pub received: Counter,
+    pub sent: Counter,
+    failures: [Counter; Failure::NAMES.len()],
+}
+
+#[derive(Clone, Copy)]
+pub enum Failure {
+    Limit,
+    Handshake,
+    HandshakeTimeout,
+    Backend,
+    IdleTimeout,
+    Reset,
+}
+
+impl Failure {
+    const NAMES: [&str; 6] = ["limit", "handshake", "handshake_timeout", "backend", "idle_timeout", "reset"];
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let all = Self::default();
+        let mut registry = Registry::with_prefix("plait_proxy");
+        registry.register("open_connections", "Clients connected now", all.open.clone());
+        registry.register("connections", "Clients that have connected", all.accepted.clone());
+        registry.register("handshakes", "Completed TLS handshakes", all.handshakes.clone());
+        registry.register("failures", "Connections that were refused or ended early", all.failures.clone());
+        registry.register("rx_bytes", "Plain bytes from clients", all.received.clone());
+        registry.register("tx_bytes", "Plain bytes to clients", all.sent.clone());
+        registry.register("cert_expiry_timestamp_seconds", "When a certificate expires", all.expiry.clone());
+        registry.register("reload_ok", "0 if the last reload was refused", all.reload_ok.clone());
+        registry.register("draining", "1 after SIGTERM", all.draining.clone());
+        Self { registry, ..all }
+    }
+
+    pub fn listener(&self, listen: SocketAddr) -> Counters {
+        let labels = vec![("listen", listen.to_string())];
+        let and = |name, value: &str| [&labels[..], &[(name, value.to_owned())]].concat();
+        Counters {
+            open: self.open.get_or_create_owned(&labels),
+            accepted: self.accepted.get_or_create_owned(&labels),
+            full_handshakes: self.handshakes.get_or_create_owned(&and("kind", "full")),
+            resumed_handshakes: self.handshakes.get_or_create_owned(&and("kind", "resumed")),
+            received: self.received.get_or_create_owned(&labels),
+            sent: self.sent.get_or_create_owned(&labels),
+            failures: Failure::NAMES.map(|reason| self.failures.get_or_create_owned(&and("reason", reason))),
+        }
+    }
+
+    pub fn loaded<'a>(&self, certificates: impl Iterator<Item = &'a Expiry>) {
+        self.reload_ok.set(1);
+        self.expiry.clear();
+        for Expiry { file, unix_time } in certificates {
+            self.expiry.get_or_create(&vec![("cert", file.display().to_string())]).set(*unix_time);
+        }
+    }
+}
+
+impl Counters {
+    pub fn failed(&self, reason: Failure) {
+        self.failures[reason as usize].inc();
+    }
+}
+
+impl Monitored for Metrics {
+    async fn metrics(&self) -> String {
+        let mut text = String::new();
+        encode(&mut text, &self.registry).expect("writing to a string cannot fail");
+        text
+    }
+
+    async fn health(&self) -> Result<(), String> {
+        if self.draining.get() == 0 { Ok(()) } else { Err("draining".into()) }
+    }
+}
