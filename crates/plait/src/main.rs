@@ -40,6 +40,9 @@ pub struct Global {
     /// Keep the site's file, keys, state and control socket in this one folder
     #[arg(long, env = "PLAIT_DIR", global = true, value_name = "DIR")]
     pub dir: Option<PathBuf>,
+    /// Use /etc/plait, /var/lib/plait and /run/plait even when not root, as the service does
+    #[arg(long, global = true)]
+    system: bool,
     /// What to log: error, warn, info, debug or trace, or a list such as info,plait_data=debug
     #[arg(long, env = "PLAIT_LOG", global = true, value_name = "LEVEL", default_value = "info", value_parser = log_filter)]
     log: String,

@@ -1,1 +1,97 @@
 //! Where a site keeps its files.
+
+use std::path::{self, Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::Context;
+use plait_pki::{Store, files};
+
+use crate::{Global, failure};
+
+/// The folders for the file, the state and the control socket. With `--dir` they are one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Folder {
+    config: PathBuf,
+    state: PathBuf,
+    run: PathBuf,
+}
+
+impl Global {
+    pub fn folder(&self) -> anyhow::Result<Folder> {
+        match &self.dir {
+            Some(dir) => Ok(Folder::single(&path::absolute(dir).map_err(failure::usage)?)),
+            None if self.system || rustix::process::geteuid().is_root() => Ok(Folder::system()),
+            None => Folder::personal(|name| env::var_os(name).map(PathBuf::from))
+                .ok_or_else(|| failure::usage("HOME is not set: name a folder with --dir")),
+        }
+    }
+}
+
+impl Folder {
+    fn single(dir: &Path) -> Self {
+        Self { config: dir.into(), state: dir.into(), run: dir.into() }
+    }
+
+    fn system() -> Self {
+        Self { config: "/etc/plait".into(), state: "/var/lib/plait".into(), run: "/run/plait".into() }
+    }
+
+    /// By the XDG Base Directory Specification, under which a relative path counts as unset.
+    fn personal(variable: impl Fn(&str) -> Option<PathBuf>) -> Option<Self> {
+        let absolute = |name| variable(name).filter(|path| path.is_absolute());
+        let base = |name, default| absolute(name).or_else(|| Some(absolute("HOME")?.join(default)));
+        let state = base("XDG_STATE_HOME", ".local/state")?;
+        Some(Self {
+            config: base("XDG_CONFIG_HOME", ".config")?.join("plait"),
+            run: absolute("XDG_RUNTIME_DIR").unwrap_or_else(|| state.clone()).join("plait"),
+            state: state.join("plait"),
+        })
+    }
+
+    pub fn file(&self) -> PathBuf {
+        self.config.join("plait.toml")
+    }
+
+    pub fn state(&self) -> &Path {
+        &self.state
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.run.join("control.sock")
+    }
+
+    pub fn store(&self) -> Store {
+        Store::new(self.state.join("pki"))
+    }
+
+    /// Makes whichever of the folders are missing.
+    pub fn make(&self) -> anyhow::Result<()> {
+        for folder in [&self.config, &self.state, &self.run] {
+            let made =
+                folder.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| files::make_folder(folder, 0o750));
+            made.with_context(|| format!("cannot make {}", folder.display()))?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn personal(variables: &[(&str, &str)]) -> Option<Folder> {
+        Folder::personal(|name| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into()))
+    }
+
+    #[test]
+    fn a_user_gets_the_xdg_folders() {
+        let folder = personal(&[("HOME", "/h"), ("XDG_CONFIG_HOME", "relative"), ("XDG_RUNTIME_DIR", "/r")]).unwrap();
+        assert_eq!(folder.file(), Path::new("/h/.config/plait/plait.toml"));
+        assert_eq!(folder.state(), Path::new("/h/.local/state/plait"));
+        assert_eq!(folder.socket(), Path::new("/r/plait/control.sock"));
+
+        let without_runtime = personal(&[("HOME", "/h"), ("XDG_STATE_HOME", "/s")]).unwrap();
+        assert_eq!(without_runtime.socket(), Path::new("/s/plait/control.sock"));
+        assert_eq!(personal(&[]), None);
+    }
+}

@@ -1,0 +1,267 @@
+//! What must hold between the values of a file.
+
+use std::collections::HashSet;
+use std::hash::Hash;
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+use plait_core::table::Table;
+use plait_data::config::{Bind, MAX_PATHS, Transport};
+use plait_pki::{Credentials, Name};
+
+use super::{Config, File, Peer, PeerPath, Site};
+
+const MAX_PEERS: usize = 4096;
+const MAX_ROUTES: usize = 1024;
+const MAX_ADDRESSES: usize = 16;
+/// Of services, of forwards, of shares and of proxies.
+const MAX_TABLES: usize = 1024;
+
+pub(super) struct Fault {
+    /// The keys and indexes that lead to the value, such as `peer.0.routes.2`.
+    pub at: String,
+    pub message: String,
+}
+
+type Checked<T = ()> = Result<T, Fault>;
+
+fn fault<T>(at: impl Into<String>, message: impl Into<String>) -> Checked<T> {
+    Err(Fault { at: at.into(), message: message.into() })
+}
+
+pub(super) fn file(file: &File) -> Checked<Option<Table>> {
+    let counts = [file.service.len(), file.forward.len(), file.share.len(), file.proxy.len()];
+    for (key, count) in ["service", "forward", "share", "proxy"].into_iter().zip(counts) {
+        at_most(MAX_TABLES, key, count)?;
+    }
+    listeners(file)?;
+    if let Err(error) = file.engine.settings().check() {
+        return fault("engine.backend", error.to_string());
+    }
+    let Some(own) = &file.site else {
+        let counts = [file.peer.len(), file.channel.len(), file.service.len(), file.forward.len(), file.share.len()];
+        let mut present = ["peer", "channel", "service", "forward", "share"].into_iter().zip(counts);
+        return match present.find(|(_, count)| *count > 0) {
+            Some((key, _)) => fault(format!("{key}.0"), format!("[[{key}]] needs a [site] table, and there is none")),
+            None if file.proxy.is_empty() => fault("site", "there is neither a [site] table nor a [[proxy]]"),
+            None => Ok(None),
+        };
+    };
+    site(own)?;
+    let table = table(file)?;
+    at_most(MAX_PEERS, "peer", file.peer.len())?;
+    unique("peer", "name", file.peer.iter().map(|peer| &peer.name))?;
+    for (index, other) in file.peer.iter().enumerate() {
+        peer(&format!("peer.{index}"), other, own, table.as_ref())?;
+    }
+    routes(&file.peer, table.is_some())?;
+    streams(file, table.as_ref())?;
+    Ok(table)
+}
+
+pub(super) fn against_keys(config: &Config, credentials: &Credentials) -> Checked {
+    let (name, authority) = (credentials.site(), credentials.authority());
+    if config.site.name != *name {
+        return fault(
+            "site.name",
+            format!("this site's certificates are for {name}; a new name needs a new invitation"),
+        );
+    }
+    match (credentials.is_authority(), &config.table) {
+        (true, None) => fault("channel", "the authority's file needs at least one [[channel]]"),
+        (false, Some(_)) => {
+            fault("channel.0", format!("channels are set on the authority, {authority}, for all sites"))
+        }
+        (false, None) if config.peer(authority).is_none() => {
+            fault("peer", format!("there is no [[peer]] named {authority}: every site needs its authority, to renew"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn site(site: &Site) -> Checked {
+    at_most(MAX_ADDRESSES, "site.address", site.address.len())?;
+    at_most(MAX_ROUTES, "site.routes", site.routes.len())?;
+    if let Some((index, address)) = first_repeat(site.address.iter().map(IpNet::addr)) {
+        return fault(format!("site.address.{index}"), format!("{address} is listed twice"));
+    }
+    if site.on_change.first().is_some_and(|program| program.trim().is_empty()) {
+        return fault("site.on_change", "the first item must name a program");
+    }
+    if site.transit && site.interface.is_none() {
+        return fault("site.transit", "transit needs an interface, and this site has `interface = false`");
+    }
+    Ok(())
+}
+
+fn table(file: &File) -> Checked<Option<Table>> {
+    if file.channel.is_empty() {
+        return Ok(None);
+    }
+    for (index, channel) in file.channel.iter().enumerate() {
+        if channel.name.is_empty() {
+            return fault(format!("channel.{index}.name"), "a channel needs a `name`");
+        }
+        let paths = channel.paths.iter().map(|name| ("paths", name));
+        for (key, name) in [("name", &channel.name)].into_iter().chain(paths) {
+            name.parse::<Name>().or_else(|error| fault(format!("channel.{index}.{key}"), error.to_string()))?;
+        }
+    }
+    Table::new(file.channel.clone()).map(Some).or_else(|error| {
+        let (index, key) = error.at.unwrap_or((file.channel.len() - 1, "match"));
+        fault(format!("channel.{index}.{key}"), error.message)
+    })
+}
+
+fn peer(at: &str, peer: &Peer, site: &Site, table: Option<&Table>) -> Checked {
+    if peer.name == site.name {
+        return fault(format!("{at}.name"), "this is the site's own name");
+    }
+    if peer.paths.is_empty() && site.listen.is_none() {
+        let message = "neither side can dial: give this peer a [[peer.path]], or the site a `listen` address";
+        return fault(format!("{at}.name"), message);
+    }
+    at_most(MAX_ROUTES, &format!("{at}.routes"), peer.routes.len())?;
+    at_most(MAX_ROUTES, &format!("{at}.learn"), peer.learn.len())?;
+    for (index, route) in peer.routes.iter().enumerate() {
+        if site.routes.contains(route) || site.address.iter().any(|address| IpNet::from(address.addr()) == *route) {
+            let message = format!("{route} is this site's own, so it cannot also be behind {}", peer.name);
+            return fault(format!("{at}.routes.{index}"), message);
+        }
+    }
+    at_most(MAX_PATHS, &format!("{at}.path"), peer.paths.len())?;
+    unique(&format!("{at}.path"), "name", peer.paths.iter().map(|path| &path.name))?;
+    peer.paths.iter().enumerate().try_for_each(|(index, way)| path(&format!("{at}.path.{index}"), way, site, table))
+}
+
+fn path(at: &str, path: &PeerPath, site: &Site, table: Option<&Table>) -> Checked {
+    if path.proxy.is_some() && path.transport == Transport::Udp {
+        return fault(format!("{at}.transport"), "a path through a proxy carries only TCP");
+    }
+    match (&path.bind, path.endpoint.address()) {
+        (Some(Bind::Address(local)), Some(remote)) if path.proxy.is_none() && local.is_ipv4() != remote.is_ipv4() => {
+            return fault(
+                format!("{at}.bind"),
+                format!("{local} cannot reach {remote}: one is IPv4 and the other IPv6"),
+            );
+        }
+        (Some(Bind::Interface(name)), _) if site.interface.as_ref() == Some(name) => {
+            return fault(
+                format!("{at}.bind"),
+                format!("{name} is the tunnel itself: name the interface to the outside"),
+            );
+        }
+        _ => {}
+    }
+    if path.channels.as_ref().is_some_and(Vec::is_empty) {
+        return fault(format!("{at}.channels"), "no channel could use this path: leave `channels` out to permit all");
+    }
+    let mut channels = path.channels.iter().flatten().enumerate();
+    channels.try_for_each(|(index, name)| channel(&format!("{at}.channels.{index}"), Some(name), table))
+}
+
+/// Two peers share a route only with different preferences. On the authority, whose routes the others learn, one
+/// peer's route may not lie inside another's either, unless that is a default route.
+fn routes(peers: &[Peer], authority: bool) -> Checked {
+    let mut routes = Vec::new();
+    for (owner, peer) in peers.iter().enumerate() {
+        routes.extend(peer.routes.iter().enumerate().map(|(index, route)| (*route, owner, index)));
+    }
+    // In this order a network comes just before those inside it.
+    routes.sort_unstable();
+    let mut enclosing: Vec<(IpNet, usize, usize)> = Vec::new();
+    for (route, owner, index) in routes {
+        enclosing.retain(|(outer, other, _)| outer.contains(&route) && (*outer, *other) != (route, owner));
+        for &(outer, other, _) in enclosing.iter().filter(|(_, other, _)| *other != owner) {
+            let (at, name) = (format!("peer.{owner}.routes.{index}"), &peers[other].name);
+            if outer == route && peers[other].preference == peers[owner].preference {
+                return fault(
+                    at,
+                    format!("{name} has {route} too: if one is a standby, give it a higher `preference`"),
+                );
+            }
+            if outer != route && authority && outer.prefix_len() > 0 {
+                return fault(at, format!("{route} of {} overlaps {outer} of {name}", peers[owner].name));
+            }
+        }
+        enclosing.push((route, owner, index));
+    }
+    Ok(())
+}
+
+fn streams(file: &File, table: Option<&Table>) -> Checked {
+    unique("service", "name", file.service.iter().map(|service| &service.name))?;
+    unique("share", "name", file.share.iter().map(|share| &share.name))?;
+    for (index, service) in file.service.iter().enumerate() {
+        channel(&format!("service.{index}.channel"), service.channel.as_ref(), table)?;
+    }
+    for (index, share) in file.share.iter().enumerate() {
+        channel(&format!("share.{index}.channel"), share.channel.as_ref(), table)?;
+        if share.dir.as_os_str().is_empty() {
+            return fault(format!("share.{index}.dir"), "a share needs a folder");
+        }
+    }
+    let peers = || file.peer.iter().map(|peer| peer.name.as_str());
+    for (index, forward) in file.forward.iter().enumerate() {
+        known(&format!("forward.{index}.to"), "[[peer]]", &forward.to.peer, peers())?;
+    }
+    Ok(())
+}
+
+fn listeners(file: &File) -> Checked {
+    let own = file.site.iter().flat_map(|site| [("site.listen", site.listen), ("site.metrics", site.metrics)]);
+    let mut all: Vec<_> = own.filter_map(|(at, address)| Some((at.to_owned(), address?))).collect();
+    all.extend(
+        file.forward.iter().enumerate().map(|(index, forward)| (format!("forward.{index}.listen"), forward.listen)),
+    );
+    all.extend(file.proxy.iter().enumerate().map(|(index, proxy)| (format!("proxy.{index}.listen"), proxy.listen)));
+    let covers =
+        |a: &SocketAddr, b: &SocketAddr| a.ip() == b.ip() || a.ip().is_unspecified() && (a.is_ipv6() || b.is_ipv4());
+    for (index, (at, address)) in all.iter().enumerate().filter(|(_, (_, address))| address.port() != 0) {
+        let mut earlier = all[..index].iter().map(|(_, other)| other).filter(|other| other.port() == address.port());
+        if let Some(other) = earlier.find(|other| covers(other, address) || covers(address, other)) {
+            return fault(at, format!("the file already listens on {other}"));
+        }
+    }
+    Ok(())
+}
+
+/// Only the authority's file says which channels exist.
+fn channel(at: &str, name: Option<&Name>, table: Option<&Table>) -> Checked {
+    let (Some(name), Some(table)) = (name, table) else { return Ok(()) };
+    known(at, "[[channel]]", name, table.channels().iter().map(|channel| channel.name.as_str()))
+}
+
+fn known<'a>(at: &str, kind: &str, name: &str, names: impl Iterator<Item = &'a str> + Clone) -> Checked {
+    if names.clone().any(|known| known == name) { Ok(()) } else { fault(at, no_such(kind, name, names)) }
+}
+
+pub fn no_such<'a>(kind: &str, name: &str, names: impl Iterator<Item = &'a str>) -> String {
+    let hint = nearest(name, names).map(|nearest| format!(": did you mean {nearest}?")).unwrap_or_default();
+    format!("there is no {kind} named {name}{hint}")
+}
+
+pub(super) fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase().replace('-', "_");
+    let scored = known.map(|known| (strsim::jaro_winkler(&word, &known.to_lowercase()), known));
+    scored.filter(|(score, _)| *score > 0.7).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
+}
+
+fn unique<'a>(at: &str, key: &str, names: impl Iterator<Item = &'a Name>) -> Checked {
+    match first_repeat(names) {
+        Some((index, name)) => fault(format!("{at}.{index}.{key}"), format!("the name {name} is used twice")),
+        None => Ok(()),
+    }
+}
+
+fn first_repeat<T: Copy + Eq + Hash>(items: impl Iterator<Item = T>) -> Option<(usize, T)> {
+    let mut seen = HashSet::new();
+    items.enumerate().find(|(_, item)| !seen.insert(*item))
+}
+
+fn at_most(limit: usize, at: &str, count: usize) -> Checked {
+    if count > limit {
+        return fault(format!("{at}.{limit}"), format!("there are {count} of these; the limit is {limit}"));
+    }
+    Ok(())
+}
