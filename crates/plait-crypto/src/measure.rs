@@ -62,7 +62,7 @@ pub fn libraries() -> Vec<Result<BackendInfo, Error>> {
 
 /// Measures the dispatcher, and directly its card and every library on the machine, from one thread.
 ///
-/// They take turns of half a millisecond for about `duration` each, and each one's best turn counts.
+/// They take turns of half a millisecond for about `duration` each, and the median turn counts.
 pub fn row(engine: &Engine, cipher: Cipher, size: usize, duration: Duration) -> Row {
     const TURN: Duration = Duration::from_micros(500);
     let key = blank_key(engine, cipher);

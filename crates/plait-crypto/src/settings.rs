@@ -102,7 +102,7 @@ impl Default for Tuning {
             spot_check: true,
             staffing: None,
             plan: None,
-            coalesce_deadline: Duration::from_micros(200),
+            coalesce_deadline: Duration::from_micros(500),
             timeout: Duration::from_millis(500),
             retry_after: Duration::from_secs(1),
         }

@@ -79,19 +79,45 @@ fn per_second(bytes: usize, time: Duration) -> f64 {
     bytes as f64 / time.max(Duration::from_nanos(1)).as_secs_f64()
 }
 
-/// The best rate of each of `count` rivals. They take turns, so that a change of clock speed meets
-/// all alike, and since other work can only slow a turn, the best turn is the truest.
+/// The typical rate of each of `count` rivals, which take `rounds` turns each.
+///
+/// A shared core changes speed from one moment to the next, so a turn is compared only with the
+/// others of its round. Medians then discard the rounds that were interrupted or saw a change.
 pub(crate) fn race(count: usize, rounds: usize, mut turn: impl FnMut(usize) -> f64) -> Vec<f64> {
-    let mut best = vec![0.0_f64; count];
-    for _ in 0..rounds {
-        for (rival, best) in best.iter_mut().enumerate() {
-            *best = best.max(turn(rival));
-        }
-    }
-    best
+    let rounds: Vec<Vec<f64>> = (0..rounds).map(|_| (0..count).map(&mut turn).collect()).collect();
+    let top = |round: &Vec<f64>| round[winner(round)];
+    let level = median(rounds.iter().map(top));
+    (0..count).map(|rival| level * median(rounds.iter().map(|round| round[rival] / top(round)))).collect()
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
 /// The place of the highest rate.
 pub(crate) fn winner(rates: &[f64]) -> usize {
     (0..rates.len()).max_by(|&a, &b| rates[a].total_cmp(&rates[b])).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neither_a_change_of_speed_nor_an_interruption_decides_a_race() {
+        // The first rival is the faster by a quarter. One of its turns is interrupted.
+        for change in 0..14 {
+            for interrupted in (0..14).step_by(2) {
+                let mut turns = 0..;
+                let rates = race(2, 7, |rival| {
+                    let turn = turns.next().unwrap();
+                    let speed = if turn >= change { 2.0 } else { 1.0 };
+                    [100.0, 80.0][rival] * if turn == interrupted { 0.01 } else { speed }
+                });
+                assert!((rates[0] / rates[1] - 1.25).abs() < 1e-9, "{change} {interrupted} {rates:?}");
+            }
+        }
+    }
 }

@@ -7,8 +7,8 @@ use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{env, hint, slice, thread};
 
-use aws_lc_rs::aead::{Aad, LessSafeKey, Nonce};
 use crossbeam_channel::{Receiver, Sender};
+use ring::aead::{Aad, LessSafeKey, Nonce, Tag};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fd::OwnedFd;
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -16,7 +16,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use crate::{Behaviour, Fault, VARIABLE};
 
 /// How long a device with a core of its own watches an empty queue before it sleeps.
-const WATCH: Duration = Duration::from_millis(5);
+const WATCH: Duration = Duration::from_micros(500);
 
 static BEHAVIOUR: LazyLock<Mutex<Behaviour>> = LazyLock::new(|| {
     let parse = |json: String| serde_json::from_str(&json).expect("PLAIT_SIMCARD holds a Behaviour");
@@ -150,16 +150,17 @@ unsafe fn execute(request: &Request, fault: Option<Fault>) -> Outcome {
         text.fill(0xee);
         return Outcome::Error;
     }
-    let (nonce, aad) = (Nonce::from(&request.nonce), Aad::from(aad));
+    let (nonce, aad) = (Nonce::assume_unique_for_key(request.nonce), Aad::from(aad));
     let flip = u8::from(fault == Some(Fault::CorruptTag));
     // These ciphers decrypt as they encrypt, so sealing again is opening without the check.
     let sound = if request.sealing || fault == Some(Fault::SkipCheck) {
-        let sealed = request.key.seal_in_place_scatter(nonce, aad, text, &[], tag);
+        let sealed =
+            request.key.seal_in_place_separate_tag(nonce, aad, text).map(|made| tag.copy_from_slice(made.as_ref()));
         tag[0] ^= flip;
         sealed.is_ok()
     } else {
         tag[0] ^= flip;
-        request.key.open_in_place_separate_tag(nonce, aad, tag, text).is_ok()
+        request.key.open_in_place_separate_tag(nonce, aad, Tag::from(*tag), text, 0..).is_ok()
     };
     if let (Some(Fault::CorruptText), Some(byte)) = (fault, text.last_mut()) {
         *byte ^= 1;

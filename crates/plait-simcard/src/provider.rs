@@ -7,15 +7,15 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, LazyLock};
 use std::{ptr, slice};
 
-use aws_lc_rs::aead::{self, Algorithm, LessSafeKey, UnboundKey};
+use ring::aead::{self, Algorithm, LessSafeKey, UnboundKey};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::device::{self, Completion, Outcome, Request};
 
 const OPERATION_CIPHER: c_int = 2;
 
-static ALGORITHMS: [&Algorithm; 4] =
-    [&aead::AES_128_GCM, &aead::AES_192_GCM, &aead::AES_256_GCM, &aead::CHACHA20_POLY1305];
+/// It lacks AES-192, so that the engine meets a card with only some of its ciphers.
+static ALGORITHMS: [&Algorithm; 3] = [&aead::AES_128_GCM, &aead::AES_256_GCM, &aead::CHACHA20_POLY1305];
 
 /// `OSSL_DISPATCH`: a function, and its number in core_dispatch.h.
 #[repr(C)]
@@ -39,9 +39,8 @@ const PROVIDER: &[Dispatch] = &[Dispatch(1026, describe as _), Dispatch(1027, qu
 const END: Dispatch = Dispatch(0, ptr::null());
 const OFFERS: &[Offer] = &[
     offer::<0>(c"AES-128-GCM"),
-    offer::<1>(c"AES-192-GCM"),
-    offer::<2>(c"AES-256-GCM"),
-    offer::<3>(c"ChaCha20-Poly1305"),
+    offer::<1>(c"AES-256-GCM"),
+    offer::<2>(c"ChaCha20-Poly1305"),
     Offer(ptr::null(), ptr::null(), ptr::null(), ptr::null()),
 ];
 

@@ -54,6 +54,8 @@ impl Driver {
         // Were the thread gone, the dropped submission would tell its caller so.
         if self.queue.as_ref().is_some_and(|queue| queue.send(submission).is_ok()) {
             self.ring();
+            // A driver on this core would otherwise start the card only once the caller's share is done.
+            thread::yield_now();
         }
     }
 

@@ -20,10 +20,14 @@ use crate::workload::{Workload, blank_secret, race, winner};
 use crate::{Cipher, Job, Tuning};
 
 const LARGE: usize = SIZES[SIZES.len() - 1];
-const DEPTHS: [usize; 6] = [4, 8, 16, 32, 64, 128];
-const PERCENTS: [usize; 5] = [25, 37, 50, 75, 100];
+
+/// Fewer may keep a card busy, but a caller hands over its whole share at once, and then is deaf
+/// until its own is done. So there is always room for a batch.
+const DEPTHS: [usize; 3] = [BATCH, 2 * BATCH, 4 * BATCH];
+
+const PERCENTS: [usize; 7] = [25, 37, 50, 62, 75, 87, 100];
 const TURN: Duration = Duration::from_millis(3);
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 
 /// A smaller gain than this may be noise, and is not worth a thread or a card.
 const GAIN: f64 = 1.05;
@@ -206,11 +210,11 @@ impl Probe {
 mod tests {
     use super::*;
 
-    /// A core seals 1,000 MB/s; a driver feeds 3,000 at most, and 200 for each request in flight.
+    /// A core seals 1,000 MB/s; a driver feeds 3,000 at most, and 50 for each request in flight.
     fn staffing_for(card_limit: f64, cores: usize) -> Staffing {
         let model = |staffing: Staffing| {
             let threads = staffing.threads as f64;
-            let fed = threads * (200.0 * staffing.depth as f64).min(3000.0);
+            let fed = threads * (50.0 * staffing.depth as f64).min(3000.0);
             Ok(Trial { staffing, card_mb_per_s: fed.min(card_limit), cpu_mb_per_s: threads * 1000.0 })
         };
         mm_search(cores, model).unwrap().0
@@ -218,8 +222,8 @@ mod tests {
 
     #[test]
     fn the_search_takes_the_fewest_threads_and_requests_that_fill_the_card() {
-        assert_eq!(staffing_for(1500.0, 16), Staffing { threads: 1, depth: 8 });
-        assert_eq!(staffing_for(9000.0, 16), Staffing { threads: 3, depth: 16 });
+        assert_eq!(staffing_for(1500.0, 16), Staffing { threads: 1, depth: 32 });
+        assert_eq!(staffing_for(9000.0, 16), Staffing { threads: 3, depth: 64 });
     }
 
     #[test]

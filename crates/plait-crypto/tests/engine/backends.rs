@@ -46,7 +46,8 @@ fn with_backend(name: &str) -> Settings {
 fn assert_no_card_was_dropped() {
     for card in ENGINES.iter().filter_map(|(_, engine)| engine.card()) {
         assert!(card.serving && card.counters.faults == 0, "{card:?}");
-        assert_eq!(card.calibration.unwrap().ciphers, Cipher::ALL);
+        let offered = |cipher: &Cipher| card.name == "provider:default" || *cipher != Cipher::Aes192Gcm;
+        assert_eq!(card.calibration.unwrap().ciphers, Vec::from_iter(Cipher::ALL.into_iter().filter(offered)));
     }
 }
 
@@ -227,7 +228,7 @@ fn a_row_has_the_dispatcher_and_each_back_end_with_the_cipher() {
         let row = measure::row(engine, Cipher::Aes192Gcm, 1408, Duration::ZERO);
         let mut names: Vec<_> = measure::libraries().into_iter().flatten().map(|library| library.name).collect();
         names.extend(engine.card().map(|card| card.name));
-        names.retain(|name| name != "ring");
+        names.retain(|name| name != "ring" && !name.contains("simcard"));
         assert!(row.chosen.split('+').all(|part| names.iter().any(|name| name == part)), "{row:?}");
         names.push(measure::AUTO.to_owned());
         names.sort();

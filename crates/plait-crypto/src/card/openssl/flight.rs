@@ -139,6 +139,8 @@ pub(in crate::card) struct Slot {
     context: Handle,
     wait: Handle,
     job: Handle,
+    /// Whether OpenSSL has async jobs on this platform. Asking it costs a system call.
+    can_pause: bool,
     /// The secret and the direction that the context is set up for.
     key: Option<(u64, Direction)>,
     descriptors: Vec<RawFd>,
@@ -149,8 +151,10 @@ pub(in crate::card) struct Slot {
 impl Slot {
     fn new(api: &'static Api) -> Option<Self> {
         // SAFETY: these take nothing, and a null result is only ever freed.
-        let (context, wait) = unsafe { ((api.EVP_CIPHER_CTX_new)(), (api.ASYNC_WAIT_CTX_new)()) };
-        let slot = Self { api, context, wait, job: ptr::null_mut(), key: None, descriptors: Vec::new(), index: 0 };
+        let (context, wait, can_pause) =
+            unsafe { ((api.EVP_CIPHER_CTX_new)(), (api.ASYNC_WAIT_CTX_new)(), (api.ASYNC_is_capable)() != 0) };
+        let slot =
+            Self { api, context, wait, job: ptr::null_mut(), can_pause, key: None, descriptors: Vec::new(), index: 0 };
         (!context.is_null() && !wait.is_null()).then_some(slot)
     }
 
@@ -172,7 +176,7 @@ impl Slot {
         // SAFETY: OpenSSL copies the request for a new job, and ignores it for a paused one. The
         // list of descriptors is given the length that OpenSSL has just asked for.
         unsafe {
-            if (api.ASYNC_is_capable)() == 0 {
+            if !self.can_pause {
                 return Some(perform(request));
             }
             match (api.ASYNC_start_job)(&mut self.job, self.wait, &mut outcome, perform, request, size_of::<Request>())
