@@ -1,1 +1,192 @@
-//! Addresses, routes and rules.
+//! The tunnel's addresses, routes and rules, over netlink.
+//!
+//! Routes go in a table of their own, consulted just before the main one; rules let outer packets skip it:
+//!
+//! ```text
+//! 32700  fwmark 0x70                              goto 32702
+//! 32700  iif lo ipproto udp sport 7443            goto 32702     (and so on, for each `Bypass`)
+//! 32701  lookup 7443
+//! 32702  nop
+//! ```
+//!
+//! Everything carries Plait's protocol number and its table's, so what a killed daemon left can be found again.
+
+mod route;
+mod rule;
+
+use std::{fs, io, net::IpAddr};
+
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use ipnet::IpNet;
+use rtnetlink::{
+    Handle, LinkUnspec, MulticastGroup,
+    packet_core::NetlinkPayload,
+    packet_route::{
+        AddressFamily, RouteNetlinkMessage,
+        address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
+        link::LinkAttribute,
+    },
+};
+
+pub use self::{
+    route::{Route, Target},
+    rule::{Bypass, Family, Rule, Transport},
+};
+
+/// The protocol number of Plait's routes and rules.
+pub const PROTOCOL: u8 = 112;
+/// The firewall mark of outer packets. It has none of the bits that Kubernetes, Calico, Cilium or Tailscale test.
+pub const MARK: u32 = 0x70;
+const FIRST_TABLE: u32 = 7443;
+/// So many full-sized segments fit one UDP send, once each has its ESP header.
+const GSO_SEGMENTS: u32 = 44;
+
+/// The routing table of an interface: 7443 for plait0, 7444 for plait1, and a hash of any other name.
+pub fn table_of(interface: &str) -> u32 {
+    match interface.strip_prefix("plait").and_then(|number| number.parse::<u8>().ok()) {
+        Some(number) => FIRST_TABLE + u32::from(number),
+        None => {
+            let hash = interface.bytes().fold(0_u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
+            FIRST_TABLE * 1_000 + hash % 1_000
+        }
+    }
+}
+
+/// One tunnel interface and its routing table.
+pub struct Netlink {
+    handle: Handle,
+    interface: String,
+    index: u32,
+    table: u32,
+}
+
+/// The host's addresses, each with its network's length.
+#[derive(Debug, Default)]
+pub struct Addresses {
+    pub tunnel: Vec<IpNet>,
+    pub others: Vec<IpNet>,
+}
+
+impl Netlink {
+    /// Needs a tokio runtime.
+    pub fn open(interface: &str, index: u32) -> io::Result<Self> {
+        let (mut connection, handle, _) = rtnetlink::new_connection()?;
+        // Lets the kernel filter a dump by table. One before 4.20 sends every table, which is only slower.
+        _ = rtnetlink::sys::AsyncSocket::socket_mut(connection.socket_mut()).set_netlink_get_strict_chk(true);
+        tokio::spawn(connection);
+        Ok(Self { handle, interface: interface.to_owned(), index, table: table_of(interface) })
+    }
+
+    /// Yields whenever someone may have undone this site's work, or the host's own networks have changed.
+    pub fn disturbances(&self) -> io::Result<impl Stream<Item = ()> + Unpin + use<>> {
+        use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link};
+        let groups = [Link, Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule];
+        let (connection, _, messages) = rtnetlink::new_multicast_connection(&groups)?;
+        tokio::spawn(connection);
+        let (index, table) = (self.index, self.table);
+        Ok(messages.filter_map(move |(message, _)| {
+            let matters = match message.payload {
+                NetlinkPayload::InnerMessage(message) => match message {
+                    RouteNetlinkMessage::DelRoute(route) => route::table(&route) == table,
+                    RouteNetlinkMessage::NewLink(link) => link.header.index == index,
+                    RouteNetlinkMessage::DelRule(_)
+                    | RouteNetlinkMessage::NewAddress(_)
+                    | RouteNetlinkMessage::DelAddress(_) => true,
+                    _ => false,
+                },
+                // The socket overflowed.
+                _ => true,
+            };
+            std::future::ready(matters.then_some(()))
+        }))
+    }
+
+    /// Sets the interface up for a tunnel: no redirects, and no IPv6 chatter of the kernel's own.
+    pub async fn prepare(&self) -> io::Result<()> {
+        for (family, key) in [
+            ("ipv4", "send_redirects"),
+            ("ipv4", "accept_redirects"),
+            ("ipv6", "accept_redirects"),
+            ("ipv6", "accept_ra"),
+            ("ipv6", "autoconf"),
+            ("ipv6", "router_solicitations"),
+        ] {
+            self.set(family, key, "0");
+        }
+        self.set("ipv6", "addr_gen_mode", "1");
+        let link =
+            LinkUnspec::new_with_index(self.index).append_extra_attribute(LinkAttribute::GsoMaxSegs(GSO_SEGMENTS));
+        self.handle.link().set(link.build()).execute().await.map_err(to_io)
+    }
+
+    /// A host may lack IPv6, and a container may not write these; the tunnel works without them.
+    fn set(&self, family: &str, key: &str, value: &str) {
+        let path = format!("/proc/sys/net/{family}/conf/{}/{key}", self.interface);
+        if let Err(error) = fs::write(&path, value) {
+            tracing::debug!("cannot set {path}: {error}");
+        }
+    }
+
+    pub async fn bring_up(&self) -> io::Result<()> {
+        self.handle.link().set(LinkUnspec::new_with_index(self.index).up().build()).execute().await.map_err(to_io)
+    }
+
+    pub async fn addresses(&self) -> io::Result<Addresses> {
+        let all: Vec<_> = self.handle.address().get().execute().try_collect().await.map_err(to_io)?;
+        let mut addresses = Addresses::default();
+        for message in all {
+            let list = if message.header.index == self.index { &mut addresses.tunnel } else { &mut addresses.others };
+            list.extend(message.attributes.iter().find_map(|attribute| match attribute {
+                AddressAttribute::Address(address) => IpNet::new(*address, message.header.prefix_len).ok(),
+                _ => None,
+            }));
+        }
+        Ok(addresses)
+    }
+
+    pub async fn add_address(&self, address: IpNet) -> io::Result<()> {
+        let mut request = self.handle.address().add(self.index, address.addr(), address.prefix_len()).replace();
+        *request.message_mut() = self.address_message(address);
+        request.execute().await.map_err(to_io)
+    }
+
+    pub async fn remove_address(&self, address: IpNet) -> io::Result<()> {
+        self.handle.address().del(self.address_message(address)).execute().await.map_err(to_io)
+    }
+
+    fn address_message(&self, address: IpNet) -> AddressMessage {
+        let mut message = AddressMessage::default();
+        message.header.family = family(address.addr());
+        message.header.prefix_len = address.prefix_len();
+        message.header.index = self.index;
+        message.header.flags = AddressHeaderFlags::Nodad;
+        message.attributes = vec![AddressAttribute::Local(address.addr()), AddressAttribute::Address(address.addr())];
+        message
+    }
+}
+
+fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+fn to_io(error: rtnetlink::Error) -> io::Error {
+    match error {
+        rtnetlink::Error::NetlinkError(message) => message.to_io(),
+        other => io::Error::other(other),
+    }
+}
+
+/// Counts as success a failure that says the work was already done.
+fn unless(done: i32, result: Result<(), rtnetlink::Error>) -> io::Result<()> {
+    result.map_err(to_io).or_else(|error| if error.raw_os_error() == Some(done) { Ok(()) } else { Err(error) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interfaces_table_never_changes() {
+        assert_eq!(["plait0", "plait3", "wan"].map(table_of), [7443, 7446, 7_443_476]);
+    }
+}

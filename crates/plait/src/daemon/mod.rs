@@ -1,5 +1,8 @@
 //! The running site.
 
+#[allow(dead_code)]
+pub mod api;
+
 #[derive(clap::Subcommand)]
 pub enum Command {}
 

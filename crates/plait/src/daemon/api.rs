@@ -1,0 +1,235 @@
+//! The control socket: what commands ask a running site, and what it answers.
+//!
+//! A connection carries one request and one answer, each a line of JSON. Both ignore unknown fields, so that a command
+//! can talk to a daemon of another release.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, ErrorKind, Read, Write},
+    net::{IpAddr, SocketAddr},
+    os::{fd::AsRawFd, unix::net::UnixStream},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use ipnet::IpNet;
+use plait_data::{ChannelSnapshot, FlowSnapshot, PathSnapshot, SiteSnapshot};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// The longest request, in bytes.
+pub const MAX_REQUEST: usize = 4096;
+const MAX_ANSWER: u64 = 256 << 20;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Talks to a running site. Every method blocks, and makes a connection of its own.
+#[derive(Debug, Clone)]
+pub struct Client {
+    socket: PathBuf,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the site is not running; start it with `plait up`")]
+    NotRunning,
+    /// The file was refused, and the old one keeps serving.
+    #[error("{0}")]
+    BadConfig(String),
+    #[error("{0}")]
+    Failed(String),
+    #[error("cannot talk to the running site at {}", .0.display())]
+    Socket(PathBuf, #[source] io::Error),
+}
+
+impl Client {
+    pub fn new(socket: impl Into<PathBuf>) -> Self {
+        Self { socket: socket.into() }
+    }
+
+    pub fn status(&self) -> Result<Status, Error> {
+        self.ask(&Request::Status)
+    }
+
+    /// The heaviest flows, heaviest first.
+    pub fn flows(&self) -> Result<Vec<FlowSnapshot>, Error> {
+        self.ask(&Request::Flows)
+    }
+
+    /// Applies the file and the stored state, and returns once they are in force.
+    pub fn reload(&self) -> Result<Reloaded, Error> {
+        self.ask(&Request::Reload)
+    }
+
+    /// Applies the stored revocations and leaves the file alone, so that a bad file holds up no revocation.
+    pub fn refresh(&self) -> Result<(), Error> {
+        self.ask(&Request::Refresh)
+    }
+
+    /// `None` if no peer has a route to the destination.
+    pub fn explain(&self, protocol: u8, source: IpAddr, destination: SocketAddr) -> Result<Option<Way>, Error> {
+        self.ask(&Request::Explain { protocol, source, destination })
+    }
+
+    /// A connection that the daemon has handed to its streams.
+    pub fn stream(&self) -> Result<UnixStream, Error> {
+        let socket = self.send(&Request::Stream)?;
+        // One byte at a time, because what follows the answer is the caller's.
+        self.answer::<()>(BufReader::with_capacity(1, &socket))?;
+        socket.set_read_timeout(None).map_err(|error| self.broken(error))?;
+        Ok(socket)
+    }
+
+    fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Error> {
+        self.answer(BufReader::new(self.send(request)?))
+    }
+
+    fn send(&self, request: &Request) -> Result<UnixStream, Error> {
+        let mut socket =
+            by_short_name(&self.socket, |name| UnixStream::connect(name)).map_err(|error| match error.kind() {
+                ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotRunning,
+                _ => self.broken(error),
+            })?;
+        let sent = socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.write_all(&line(request)));
+        sent.map_err(|error| self.broken(error))?;
+        Ok(socket)
+    }
+
+    fn answer<T: DeserializeOwned>(&self, reader: impl BufRead) -> Result<T, Error> {
+        let mut line = String::new();
+        if reader.take(MAX_ANSWER).read_line(&mut line).map_err(|error| self.broken(error))? == 0 {
+            return Err(Error::NotRunning);
+        }
+        match serde_json::from_str(&line).map_err(|error| self.broken(error.into()))? {
+            Answer::Ok(value) => Ok(value),
+            Answer::BadConfig(message) => Err(Error::BadConfig(message)),
+            Answer::Failed(message) => Err(Error::Failed(message)),
+        }
+    }
+
+    fn broken(&self, error: io::Error) -> Error {
+        Error::Socket(self.socket.clone(), error)
+    }
+}
+
+/// Calls `use_name` with a name for `socket` that fits the 108 bytes of a socket address, however deep its folder.
+pub(super) fn by_short_name<T>(socket: &Path, use_name: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    match (socket.parent(), socket.file_name()) {
+        (Some(folder), Some(name)) if socket.as_os_str().len() > 100 => {
+            let folder = File::open(folder)?;
+            use_name(&Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name))
+        }
+        _ => use_name(socket),
+    }
+}
+
+pub(super) fn line(value: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(value).expect("requests and answers have only text for keys");
+    line.push(b'\n');
+    line
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub(super) enum Request {
+    Status,
+    Flows,
+    Reload,
+    Refresh,
+    Explain { protocol: u8, source: IpAddr, destination: SocketAddr },
+    Stream,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Answer<T> {
+    Ok(T),
+    BadConfig(String),
+    Failed(String),
+}
+
+/// What `status --json` prints. Times are Unix seconds.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub site: String,
+    pub authority: String,
+    pub version: String,
+    pub uptime_s: u64,
+    pub interface: Option<String>,
+    /// When the first of this site's certificates expires.
+    pub cert_expiry: i64,
+    pub ca_expiry: i64,
+    pub table_number: u64,
+    pub crl_number: u64,
+    /// When the revocation list goes stale.
+    pub crl_next_update: i64,
+    /// What needs a person's attention, each with its remedy.
+    pub warnings: Vec<Warning>,
+    pub plane: SiteSnapshot,
+    pub peers: Vec<PeerStatus>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Warning {
+    /// "cert_expiry", "ca_expiry", "crl_stale", "clock", "revoked", "route" or "restart".
+    pub kind: String,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PeerStatus {
+    pub name: String,
+    /// A path is up, and every channel that is neither refused nor revoked has keys.
+    pub up: bool,
+    /// Whether the paths in use are this site's.
+    pub dials: bool,
+    /// Whether the control connection stands. Data flows without it until the keys die.
+    pub linked: bool,
+    /// A revoked peer is not waited for.
+    pub revoked: bool,
+    /// Why the last link failed or could not be made.
+    pub last_error: Option<String>,
+    pub version: Option<String>,
+    /// How far the peer's clock is ahead of this site's.
+    pub clock_skew_s: Option<f64>,
+    /// When the site certificate that the peer last showed expires.
+    pub cert_expiry: Option<i64>,
+    pub preference: u32,
+    pub routes: Vec<IpNet>,
+    /// Routes that the peer announced and this site took.
+    pub learned: Vec<IpNet>,
+    pub paths: Vec<PathSnapshot>,
+    pub channels: Vec<ChannelStatus>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ChannelStatus {
+    #[serde(flatten)]
+    pub state: ChannelSnapshot,
+    /// Why one of the two sites will not key this channel.
+    pub refused: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reloaded {
+    /// Keys that changed but take effect only at the next start, such as "site.listen". The rest is in force.
+    pub needs_restart: Vec<String>,
+}
+
+/// The way that a new connection would take.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Way {
+    pub peer: String,
+    /// The peer's route that holds the destination.
+    pub route: IpNet,
+    pub channel: Option<String>,
+    /// `None` if no rule matched, so that the channel is the one that takes the rest.
+    pub rule: Option<String>,
+    /// Empty if the traffic would be dropped for want of keys or a path.
+    pub paths: Vec<String>,
+    /// If false, the peer drops the traffic for its source.
+    pub source_is_ours: bool,
+}
