@@ -1,0 +1,24 @@
+//! The control plane: links between sites, and the keys, certificates and routes that travel over them.
+//!
+//! ```text
+//! net     sockets and timers on tokio: dial, accept, frame.      `Control` is its handle.
+//! node    every decision, with no socket, file or clock.         `handle_*` in, `poll_*` out.
+//! keeper  everything that touches the store, one job at a time.
+//! ```
+//!
+//! docs/protocol.md describes what goes over the wire.
+
+#![forbid(unsafe_code)]
+#![allow(dead_code, unused_imports)]
+
+mod complaints;
+pub mod keeper;
+mod key_log;
+pub mod message;
+mod net;
+pub mod node;
+pub mod routing;
+pub mod settings;
+
+pub use key_log::KeyLog;
+pub use net::{Error, join, proxy_answer};

@@ -1,0 +1,264 @@
+//! What sites say to each other: JSON, each message after its length in four bytes.
+//!
+//! Unknown fields and unknown messages are ignored, so that releases can mix. A change that an earlier release could
+//! not ignore needs new ALPN names.
+
+use std::{collections::BTreeMap, io};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use ipnet::IpNet;
+use plait_core::units::Rate;
+use plait_data::{
+    OrderMark,
+    config::{PathConfig, Transport},
+};
+use plait_pki::{Document, Grant, JoinRequest, Request};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+pub const ALPN_LINK: &[u8] = b"plait/1";
+pub const ALPN_JOIN: &[u8] = b"plait-join/1";
+pub const ALPN_KEYS: &[u8] = b"plait-keys/1";
+pub const ALPN_STREAM: &[u8] = b"plait-stream/1";
+
+/// The longest message on a link, which a long revocation list or table needs.
+pub const MAX_MESSAGE: usize = 8 << 20;
+/// The longest first message of a connection, which may come from a stranger.
+pub const MAX_FIRST_MESSAGE: usize = 64 << 10;
+/// The most routes in one announcement.
+pub const MAX_ROUTES: usize = 65_536;
+const MAX_TEXT: usize = 300;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Message {
+    Hello(Hello),
+    Stance(Stance),
+    /// From the dialler, which alone knows them.
+    Paths {
+        paths: Vec<Path>,
+    },
+    /// What the sender carries traffic for, in place of its last announcement.
+    Routes {
+        routes: Vec<IpNet>,
+    },
+    Table {
+        document: Document,
+    },
+    Revocations {
+        documents: Vec<Document>,
+    },
+    Ping {
+        time_ms: u64,
+    },
+    Pong {
+        time_ms: u64,
+    },
+    /// From the listener, whose certificate has changed.
+    Redial,
+    Close {
+        reason: Text,
+        /// The sender has given up its keys.
+        #[serde(default)]
+        for_good: bool,
+    },
+
+    /// From the listener, which cannot begin a round itself.
+    Rekey {
+        channels: Vec<String>,
+    },
+    Offer {
+        table: u64,
+        channels: Vec<Flight>,
+    },
+    /// In place of an answer, if the listener has moved on to another table.
+    Decline,
+    Answer(Step),
+    /// The dialler can receive under the new keys.
+    Finish(Step),
+    /// The listener can receive under the new keys, and sends under them.
+    Done(Step),
+    /// The dialler sends under the new keys too.
+    Switched,
+
+    Join {
+        request: JoinRequest,
+    },
+    Renew {
+        request: Request,
+    },
+    Granted {
+        grant: Grant,
+    },
+    Denied {
+        reason: Text,
+    },
+
+    /// The first message of a connection under a channel's certificates.
+    Open(Opening),
+    /// From the listener, which wants a stream.
+    CallBack {
+        id: u64,
+        channel: String,
+        path: String,
+    },
+    CallFailed {
+        id: u64,
+        reason: Text,
+    },
+    Request {
+        id: u64,
+        body: Value,
+    },
+    Reply {
+        id: u64,
+        body: Value,
+    },
+
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub release: Text,
+    /// Random, and new at each start.
+    pub instance: u32,
+    pub time_ms: u64,
+}
+
+/// What a site holds, and which channels it will not key. Sent at the start of a link, and whenever it changes.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stance {
+    /// The number of the table that it keys by.
+    pub table: u64,
+    /// The number of its stored table, which is higher if it cannot read that one.
+    pub stored: u64,
+    pub revocations: Vec<u64>,
+    pub refused: Reasons,
+    /// Channels whose certificates it is waiting for.
+    pub pending: Vec<String>,
+}
+
+/// By channel.
+pub type Reasons = BTreeMap<String, Text>;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Path {
+    pub name: Text,
+    pub transport: Transport,
+    /// The rate towards the dialler.
+    pub down_bps: Option<u64>,
+    pub channels: Option<Vec<String>>,
+    pub metered: bool,
+}
+
+impl From<Path> for PathConfig {
+    fn from(path: Path) -> Self {
+        let Path { name, transport, down_bps, channels, metered } = path;
+        let rate = down_bps.filter(|bps| *bps > 0).map(Rate);
+        Self { name: name.0, endpoint: None, bind: None, transport, rate, channels, metered }
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Step {
+    pub channels: Vec<Flight>,
+    /// Channels whose handshakes end here.
+    pub failed: Reasons,
+}
+
+/// One turn of one channel's TLS handshake.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Flight {
+    pub channel: String,
+    #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
+    pub tls: Vec<u8>,
+    /// In a side's first flight: the SPIs under which it will receive, lane by lane and path by path.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub spis: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order: Option<OrderMark>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Opening {
+    pub path: String,
+    pub purpose: Purpose,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    /// ESP packets, where UDP does not pass.
+    Carrier,
+    Stream,
+    /// The stream that the listener asked for under this id.
+    CallBack(u64),
+}
+
+/// A peer's words, cut short and without control characters, so that they are safe in a log or on a terminal.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "String")]
+pub struct Text(pub String);
+
+impl From<String> for Text {
+    fn from(text: String) -> Self {
+        Self(text.chars().filter(|letter| !letter.is_control()).take(MAX_TEXT).collect())
+    }
+}
+
+impl Message {
+    pub fn decode(json: &[u8]) -> io::Result<Self> {
+        serde_json::from_slice(json).map_err(|error| invalid(format!("a malformed message: {error}")))
+    }
+
+    /// The message after its length.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut frame = vec![0; 4];
+        serde_json::to_writer(&mut frame, self).expect("messages have only text for keys");
+        let length = u32::try_from(frame.len() - 4).unwrap_or(u32::MAX);
+        frame[..4].copy_from_slice(&length.to_be_bytes());
+        frame
+    }
+
+    /// Reads one message and not a byte more. Memory grows with what arrives, not with what is promised.
+    pub async fn read(from: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<Self> {
+        let length = from.read_u32().await?;
+        if length as usize > limit {
+            return Err(invalid(format!("a message of {length} bytes; the limit is {limit}")));
+        }
+        let mut json = Vec::new();
+        if from.take(length.into()).read_to_end(&mut json).await? < length as usize {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Self::decode(&json)
+    }
+
+    pub async fn write(&self, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        to.write_all(&self.encode()).await?;
+        to.flush().await
+    }
+
+    /// Whether it tells the peer that this site can receive under new keys, which must then be true.
+    pub fn promises_keys(&self) -> bool {
+        matches!(self, Self::Finish(_) | Self::Done(_))
+    }
+}
+
+pub(crate) fn invalid(what: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, Text::from(what.into()).0)
+}
+
+fn to_base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
+}
+
+fn from_base64<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
+    BASE64_STANDARD.decode(String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+}

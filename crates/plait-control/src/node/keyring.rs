@@ -1,0 +1,169 @@
+//! The keys that the data plane holds for one peer, and when each must go. The keys themselves are not kept here.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use plait_core::{route::PeerId, table::Table};
+use plait_crypto::Cipher;
+use plait_data::{ChannelKeys, Command};
+use plait_pki::Certificate;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Alarm,
+    round::{Lane, Outcome},
+    site::Site,
+};
+
+/// How long receiving keys outlive their last use, for packets that are still on their way.
+const LINGER: Duration = Duration::from_secs(5);
+/// How long keys serve after a rekey was due.
+const OVERTIME: Duration = Duration::from_secs(60 * 60);
+const MAX_GENERATIONS: usize = 16;
+
+pub(super) struct Keyring {
+    peer: PeerId,
+    channels: BTreeMap<String, Held>,
+    /// The table that the data plane classifies by.
+    pub table: Option<Arc<Table>>,
+}
+
+#[derive(Default)]
+struct Held {
+    /// Oldest first.
+    generations: Vec<Generation>,
+    /// Cancelled when the last of them goes.
+    streams: CancellationToken,
+}
+
+/// What one handshake gave.
+pub(super) struct Generation {
+    pub lanes: Vec<Lane>,
+    pub own: Certificate,
+    pub rekey_at: Instant,
+    theirs: Certificate,
+    cipher: Cipher,
+    spis: Vec<u32>,
+    sending: bool,
+    dies_at: Instant,
+}
+
+impl Keyring {
+    pub fn new(peer: PeerId) -> Self {
+        Self { peer, channels: BTreeMap::new(), table: None }
+    }
+
+    /// Starts to receive under a handshake's keys, and hands back those for sending.
+    pub fn receive_with(&mut self, outcome: Outcome, table: &Arc<Table>, site: &mut Site) -> ChannelKeys {
+        let Outcome { receive, send, lanes, cipher, order, own, theirs } = outcome;
+        let spis = receive.lanes.iter().map(|lane| lane.spi).collect();
+        let rekey_at = site.now.mono + site.settings.rekey_after;
+        let generations = &mut self.channels.entry(receive.channel.clone()).or_default().generations;
+        if generations.len() == MAX_GENERATIONS {
+            let oldest = generations.remove(usize::from(generations[0].sending));
+            site.command(Command::Forget { peer: self.peer, spis: oldest.spis });
+        }
+        let dies_at = rekey_at + OVERTIME;
+        generations.push(Generation { lanes, own, rekey_at, theirs, cipher, spis, sending: false, dies_at });
+        site.command(Command::ReceiveWith { peer: self.peer, table: table.clone(), keys: receive, order });
+        send
+    }
+
+    /// Sends under each listed channel's newest keys. If the list is `whole`, no other channel sends any more.
+    pub fn send_with(&mut self, mut keys: Vec<ChannelKeys>, table: &Arc<Table>, whole: bool, site: &mut Site) {
+        // A revocation may have taken a channel's new keys since they were made.
+        let fresh = |held: &Held| held.generations.last().is_some_and(|newest| !newest.sending);
+        keys.retain(|keys| self.channels.get(&keys.channel).is_some_and(fresh));
+        let rekey_at = site.jitter(site.settings.rekey_after);
+        for (channel, held) in &mut self.channels {
+            let listed = keys.iter().any(|keys| keys.channel == *channel);
+            if listed || whole {
+                held.generations.iter_mut().for_each(|generation| generation.sending = false);
+            }
+            if let Some(newest) = held.generations.last_mut().filter(|_| listed) {
+                (newest.sending, newest.rekey_at) = (true, rekey_at);
+            }
+        }
+        self.table = Some(table.clone());
+        site.command(Command::SendWith { peer: self.peer, table: table.clone(), keys });
+    }
+
+    /// Both sides now send under the same handshakes' keys, so all others can go.
+    pub fn confirm(&mut self, site: &Site) {
+        let all = self.channels.values_mut().flat_map(|held| &mut held.generations);
+        all.filter(|old| !old.sending).for_each(|old| old.dies_at = old.dies_at.min(site.now.mono + LINGER));
+    }
+
+    /// Drops the keys that have grown too old, or whose certificates or cipher are no longer good.
+    pub fn enforce(&mut self, name: &str, site: &mut Site, alarm: &mut Alarm) {
+        let mut dead = Vec::new();
+        for (channel, held) in &mut self.channels {
+            let mut fault = None;
+            held.generations.retain(|generation| {
+                let Some(why) = generation.fault(site, alarm) else { return true };
+                site.command(Command::Forget { peer: self.peer, spis: generation.spis.clone() });
+                fault = fault.take().or(generation.sending.then_some(why));
+                false
+            });
+            if let Some(why) = &fault {
+                tracing::warn!(peer = name, channel, "a channel's keys are dropped: {why}");
+            }
+            if fault.is_some() || held.generations.is_empty() {
+                dead.push(channel.clone());
+            }
+        }
+        dead.into_iter().for_each(|channel| self.drop_channel(&channel, site));
+    }
+
+    pub fn drop_channel(&mut self, channel: &str, site: &mut Site) {
+        if let Some(held) = self.channels.remove(channel) {
+            held.streams.cancel();
+            site.command(Command::DropKeys { peer: self.peer, channel: Some(channel.to_owned()) });
+        }
+    }
+
+    pub fn drop_all(&mut self, site: &mut Site) {
+        if !self.channels.is_empty() {
+            std::mem::take(&mut self.channels).values().for_each(|held| held.streams.cancel());
+            site.command(Command::DropKeys { peer: self.peer, channel: None });
+        }
+    }
+
+    /// The keys that the channel sends under.
+    pub fn current(&self, channel: &str) -> Option<&Generation> {
+        self.channels.get(channel)?.generations.iter().find(|generation| generation.sending)
+    }
+
+    pub fn can_send(&self) -> bool {
+        self.channels.keys().any(|channel| self.current(channel).is_some())
+    }
+
+    /// Makes a rekey due, by `at` at the latest.
+    pub fn hasten(&mut self, channel: Option<&str>, at: Instant) {
+        let chosen = self.channels.iter_mut().filter(|(name, _)| channel.is_none_or(|channel| channel == *name));
+        chosen.flat_map(|(_, held)| &mut held.generations).for_each(|keys| keys.rekey_at = keys.rekey_at.min(at));
+    }
+
+    /// A token that is cancelled when the channel loses its keys; `None` if it has none.
+    pub fn watch(&self, channel: &str) -> Option<CancellationToken> {
+        self.current(channel).and(self.channels.get(channel)).map(|held| held.streams.child_token())
+    }
+}
+
+impl Generation {
+    fn fault(&self, site: &Site, alarm: &mut Alarm) -> Option<String> {
+        for (whose, certificate) in [("this site's", &self.own), ("the peer's", &self.theirs)] {
+            if let Err(refusal) = site.credentials().recheck(certificate, site.now.wall) {
+                return Some(format!("{whose} certificate is no longer good: {refusal}"));
+            }
+            alarm.passed(site.lapses(certificate), site.now);
+        }
+        if self.cipher.strength() < site.settings.min_cipher.strength() {
+            return Some(format!("{} is below min_cipher", self.cipher));
+        }
+        alarm.passed(self.dies_at, site.now).then(|| "the rekey is an hour overdue".into())
+    }
+}

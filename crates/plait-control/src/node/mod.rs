@@ -1,0 +1,371 @@
+//! A site's control plane as a state machine. It owns no socket, file or clock, so its tests run on virtual time.
+//!
+//! Each input changes some facts; then the peer that it concerns *advances*, doing whatever the facts now call for and
+//! naming its next deadline. Work for one peer never visits the others.
+
+mod dial;
+mod keyring;
+mod link;
+mod peer;
+mod rekey;
+mod renewal;
+mod report;
+mod round;
+mod site;
+mod streams;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    mem,
+    net::SocketAddr,
+    time::{Duration, Instant, SystemTime},
+};
+
+use ipnet::IpNet;
+use plait_core::route::{PeerId, Route};
+use plait_data::{Command, Event, OrderMark, config::SiteConfig};
+use plait_pki::{Caller, Certificate, Credentials};
+use zeroize::Zeroizing;
+
+pub(crate) use self::peer::denial;
+pub use self::{
+    dial::{Attempt, Failure},
+    report::{PeerReport, SiteReport},
+    streams::{Admission, Call, Unavailable},
+};
+use self::{peer::Peer, renewal::Renewal, site::Site};
+use crate::{
+    keeper::{Job, Papers, Report},
+    message::{Hello, Message},
+    settings::Settings,
+};
+
+/// How often the two clocks are compared.
+const TICK: Duration = Duration::from_secs(1);
+/// A difference between them that means the time was set, or the machine slept.
+const JUMP: Duration = Duration::from_secs(2);
+/// Added to the preference of a learnt route, so that a route in the file comes first.
+const LEARNT: u32 = 1 << 31;
+
+pub struct Node {
+    site: Site,
+    peers: BTreeMap<PeerId, Peer>,
+    names: HashMap<String, PeerId>,
+    last_id: u32,
+    deadlines: BTreeSet<(Instant, PeerId)>,
+    renewal: Renewal,
+    /// When the clocks were last compared.
+    ticked: Now,
+}
+
+/// Timers run on the monotonic clock, and certificates on the wall clock.
+#[derive(Debug, Clone, Copy)]
+pub struct Now {
+    pub mono: Instant,
+    pub wall: SystemTime,
+}
+
+/// What a node starts from.
+pub struct Start {
+    pub settings: Settings,
+    pub papers: Papers,
+    /// The routes that each peer had announced before the last stop.
+    pub learned: BTreeMap<String, Vec<IpNet>>,
+    /// Seeds jitter, SPIs and the instance number; no key depends on it.
+    pub seed: u64,
+    pub orders: Orders,
+}
+
+/// Says where the data plane's order numbers stand for a peer's channel.
+pub type Orders = Box<dyn Fn(PeerId, &str) -> OrderMark + Send>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct LinkId {
+    pub peer: PeerId,
+    serial: u64,
+}
+
+/// A connection whose handshake is done and whose other end has said hello.
+pub struct Candidate {
+    pub caller: Caller,
+    /// The certificate that this site showed.
+    pub own: Certificate,
+    pub hello: Hello,
+    /// The connection's exporter value.
+    pub secret: Zeroizing<[u8; 32]>,
+    /// `None` if the peer dialled.
+    pub attempt: Option<Attempt>,
+}
+
+/// Outputs must be acted on in order.
+pub enum Output {
+    Plane(Command),
+    /// If the message [promises keys](Message::promises_keys), the commands before it must have taken effect first.
+    Send(LinkId, Message),
+    /// Closes a link once its messages are sent.
+    Close(LinkId),
+    /// Answered with [`Node::handle_link`] or [`Node::handle_dial_failure`].
+    Dial(Attempt),
+    /// Abandons every attempt to dial the peer.
+    StopDialling(PeerId),
+    /// Answered with [`Node::handle_addresses`].
+    Resolve {
+        peer: PeerId,
+        name: String,
+    },
+    /// Answered with [`Node::handle_report`].
+    Keep(Errand, Job),
+    /// [`Node::routing`] has changed.
+    Routing,
+}
+
+/// On whose account a job runs.
+#[derive(Debug, Clone, Copy)]
+pub enum Errand {
+    Own,
+    Peer(PeerId),
+    /// The peer is told if it fails.
+    Renewal(PeerId),
+}
+
+impl Now {
+    pub fn system() -> Self {
+        Self { mono: Instant::now(), wall: SystemTime::now() }
+    }
+
+    /// When the wall clock will show `time`, if nobody sets it.
+    fn at(self, time: SystemTime) -> Instant {
+        self.mono + time.duration_since(self.wall).unwrap_or_default()
+    }
+
+    fn unix_ms(self) -> u64 {
+        self.wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+    }
+}
+
+impl Node {
+    pub fn new(start: Start, now: Now) -> Self {
+        let Start { settings, papers, learned, seed, orders } = start;
+        let mut node = Self {
+            site: Site::new(settings.clone(), papers, seed, orders, now),
+            peers: BTreeMap::new(),
+            names: HashMap::new(),
+            last_id: 0,
+            deadlines: BTreeSet::new(),
+            renewal: Renewal::new(now),
+            ticked: now,
+        };
+        node.adopt_peers(&settings);
+        for (name, routes) in learned {
+            if let Some(peer) = node.names.get(&name).and_then(|id| node.peers.get_mut(id)) {
+                peer.announced = routes;
+            }
+        }
+        node.handle_settings(settings, now);
+        node
+    }
+
+    pub fn handle_settings(&mut self, settings: Settings, now: Now) {
+        self.site.now = now;
+        self.adopt_peers(&settings);
+        self.site.settings = settings;
+        self.site.review();
+        self.peers.values_mut().for_each(|peer| peer.learn(&mut self.site));
+        self.site.routes_changed = true;
+        self.advance_all();
+    }
+
+    pub fn handle_papers(&mut self, papers: Papers, now: Now) {
+        self.site.now = now;
+        if self.site.adopt(papers) {
+            self.renewal.hurry(now);
+        }
+        self.advance_all();
+    }
+
+    /// The outcome of an [`Output::Keep`].
+    pub fn handle_report(&mut self, errand: Errand, report: Result<Report, plait_pki::Error>, now: Now) {
+        let report = report.map(|Report { papers, request, grant }| {
+            papers.into_iter().for_each(|papers| self.handle_papers(papers, now));
+            request.map(|request| Message::Renew { request }).or(grant.map(|grant| Message::Granted { grant }))
+        });
+        match errand {
+            Errand::Own => report.err().into_iter().for_each(|error| self.site.complain(&error)),
+            Errand::Peer(id) | Errand::Renewal(id) => {
+                let tell = matches!(errand, Errand::Renewal(_));
+                self.on_peer(id, now, |peer, site| peer.handle_errand(report, tell, site));
+            }
+        }
+    }
+
+    /// What this site says first on a connection that it has accepted.
+    pub fn hello(&mut self, now: Now) -> Message {
+        self.site.now = now;
+        self.site.hello()
+    }
+
+    /// Makes `candidate` the link to its peer, or says why not.
+    pub fn handle_link(&mut self, candidate: Candidate, now: Now) -> Result<LinkId, String> {
+        let name = match &candidate.caller {
+            Caller::Member(member) => member.site().to_string(),
+            Caller::Lapsed(lapsed) => lapsed.site().to_string(),
+            Caller::Stranger => return Err("a link needs a certificate".into()),
+        };
+        let unknown = format!("{name} is not a peer in the file of {}", self.site.name());
+        let id = self.id(&name).ok_or(&unknown)?;
+        if self.credentials().authority() == name.as_str() {
+            self.renewal.relinked(now);
+        }
+        self.on_peer(id, now, |peer, site| peer.handle_link(candidate, site)).ok_or(unknown)?
+    }
+
+    pub fn handle_message(&mut self, link: LinkId, message: Message, now: Now) {
+        if matches!(message, Message::Granted { .. } | Message::Denied { .. }) && Some(link.peer) == self.authority() {
+            self.renewal.answered();
+        }
+        self.on_peer(link.peer, now, |peer, site| peer.handle_message(link, message, site));
+    }
+
+    pub fn handle_closed(&mut self, link: LinkId, reason: &str, now: Now) {
+        self.on_peer(link.peer, now, |peer, site| peer.handle_closed(link, reason, site));
+    }
+
+    pub fn handle_dial_failure(&mut self, attempt: &Attempt, failure: Failure, now: Now) {
+        self.on_peer(attempt.peer, now, |peer, site| peer.handle_dial_failure(attempt, failure, site));
+    }
+
+    pub fn handle_addresses(&mut self, peer: PeerId, name: &str, found: Result<Vec<SocketAddr>, String>, now: Now) {
+        self.on_peer(peer, now, |peer, site| peer.handle_addresses(name, found, site));
+    }
+
+    pub fn handle_event(&mut self, event: Event, now: Now) {
+        let (Event::Reachable { peer, .. }
+        | Event::RekeyDue { peer, .. }
+        | Event::Silent { peer, .. }
+        | Event::WantCarrier { peer, .. }) = event;
+        self.on_peer(peer, now, |peer, site| peer.handle_event(event, site));
+    }
+
+    pub fn handle_timeout(&mut self, now: Now) {
+        self.site.now = now;
+        let expected = self.ticked.wall + (now.mono - self.ticked.mono);
+        let drift = expected.duration_since(now.wall).unwrap_or_else(|ahead| ahead.duration());
+        self.ticked = now;
+        if drift > JUMP {
+            tracing::info!("the clock has moved by {} s", drift.as_secs());
+            self.renewal.hurry(now);
+            self.peers.values_mut().for_each(|peer| peer.handle_clock_jump(&mut self.site));
+            self.site.review();
+            self.advance_all();
+        } else if self.site.review_at.is_some_and(|due| due <= now.mono) {
+            self.site.review();
+            self.advance_all();
+        }
+        let due: Vec<_> = self.deadlines.iter().take_while(|(at, _)| *at <= now.mono).map(|(_, id)| *id).collect();
+        due.into_iter().for_each(|id| self.advance(id));
+        self.advance_site();
+    }
+
+    /// Tells every peer that this site is going, so that they need not wait to find out.
+    pub fn handle_stop(&mut self, now: Now) {
+        self.site.now = now;
+        for (_, mut peer) in mem::take(&mut self.peers) {
+            peer.dismiss("it is stopping", &mut self.site);
+        }
+        self.names.clear();
+        self.deadlines.clear();
+    }
+
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.site.outputs.pop_front()
+    }
+
+    pub fn poll_timeout(&self) -> Instant {
+        let others = [self.deadlines.first().map(|(at, _)| *at), self.renewal.deadline, self.site.review_at];
+        others.into_iter().flatten().fold(self.ticked.mono + TICK, Instant::min)
+    }
+
+    pub fn credentials(&self) -> &Credentials {
+        &self.site.papers.credentials
+    }
+
+    pub fn id(&self, name: &str) -> Option<PeerId> {
+        self.names.get(name).copied()
+    }
+
+    pub fn name(&self, peer: PeerId) -> Option<&str> {
+        self.peers.get(&peer).map(Peer::name)
+    }
+
+    fn authority(&self) -> Option<PeerId> {
+        self.id(self.credentials().authority())
+    }
+
+    fn adopt_peers(&mut self, settings: &Settings) {
+        let mut gone = mem::take(&mut self.names);
+        for wanted in &settings.peers {
+            let id = gone.remove(&wanted.name).unwrap_or_else(|| {
+                self.last_id += 1;
+                PeerId(self.last_id)
+            });
+            self.names.insert(wanted.name.clone(), id);
+            self.peers.entry(id).or_insert_with(|| Peer::new(id)).handle_settings(wanted, &mut self.site);
+        }
+        for mut peer in gone.into_values().filter_map(|id| self.peers.remove(&id)) {
+            peer.dismiss("it no longer lists this site as a peer", &mut self.site);
+            peer.deadline.map(|at| self.deadlines.remove(&(at, peer.id)));
+        }
+    }
+
+    fn on_peer<T>(&mut self, id: PeerId, now: Now, act: impl FnOnce(&mut Peer, &mut Site) -> T) -> Option<T> {
+        self.site.now = now;
+        let outcome = act(self.peers.get_mut(&id)?, &mut self.site);
+        self.advance(id);
+        self.advance_site();
+        Some(outcome)
+    }
+
+    fn advance_all(&mut self) {
+        self.peers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.advance(id));
+        self.advance_site();
+    }
+
+    fn advance(&mut self, id: PeerId) {
+        let Some(peer) = self.peers.get_mut(&id) else { return };
+        peer.deadline.map(|at| self.deadlines.remove(&(at, id)));
+        peer.advance(&mut self.site);
+        self.deadlines.extend(peer.deadline.map(|at| (at, id)));
+    }
+
+    fn advance_site(&mut self) {
+        let authority = self.authority().and_then(|id| self.peers.get_mut(&id));
+        self.renewal.advance(authority, &mut self.site);
+        if mem::take(&mut self.site.routes_changed) {
+            let routes = self.peers.values().flat_map(|peer| {
+                let route = |base: u32| {
+                    let preference = base.saturating_add(peer.settings.preference);
+                    move |network: &IpNet| Route { network: *network, peer: peer.id, preference }
+                };
+                peer.settings.routes.iter().map(route(0)).chain(peer.learned.iter().map(route(LEARNT)))
+            });
+            let Settings { ref local, transit, rate, failback_after, .. } = self.site.settings;
+            let config = SiteConfig { local: local.clone(), routes: routes.collect(), transit, rate, failback_after };
+            self.site.command(Command::SetSite(config));
+            self.site.output(Output::Routing);
+        }
+    }
+}
+
+/// The earliest of the times that a peer is waiting for.
+#[derive(Default)]
+struct Alarm(Option<Instant>);
+
+impl Alarm {
+    /// Whether `at` has come. If not, the alarm will ring for it.
+    fn passed(&mut self, at: Instant, now: Now) -> bool {
+        if at > now.mono {
+            self.0 = Some(self.0.map_or(at, |set| set.min(at)));
+        }
+        at <= now.mono
+    }
+}

@@ -1,0 +1,80 @@
+//! When a site asks for new certificates, or the authority issues its own.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Alarm, Errand, Now, Output,
+    peer::Peer,
+    site::{Site, backoff},
+};
+use crate::keeper::Job;
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+/// The answer rests on the authority's clock, so a site whose own runs ahead may never be content.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10 * 60);
+/// How often the authority looks whether the revocation list needs signing again.
+const MAINTAIN_EVERY: Duration = Duration::from_secs(60 * 60);
+
+pub(super) struct Renewal {
+    pub deadline: Option<Instant>,
+    not_before: Instant,
+    maintain_at: Instant,
+    /// Since the certificates were last good.
+    attempts: u32,
+    unanswered: bool,
+}
+
+impl Renewal {
+    pub fn new(now: Now) -> Self {
+        let maintain_at = now.mono + MAINTAIN_EVERY;
+        Self { deadline: None, not_before: now.mono, maintain_at, attempts: 0, unanswered: false }
+    }
+
+    /// Something has changed that may make an attempt succeed.
+    pub fn hurry(&mut self, now: Now) {
+        (self.not_before, self.attempts) = (now.mono, 0);
+    }
+
+    /// A request that was on its way may have gone with the old link.
+    pub fn relinked(&mut self, now: Now) {
+        if self.unanswered {
+            self.hurry(now);
+        }
+    }
+
+    pub fn answered(&mut self) {
+        self.unanswered = false;
+    }
+
+    pub fn advance(&mut self, authority: Option<&mut Peer>, site: &mut Site) {
+        let (now, mut alarm) = (site.now, Alarm::default());
+        let channels = || site.table.iter().flat_map(|table| table.channels()).map(|channel| channel.name.as_str());
+        let mut due = now.at(site.credentials().renew_at(channels(), now.wall));
+        if site.credentials().is_authority() {
+            due = due.min(self.maintain_at);
+        }
+        if !alarm.passed(due, now) {
+            self.hurry(now);
+        } else if alarm.passed(self.not_before, now) {
+            let asked = match authority.filter(|peer| peer.link.is_some()) {
+                Some(peer) => {
+                    peer.run(Errand::Peer(peer.id), Job::Request(channels().map(str::to_owned).collect()), site);
+                    true
+                }
+                None if site.credentials().is_authority() => {
+                    site.output(Output::Keep(Errand::Own, Job::Maintain));
+                    true
+                }
+                None => false,
+            };
+            if asked {
+                self.attempts += 1;
+                self.unanswered = true;
+                self.not_before = now.mono + backoff(FIRST_PAUSE, self.attempts, LONGEST_PAUSE);
+                self.maintain_at = now.mono + MAINTAIN_EVERY;
+                alarm.passed(self.not_before, now);
+            }
+        }
+        self.deadline = alarm.0;
+    }
+}

@@ -1,0 +1,92 @@
+//! What a node knows, for `status` and for the kernel's routes.
+
+use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
+
+use ipnet::IpNet;
+use plait_core::{route::PeerId, table::Table};
+use plait_pki::{Certificate, Credentials};
+
+use super::{Node, peer::Peer, site::Site};
+use crate::routing::{PeerRouting, Routing};
+
+pub struct SiteReport {
+    pub credentials: Credentials,
+    pub table: Option<Arc<Table>>,
+    /// Whether the stored table is one that this release cannot read.
+    pub table_unreadable: bool,
+    /// In the file's order.
+    pub peers: Vec<PeerReport>,
+}
+
+#[derive(Debug)]
+pub struct PeerReport {
+    pub id: PeerId,
+    pub name: String,
+    /// A path is up, and some channel has keys.
+    pub reachable: bool,
+    pub dials: bool,
+    pub linked: bool,
+    pub revoked: bool,
+    pub last_error: Option<String>,
+    /// Why the last attempt to dial failed, by path.
+    pub path_errors: BTreeMap<String, String>,
+    pub release: Option<String>,
+    /// How far its clock is ahead.
+    pub skew_ms: Option<i64>,
+    pub expires: Option<SystemTime>,
+    pub preference: u32,
+    pub routes: Vec<IpNet>,
+    pub learned: Vec<IpNet>,
+    /// Why a channel is not keyed, by channel.
+    pub refused: BTreeMap<String, String>,
+}
+
+impl Node {
+    pub fn report(&self) -> SiteReport {
+        let site = &self.site;
+        let peers = site.settings.peers.iter().filter_map(|peer| self.peers.get(&self.id(&peer.name)?));
+        SiteReport {
+            credentials: site.credentials().clone(),
+            table: site.table.clone(),
+            table_unreadable: site.stance.stored != site.stance.table,
+            peers: peers.map(|peer| peer.report(site)).collect(),
+        }
+    }
+
+    pub fn routing(&self) -> Routing {
+        let describe = |peer: &Peer| {
+            let (routes, learned) = (peer.settings.routes.clone(), peer.learned.clone());
+            (peer.name().to_owned(), PeerRouting { up: peer.up, routes, learned, named: peer.dialler.needs_names() })
+        };
+        Routing {
+            local: self.site.settings.local.clone(),
+            peers: self.peers.values().map(describe).collect(),
+            endpoints: self.peers.values().flat_map(|peer| peer.dialler.addresses()).collect(),
+        }
+    }
+}
+
+impl Peer {
+    fn report(&self, site: &Site) -> PeerReport {
+        let channels = site.table.iter().flat_map(|table| table.channels());
+        PeerReport {
+            id: self.id,
+            name: self.name().to_owned(),
+            reachable: self.up,
+            dials: self.config.dials,
+            linked: self.link.is_some(),
+            revoked: self.is_revoked(site),
+            last_error: self.last_error.clone(),
+            path_errors: self.dialler.errors().collect(),
+            release: self.release.clone(),
+            skew_ms: self.skew_ms,
+            expires: self.certificate.as_ref().map(Certificate::expires),
+            preference: self.settings.preference,
+            routes: self.settings.routes.clone(),
+            learned: self.learned.clone(),
+            refused: channels
+                .filter_map(|channel| Some((channel.name.clone(), self.refusal(channel, site)?)))
+                .collect(),
+        }
+    }
+}

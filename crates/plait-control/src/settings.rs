@@ -1,0 +1,106 @@
+//! What the control plane needs of plait.toml.
+
+use std::{fmt, str::FromStr, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use ipnet::IpNet;
+use percent_encoding::percent_decode_str;
+use plait_core::units::Rate;
+use plait_crypto::Cipher;
+use plait_data::config::{Bind, Transport};
+use url::Url;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Settings {
+    /// The site's own addresses, each as a host route, and the networks behind it.
+    pub local: Vec<IpNet>,
+    pub transit: bool,
+    pub rate: Option<Rate>,
+    pub failback_after: Duration,
+    pub rekey_after: Duration,
+    pub min_cipher: Cipher,
+    pub peers: Vec<PeerSettings>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct PeerSettings {
+    pub name: String,
+    pub routes: Vec<IpNet>,
+    pub learn: Vec<IpNet>,
+    pub preference: u32,
+    /// Empty if only the peer dials.
+    pub paths: Vec<PathSettings>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct PathSettings {
+    pub name: String,
+    pub way: Way,
+    pub transport: Transport,
+    /// From the dialler; `None` is "auto".
+    pub up: Option<Rate>,
+    pub down: Option<Rate>,
+    pub channels: Option<Vec<String>>,
+    pub metered: bool,
+}
+
+/// How a path's TCP connections are made.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Way {
+    /// `HOST:PORT`.
+    pub endpoint: String,
+    pub bind: Option<Bind>,
+    pub proxy: Option<Proxy>,
+}
+
+impl Way {
+    /// The `HOST:PORT` that this site connects to. Behind a proxy, the endpoint's name is the proxy's to resolve.
+    pub fn first_hop(&self) -> &str {
+        self.proxy.as_ref().map_or(&self.endpoint, |proxy| &proxy.address)
+    }
+}
+
+/// An HTTP proxy, from `http://[USER:PASSWORD@]HOST[:PORT]`.
+#[derive(Clone, PartialEq)]
+pub struct Proxy {
+    pub(crate) address: String,
+    /// In base 64, as Basic authentication wants them.
+    pub(crate) credentials: Option<String>,
+}
+
+/// It does not quote the URL, which may hold a password.
+#[derive(Debug, thiserror::Error)]
+#[error("a proxy is written http://HOST:PORT or http://USER:PASSWORD@HOST:PORT")]
+pub struct InvalidProxy;
+
+impl FromStr for Proxy {
+    type Err = InvalidProxy;
+
+    fn from_str(text: &str) -> Result<Self, InvalidProxy> {
+        let url = Url::parse(text).ok().filter(|url| url.scheme() == "http").ok_or(InvalidProxy)?;
+        let (host, port) = url.host_str().zip(url.port_or_known_default()).ok_or(InvalidProxy)?;
+        let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+        let credentials = (pair != ":").then(|| BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>()));
+        Ok(Self { address: format!("{host}:{port}"), credentials })
+    }
+}
+
+impl fmt::Debug for Proxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "http://{}", self.address)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_proxys_credentials_are_decoded_and_never_shown() {
+        let proxy: Proxy = "http://ann:p%40ss@[2001:db8::1]:3128".parse().unwrap();
+        assert_eq!(proxy.credentials, Some(BASE64_STANDARD.encode("ann:p@ss")));
+        assert_eq!(format!("{proxy:?}"), "http://[2001:db8::1]:3128");
+        assert_eq!("http://proxy".parse::<Proxy>().unwrap(), Proxy { address: "proxy:80".into(), credentials: None });
+        assert!("socks5://proxy:1080".parse::<Proxy>().is_err());
+    }
+}
