@@ -1,0 +1,183 @@
+//! A plan as it is written.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use indexmap::IndexMap;
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+use crate::tools::Better;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct File {
+    pub title: Option<String>,
+    #[serde(default)]
+    pub about: String,
+    pub repeat: Option<Spanned<Text>>,
+    pub duration: Option<Spanned<Text>>,
+    pub warmup: Option<Spanned<Text>>,
+    pub baseline: Option<Spanned<Text>>,
+    pub hosts: Option<Spanned<Hosts>>,
+    #[serde(default)]
+    pub setup: IndexMap<String, Spanned<Setup>>,
+    #[serde(default)]
+    pub test: Vec<Test>,
+    #[serde(default)]
+    pub tool: IndexMap<String, Spanned<OwnTool>>,
+    #[serde(default)]
+    pub figure: Vec<Spanned<Figure>>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Hosts {
+    pub server: Remote,
+    pub client: Remote,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Remote {
+    /// Without it, the host is this machine.
+    pub ssh: Option<String>,
+    #[serde(default)]
+    pub ssh_options: Vec<Text>,
+    pub address: Option<IpAddr>,
+    /// A plait-bench that is installed there. Without it, this one is copied over for the run.
+    pub program: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Setup {
+    #[serde(default)]
+    pub env: IndexMap<String, Text>,
+    pub must_increase: Option<Vec<Text>>,
+    /// The only architecture on which the setup means anything.
+    pub arch: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Test {
+    pub name: Option<Spanned<String>>,
+    pub tool: Spanned<String>,
+    #[serde(default)]
+    pub matrix: IndexMap<String, Spanned<Values>>,
+    pub setups: Option<Spanned<Values>>,
+    pub baseline: Option<Spanned<IndexMap<String, Text>>>,
+    pub metrics: Option<Spanned<Values>>,
+    pub repeat: Option<Spanned<Text>>,
+    pub duration: Option<Spanned<Text>>,
+    pub warmup: Option<Spanned<Text>>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct OwnTool {
+    #[serde(default)]
+    pub packages: Vec<String>,
+    pub command: Vec<Text>,
+    /// Runs on the server while `command` runs on the client.
+    pub server: Option<Vec<Text>>,
+    pub timeout: Option<Text>,
+    pub metrics: Vec<OwnMetric>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct OwnMetric {
+    pub name: String,
+    pub pattern: String,
+    #[serde(default)]
+    pub unit: String,
+    #[serde(default = "higher", deserialize_with = "better")]
+    pub better: Better,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Figure {
+    pub what: String,
+    pub published: Option<String>,
+    pub test: String,
+    pub metric: String,
+    #[serde(default)]
+    pub of: IndexMap<String, Text>,
+    #[serde(default)]
+    pub over: IndexMap<String, Text>,
+    #[serde(default)]
+    pub percent: bool,
+    #[serde(default)]
+    pub note: String,
+}
+
+fn higher() -> Better {
+    Better::Higher
+}
+
+fn better<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Better, D::Error> {
+    let word = String::deserialize(deserializer)?.trim().to_ascii_lowercase();
+    Better::deserialize(de::value::StringDeserializer::new(word))
+}
+
+/// A string, or a number or boolean that was written without quotes.
+#[derive(Clone, Debug, Serialize)]
+pub struct Text(pub String);
+
+/// A list of [`Text`], or one alone.
+pub struct Values(pub Vec<String>);
+
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(deserializer.deserialize_any(Scalars { list: false })?.concat()))
+    }
+}
+
+impl<'de> Deserialize<'de> for Values {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Scalars { list: true }).map(Self)
+    }
+}
+
+struct Scalars {
+    list: bool,
+}
+
+impl<'de> Visitor<'de> for Scalars {
+    type Value = Vec<String>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(if self.list { "a list of strings or numbers" } else { "a string or a number" })
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Self::Value, E> {
+        Ok(vec![value.to_owned()])
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Self::Value, E> {
+        Ok(vec![value.to_string()])
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Self::Value, E> {
+        Ok(vec![format!("{value:?}")])
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Self::Value, E> {
+        Ok(vec![value.to_string()])
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
+        if !self.list {
+            return Err(de::Error::invalid_type(de::Unexpected::Seq, &self));
+        }
+        let mut values = Vec::new();
+        while let Some(Text(value)) = list.next_element()? {
+            values.push(value);
+        }
+        Ok(values)
+    }
+}

@@ -1,0 +1,181 @@
+//! Before any timing: what the plan needs, what is missing, and a record of the machines.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use indexmap::IndexMap;
+
+use super::testbed::{Testbed, Wire};
+use crate::host::{Command, Host, command};
+use crate::plan::matrix::Case;
+use crate::store::Machine;
+use crate::tools::{Need, Side, Source, Tool};
+
+/// A package manager's program, how it is asked about a package, and the steps by which it installs.
+type Manager = (&'static str, &'static [&'static str], &'static [&'static [&'static str]]);
+
+const MANAGERS: [Manager; 3] = [
+    (
+        "apt-get",
+        &["dpkg-query", "--show", "--showformat=${Status}"],
+        &[
+            &["apt-get", "update"],
+            &["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-y", "--no-install-recommends"],
+        ],
+    ),
+    ("dnf", &["rpm", "--query", "--whatprovides"], &[&["dnf", "install", "-y"]]),
+    ("apk", &["apk", "info", "--installed"], &[&["apk", "add"]]),
+];
+const INSTALL_TIME: Duration = Duration::from_secs(1800);
+const OFFLOADS: [(&str, &str); 6] = [
+    ("tx-checksumming", "checksums"),
+    ("tcp-segmentation-offload", "TSO"),
+    ("generic-segmentation-offload", "GSO"),
+    ("tx-udp-segmentation", "UDP GSO"),
+    ("generic-receive-offload", "GRO"),
+    ("tls-hw-tx-offload", "TLS"),
+];
+
+/// Something that the plan needs and a host lacks.
+pub struct Missing {
+    host: Host,
+    /// `None` for a package that the plan names for its own tool.
+    program: Option<String>,
+    source: Source,
+}
+
+pub fn missing(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<Missing>> {
+    let mut missing = IndexMap::new();
+    for need in needs(cases) {
+        let host = testbed.host(need.side)?;
+        if !host.has(need.command())? {
+            let key = (host.role().to_owned(), need.program.clone());
+            missing.insert(key, Missing { host, program: Some(need.program), source: need.source });
+        }
+    }
+    let mut packages = indexmap::IndexSet::new();
+    for case in cases {
+        if let Tool::Own(own) = case.tool {
+            packages.extend(own.packages());
+        }
+    }
+    for (side, package) in packages {
+        let host = testbed.host(side)?;
+        let Some((_, query, _)) = manager(&host)? else { continue };
+        let answer = host.run(Command::new(query).arg(package));
+        if !answer.is_ok_and(|status| !status.contains("not-installed") && !status.contains("config-files")) {
+            let key = (host.role().to_owned(), format!("package {package}"));
+            missing.insert(key, Missing { host, program: None, source: Source::Package(package.to_owned().into()) });
+        }
+    }
+    Ok(missing.into_values().collect())
+}
+
+/// Fails, naming the cure, if a program that `case` needs is missing.
+pub fn require(testbed: &Testbed, case: &Case) -> Result<()> {
+    for need in needs(&[case]) {
+        let host = testbed.host(need.side)?;
+        if !host.has(need.command())? {
+            bail!("{}", Missing { host, program: Some(need.program), source: need.source });
+        }
+    }
+    Ok(())
+}
+
+/// Installs the missing packages with each host's package manager, through `sudo -n` where the user is not root.
+pub fn install(testbed: &Testbed, missing: &[Missing]) -> Result<()> {
+    for host in testbed.machines()? {
+        let here = missing.iter().filter(|missing| missing.host.role() == host.role());
+        let packages: indexmap::IndexSet<_> = here.filter_map(|missing| missing.source.package()).collect();
+        if packages.is_empty() {
+            continue;
+        }
+        let (.., steps) = manager(&host)?.with_context(|| format!("the {} has no apt-get, dnf or apk", host.role()))?;
+        eprintln!("Installing on the {}: {}", host.role(), Vec::from_iter(packages.iter().copied()).join(" "));
+        for (index, step) in steps.iter().enumerate() {
+            let sudo: &[&str] = if host.facts().root { &[] } else { &["sudo", "-n"] };
+            let command = Command::new(sudo).args(*step).args(packages.iter().filter(|_| index + 1 == steps.len()));
+            host.spawn(command)?.finish(INSTALL_TIME).context("cannot install")?;
+        }
+    }
+    Ok(())
+}
+
+pub fn record(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<Machine>> {
+    let needs = needs(cases);
+    let networked = cases.iter().any(|case| case.tool.is_networked());
+    let bed = networked.then(|| testbed.bed(Wire::default(), None).ok()).flatten();
+    let interfaces = bed.as_ref().and_then(|bed| bed.interfaces().ok());
+    let mut machines = Vec::new();
+    for (index, host) in testbed.machines()?.into_iter().enumerate() {
+        let mut facts: IndexMap<_, _> = host.machine()?.into_iter().collect();
+        if let Some((host, interface)) = interfaces.as_ref().map(|both| &both[index]) {
+            let place = if testbed.is_remote() { interface } else { "veth between namespaces" };
+            facts.insert("Offloads".to_owned(), format!("{place}: {}", offloads(host, interface)));
+        }
+        facts.insert("plait-bench".to_owned(), env!("CARGO_PKG_VERSION").to_owned());
+        for need in needs.iter().filter(|need| !testbed.is_remote() || need.side as usize == index) {
+            if let Some(flag) = need.version_flag
+                && !facts.contains_key(&need.program)
+                && let Some(version) = version(&host, need.command().arg(flag))
+            {
+                facts.insert(need.program.clone(), version);
+            }
+        }
+        machines.push(Machine { role: host.role().to_owned(), facts });
+    }
+    Ok(machines)
+}
+
+fn needs(cases: &[&Case]) -> indexmap::IndexSet<Need> {
+    let of = |case: &&Case| {
+        let counter = case.setup.must_increase.iter().map(|command| Need::own(Side::Server, &command[0].0));
+        let path = case.setup.env.get("PATH").map(|path| path.0.clone());
+        let needs = case.tool.needs(&case.settings()).into_iter().chain(counter);
+        needs.map(|need| need.on_path(path.clone())).collect::<Vec<_>>()
+    };
+    cases.iter().flat_map(of).collect()
+}
+
+fn manager(host: &Host) -> Result<Option<Manager>> {
+    for manager in MANAGERS {
+        if host.has(command![manager.0])? {
+            return Ok(Some(manager));
+        }
+    }
+    Ok(None)
+}
+
+fn offloads(host: &Host, interface: &str) -> String {
+    let Ok(shown) = host.run(command!["ethtool", "--show-features", interface]) else {
+        return "unknown without ethtool".to_owned();
+    };
+    let state = |(feature, name): (&str, &str)| {
+        let on = shown.lines().any(|line| line.trim().starts_with(&format!("{feature}: on")));
+        format!("{name} {}", if on { "on" } else { "off" })
+    };
+    OFFLOADS.map(state).join(", ")
+}
+
+/// The first line that a program prints about itself. Some print it as an error, and some exit with one.
+fn version(host: &Host, command: Command) -> Option<String> {
+    let output = host.spawn(command).ok()?.abandon_after(Duration::from_secs(5)).ok()?;
+    let line = output.stdout.lines().chain(output.stderr.lines()).next()?;
+    let end = [" [", " Copyright", " - ", " (Library"].iter().filter_map(|tail| line.find(tail)).min();
+    Some(line[..end.unwrap_or(line.len())].to_owned())
+}
+
+impl std::fmt::Display for Missing {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "the {} lacks ", self.host.role())?;
+        match (&self.program, &self.source) {
+            (None, source) => {
+                write!(formatter, "the package {}; --install adds it", source.package().unwrap_or_default())
+            }
+            (Some(program), Source::Package(package)) => {
+                write!(formatter, "{program}: install the package {package}, or pass --install")
+            }
+            (Some(program), Source::Advice(advice)) => write!(formatter, "{program}: {advice}"),
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Where cases run: namespaces on this machine, or the plan's two hosts. All of it is made on first use.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use plait_lab::Shape;
+use serde_json::Value;
+
+use crate::host::{Host, command, ssh};
+use crate::plan::file::Hosts;
+use crate::tools::{Side, skip};
+
+const INTERFACE: &str = "wan0";
+const SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const CLIENT: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+
+type WireAndMtu = (Wire, Option<u64>);
+
+pub struct Testbed<'a> {
+    remote: Option<&'a Hosts>,
+    with_plait: bool,
+    hosts: RefCell<Option<[Host; 2]>>,
+    beds: RefCell<HashMap<WireAndMtu, Rc<Bed>>>,
+    shared: RefCell<HashMap<String, Rc<dyn Any>>>,
+    serial: Cell<u32>,
+}
+
+/// What lies between server and client. The default is a plain cable.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Wire {
+    /// Each way.
+    pub delay: Duration,
+    pub rate: Option<u64>,
+    pub flow_rate: Option<u64>,
+    pub buffer: Duration,
+}
+
+/// A server and a client that reaches it.
+pub struct Bed {
+    pub server: Host,
+    pub client: Host,
+    pub address: IpAddr,
+    /// The MTU that cases on this bed ask for, where the interfaces are real and other beds share them.
+    mtu: Option<u64>,
+    real: bool,
+    _link: Option<plait_lab::Link>,
+}
+
+impl<'a> Testbed<'a> {
+    /// `with_plait` says whether remote hosts need a copy of `plait`.
+    pub fn new(remote: Option<&'a Hosts>, with_plait: bool) -> Self {
+        let (hosts, beds, shared, serial) = Default::default();
+        Self { remote, with_plait, hosts, beds, shared, serial }
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.remote.is_some()
+    }
+
+    /// A host outside any namespace. One that was lost is reached anew.
+    pub fn host(&self, side: Side) -> Result<Host> {
+        let mut hosts = self.hosts.borrow_mut();
+        if hosts.iter().flatten().any(Host::is_lost) {
+            self.shared.take();
+            self.beds.take();
+            *hosts = None;
+        }
+        let hosts = match (&mut *hosts, self.remote) {
+            (Some(hosts), _) => hosts,
+            (none, Some(remote)) => none.insert([
+                ssh::connect("server", &remote.server, self.with_plait)?,
+                ssh::connect("client", &remote.client, self.with_plait)?,
+            ]),
+            (none, None) => {
+                let machine = Host::local("machine", None)?;
+                none.insert([machine.clone(), machine])
+            }
+        };
+        Ok(hosts[side as usize].clone())
+    }
+
+    /// Each distinct host: two if the plan names them, else this machine.
+    pub fn machines(&self) -> Result<Vec<Host>> {
+        let sides = [Side::Server, Side::Client].into_iter().take(if self.is_remote() { 2 } else { 1 });
+        sides.map(|side| self.host(side)).collect()
+    }
+
+    pub fn bed(&self, wire: Wire, mtu: Option<u64>) -> Result<Rc<Bed>> {
+        let (server, client) = (self.host(Side::Server)?, self.host(Side::Client)?);
+        let known = self.beds.borrow().get(&(wire, mtu)).cloned();
+        let bed = match (known.filter(|bed| !bed.server.is_lost() && !bed.client.is_lost()), self.remote) {
+            (Some(bed), _) => bed,
+            (None, None) => Rc::new(Bed::in_namespaces(wire, mtu)?),
+            (None, Some(_)) if wire != Wire::default() => {
+                return skip("a link can be simulated only between namespaces, and the plan names hosts");
+            }
+            (None, Some(remote)) => {
+                let address = remote.server.address.expect("the plan was checked");
+                Rc::new(Bed { server, client, address, mtu, real: true, _link: None })
+            }
+        };
+        self.beds.borrow_mut().insert((wire, mtu), Rc::clone(&bed));
+        bed.claim()?;
+        Ok(bed)
+    }
+
+    /// Something that successive cases can share, such as a server. `key` must say all that sets it apart.
+    pub fn shared<T: Any>(&self, key: String, make: impl FnOnce() -> Result<T>) -> Result<Rc<T>> {
+        if let Some(known) = self.shared.borrow().get(&key).and_then(|known| Rc::clone(known).downcast().ok()) {
+            return Ok(known);
+        }
+        let made = Rc::new(make()?);
+        self.shared.borrow_mut().insert(key, made.clone());
+        Ok(made)
+    }
+
+    /// Ends the shared things that no case holds.
+    pub fn sweep(&self) {
+        self.shared.borrow_mut().retain(|_, thing| Rc::strong_count(thing) > 1);
+    }
+
+    /// Offers nothing that is running now to later cases.
+    pub fn distrust(&self) {
+        self.shared.take();
+    }
+
+    /// A number that no other caller gets, for naming files and interfaces.
+    pub fn serial(&self) -> u32 {
+        self.serial.replace(self.serial.get() + 1)
+    }
+}
+
+impl Bed {
+    fn in_namespaces(wire: Wire, mtu: Option<u64>) -> Result<Self> {
+        let (server, client) = match (plait_lab::Host::new("server"), plait_lab::Host::new("client")) {
+            (Ok(server), Ok(client)) => (server, client),
+            (Err(error), _) | (_, Err(error)) => return skip(format!("{error:#}; run as root, or name two [hosts]")),
+        };
+        let addresses = [SERVER, CLIENT].map(|address| format!("{address}/24"));
+        let ends = ((&server, addresses[0].as_str()), (&client, addresses[1].as_str()));
+        let link = if wire == Wire::default() {
+            plait_lab::cable(INTERFACE, ends.0, ends.1).map(|()| None)?
+        } else {
+            Some(plait_lab::Link::new(INTERFACE, ends.0, ends.1, wire.shape())?)
+        };
+        if let Some(mtu) = mtu {
+            server.set_mtu(INTERFACE, mtu.try_into()?)?;
+            client.set_mtu(INTERFACE, mtu.try_into()?)?;
+        }
+        let (server, client) = (Host::local("server", Some(&server))?, Host::local("client", Some(&client))?);
+        Ok(Self { server, client, address: SERVER.into(), mtu: None, real: false, _link: link })
+    }
+
+    pub fn endpoint(&self, port: u16) -> SocketAddr {
+        SocketAddr::new(self.address, port)
+    }
+
+    /// Gives real interfaces this bed's MTU, or their own if it asks for none. The agents put theirs back at the end.
+    pub fn claim(&self) -> Result<()> {
+        if !self.real || self.mtu.is_none() && !self.client.has_changed("mtu") && !self.server.has_changed("mtu") {
+            return Ok(());
+        }
+        for (host, interface) in self.interfaces()? {
+            let shown: Value =
+                serde_json::from_str(&host.run(command!["ip", "-j", "link", "show", "dev", interface])?)?;
+            let now = shown[0]["mtu"].as_u64().context("ip shows no MTU")?;
+            let set = |mtu: u64| command!["ip", "link", "set", "dev", interface, "mtu", mtu];
+            match self.mtu {
+                Some(mtu) if mtu != now => {
+                    if let Err(error) = host.change("mtu", set(mtu), set(now)) {
+                        crate::interrupt::check()?;
+                        return skip(format!("the {} cannot give {interface} that MTU: {error}", host.role()));
+                    }
+                }
+                Some(_) => {}
+                None => host.restore("mtu")?,
+            }
+        }
+        Ok(())
+    }
+
+    /// The interface by which each of the two reaches the other.
+    pub fn interfaces(&self) -> Result<[(&Host, String); 2]> {
+        let route = |host: &Host, to: &str, field: &str| -> Result<String> {
+            let routes: Value = serde_json::from_str(&host.run(command!["ip", "-j", "route", "get", to])?)?;
+            Ok(routes[0][field].as_str().with_context(|| format!("no route to {to}"))?.to_owned())
+        };
+        let address = self.address.to_string();
+        let back = route(&self.server, &route(&self.client, &address, "prefsrc")?, "dev")?;
+        Ok([(&self.server, back), (&self.client, route(&self.client, &address, "dev")?)])
+    }
+
+    /// The cores for a server that gets `count` of them, and those for its client.
+    pub fn cores(&self, count: u64) -> Result<(Vec<usize>, Vec<usize>)> {
+        let server = crate::tools::first_cores(&self.server, count)?;
+        let mut client = self.client.facts().cores.clone();
+        if self.server.shares_machine_with(&self.client) && client.iter().any(|core| !server.contains(core)) {
+            client.retain(|core| !server.contains(core));
+        }
+        Ok((server, client))
+    }
+}
+
+impl Wire {
+    fn shape(self) -> Shape {
+        let mut shape = Shape::new();
+        (shape.delay, shape.buffer) = (self.delay, self.buffer);
+        (shape.rate, shape.flow_rate) = (self.rate, self.flow_rate);
+        shape
+    }
+}

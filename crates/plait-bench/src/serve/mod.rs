@@ -1,0 +1,138 @@
+//! `serve`: forms and links, with no script. A plan runs commands, so every request must pass the [`guard`].
+
+mod compose;
+mod guard;
+mod pages;
+mod runs;
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use axum::extract::{Form, Query, State};
+use axum::http::{StatusCode, header};
+use axum::response::{Html, IntoResponse, Redirect, Response};
+use axum::routing::{get, post};
+use maud::{Markup, html};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::analyse::compare::SideBySide;
+use crate::report::{self, html as page};
+use crate::say;
+use runs::Runs;
+
+struct App {
+    token: String,
+    runs: Runs,
+}
+
+/// A form's or a query's fields, in order. A name may repeat.
+struct Fields(Vec<(String, String)>);
+
+pub fn run(folder: &Path, listen: SocketAddr) -> Result<()> {
+    std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    let mut secret = [0; 16];
+    aws_lc_rs::rand::fill(&mut secret)?;
+    let app = Arc::new(App { token: hex::encode(secret), runs: Runs::new(folder) });
+    let served = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(&app, listen));
+    app.runs.stop_and_wait();
+    served
+}
+
+async fn serve(app: &Arc<App>, listen: SocketAddr) -> Result<()> {
+    let listener = tokio::net::TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen}"))?;
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    if !listen.ip().is_loopback() {
+        eprintln!("warning: this is plain HTTP, and whoever sees the address can run commands here; prefer `ssh -L`");
+    }
+    say(&format!("http://{}{}", listener.local_addr()?, app.link("/", &[])));
+
+    type Handler = fn(&App, &Fields) -> Result<Response>;
+    let view = |handler: Handler| get(move |State(app), Query(fields)| answer(app, fields, handler));
+    let action = |handler: Handler| post(move |State(app), Form(fields)| answer(app, fields, handler));
+    let router = Router::new()
+        .route("/", view(|app, _| Ok(show(pages::home(app)))))
+        .route("/compose", view(compose::open).merge(action(compose::submit)))
+        .route("/run", view(|app, fields| pages::run(app, fields.get("name")).map(show)))
+        .route(
+            "/report",
+            view(|app, fields| Ok(Html(app.runs.file(fields.get("name"), report::PAGE)?).into_response())),
+        )
+        .route("/results.csv", view(download))
+        .route("/compare", view(compare))
+        .route("/stop", action(stop))
+        .route("/resume", action(resume))
+        .layer(axum::middleware::from_fn_with_state(Arc::clone(app), guard::admit))
+        .with_state(Arc::clone(app));
+    tokio::select! {
+        outcome = axum::serve(listener, router) => outcome?,
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+    Ok(())
+}
+
+/// Handlers read files and databases, so they run off the thread that accepts.
+async fn answer(
+    app: Arc<App>,
+    fields: Vec<(String, String)>,
+    handler: fn(&App, &Fields) -> Result<Response>,
+) -> Response {
+    let work = move || {
+        handler(&app, &Fields(fields)).unwrap_or_else(|error| {
+            let body = html! { h1 { "That did not work" } pre.bad { (format!("{error:#}")) } };
+            (StatusCode::BAD_REQUEST, show(pages::frame(&app, "Error", false, body))).into_response()
+        })
+    };
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+}
+
+fn download(app: &App, fields: &Fields) -> Result<Response> {
+    let table = report::spreadsheet::csv(&app.runs.store(fields.get("name"))?.results()?)?;
+    Ok(([(header::CONTENT_TYPE, "text/csv; charset=utf-8")], table).into_response())
+}
+
+fn compare(app: &App, fields: &Fields) -> Result<Response> {
+    let names = ["first", "second"].map(|field| fields.get(field).to_owned());
+    let (first, second) = (app.runs.store(&names[0])?.results()?, app.runs.store(&names[1])?.results()?);
+    Ok(show(page::comparison(&SideBySide::new(&first, &second, !fields.get("all").is_empty()), &names)))
+}
+
+fn stop(app: &App, fields: &Fields) -> Result<Response> {
+    app.runs.stop(fields.get("name"));
+    Ok(app.go_to_run(fields.get("name")))
+}
+
+fn resume(app: &App, fields: &Fields) -> Result<Response> {
+    app.runs.resume(fields.get("name"))?;
+    Ok(app.go_to_run(fields.get("name")))
+}
+
+fn show(page: Markup) -> Response {
+    Html(page.into_string()).into_response()
+}
+
+impl App {
+    /// The secret rides in every link. A cookie would also be sent to every other port of this host.
+    fn link(&self, path: &str, fields: &[(&str, &str)]) -> String {
+        let mut query = url::form_urlencoded::Serializer::new(String::new());
+        format!("{path}?{}", query.extend_pairs(fields).append_pair(guard::TOKEN, &self.token).finish())
+    }
+
+    fn go_to_run(&self, name: &str) -> Response {
+        Redirect::to(&self.link("/run", &[("name", name)])).into_response()
+    }
+}
+
+impl Fields {
+    /// Empty if the field is absent.
+    fn get(&self, name: &str) -> &str {
+        self.0.iter().find(|(key, _)| key == name).map_or("", |(_, value)| value)
+    }
+
+    fn all(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+}

@@ -1,0 +1,75 @@
+//! `adaptive`: the engine on the CPU, on a card, and on both, with its mechanisms switched off one at a time.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use plait_simcard::Behaviour;
+
+use super::Better::{Higher, Neither};
+use super::cipher::{ENGINE_CIPHERS, backend, on_engine};
+use super::{BuiltIn, Context, Metric, Rig, Side};
+use crate::host::Command;
+use crate::jobs::engine::{CardWork, Device, Mode, Work};
+use crate::plan::axis::{Axis, Kind};
+
+const MECHANISMS: &[&str] = &["none", "filter", "aggregation", "coalescing", "overflow", "search", "calibration"];
+
+pub static TOOL: BuiltIn = BuiltIn {
+    name: "adaptive",
+    about: "Plait's engine on the CPU, on a crypto card, and on both",
+    axes: &[
+        Axis::new("mode", Kind::Choice(&["cpu", "card", "both"]), "both", "what does the work"),
+        Axis::new("without", Kind::Choice(MECHANISMS), "none", "the mechanism to switch off"),
+        Axis::new("cipher", Kind::Choice(ENGINE_CIPHERS), "aes-256-gcm", "one of the engine's"),
+        Axis::new("backend", Kind::Choice(&["auto", "aws-lc", "ring", "ipsec-mb"]), "auto", "the CPU's library"),
+        Axis::new("size", Kind::Size(16, 64 << 10), "16KiB", "of a request"),
+        Axis::optional("depth", Kind::Count(1, 256), "requests in flight on one driver; by default the MM search's"),
+        Axis::optional("provider", Kind::Lower, "an OpenSSL 3 provider; by default the card is simulated"),
+        Axis::new("card_cost", Kind::Time, "200ns", "CPU time for each request to the simulated card"),
+        Axis::new("card_latency", Kind::Time, "10us", "before the simulated card starts on a request"),
+        Axis::new("card_service", Kind::Time, "0s", "the simulated card's time for each request, beside the cipher's"),
+    ],
+    metrics: &[
+        Metric::new("throughput", "B/s", Higher),
+        Metric::new("card_share", "%", Neither),
+        Metric::new("driver_threads", "", Neither),
+        Metric::new("in_flight", "", Neither),
+        Metric::new("cpu", "%", Neither),
+    ],
+    networked: false,
+    needs: |_| Vec::new(),
+    preparation: Duration::from_millis(300),
+    time: |_, duration| duration + Duration::from_millis(30),
+    prepare,
+};
+
+fn prepare(context: &Context) -> Result<Rig> {
+    let (settings, host) = (&context.settings, context.testbed.host(Side::Server)?);
+    let device = match settings.get("provider") {
+        Some(name) => Device::Provider(name.to_owned()),
+        None => Device::Simulated(Behaviour {
+            submit_ns: settings.time("card_cost").as_nanos() as u64,
+            latency_us: settings.time("card_latency").as_micros() as u64,
+            service_us: settings.time("card_service").as_micros() as u64,
+            ..Behaviour::default()
+        }),
+    };
+    let mode = match settings.text("mode") {
+        "cpu" => Mode::Cpu,
+        "card" => Mode::Card,
+        _ => Mode::Both,
+    };
+    let simulated = matches!(device, Device::Simulated(_));
+    let (without, in_flight) =
+        (settings.text("without").to_owned(), settings.maybe_number("depth").map(|n| n as usize));
+    let cache = host.path(&format!("calibration{}", context.testbed.serial())).into();
+    let card = Some(CardWork { device, mode, without, in_flight, cache });
+    let work = Work {
+        cipher: settings.text("cipher").parse()?,
+        size: settings.number("size") as usize,
+        backend: backend(settings),
+        card,
+    };
+    let rig = on_engine(host, work, Command::default().env(&context.env))?;
+    Ok(Box::new(move |duration| Ok(rig(duration)?.noting(simulated, "the card is simulated, on a core of its own"))))
+}

@@ -1,0 +1,120 @@
+//! `copy`: one file from the client's memory to the server's, with `plait cp` or scp.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+
+use super::Better::{Higher, Lower};
+use super::tunnel::plait;
+use super::{BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, Metric, Need, RATE, Rig, SIMULATED_LINK, Sample, Side};
+use super::{skip, transfer_time};
+use crate::host::{Command, Host, PATIENCE, Process, command};
+use crate::jobs::Job;
+use crate::plan::axis::{Axis, Kind, Settings};
+use crate::run::testbed::{Bed, Wire};
+
+pub static TOOL: BuiltIn = BuiltIn {
+    name: "copy",
+    about: "One file from the client's memory to the server's",
+    axes: &[
+        Axis::new("program", Kind::Choice(&["plait", "scp"]), "plait", "scp uses AES-128-GCM, its fastest"),
+        Axis::new("size", Kind::Size(1, 1 << 40), "500MB", "of the file"),
+        DELAY,
+        RATE,
+        FLOW_RATE,
+        BUFFER,
+    ],
+    metrics: &[Metric::new("throughput", "B/s", Higher), Metric::new("time", "s", Lower)],
+    networked: true,
+    needs: |settings| match settings.text("program") {
+        "plait" => Need::on_both(&["plait"]),
+        _ => vec![Need::known(Side::Server, "sshd"), Need::known(Side::Client, "ssh")],
+    },
+    preparation: Duration::from_secs(1),
+    time,
+    prepare,
+};
+
+fn time(settings: &Settings, _: Duration) -> Duration {
+    transfer_time(settings, if settings.text("program") == "plait" { 4 } else { 1 }, 4_000_000_000)
+}
+
+fn prepare(context: &Context) -> Result<Rig> {
+    let bed = context.testbed.bed(context.wire(), None)?;
+    let size = context.settings.number("size");
+    let (source, folder) =
+        (bed.client.payload(size)?, bed.server.memory_path(&format!("inbox{}", context.testbed.serial())));
+    bed.server.run(command!["mkdir", folder])?;
+    let (mut tunnel, mut sshd) = (None, None);
+    let copy = if context.settings.text("program") == "plait" {
+        let server_tables =
+            format!("[[share]]\nname = 'inbox'\ndir = {folder:?}\nchannel = 'data'\nwrite = ['client']\n");
+        let changes = plait::Changes { server_tables, streams_only: true, cipher: None };
+        let (sites, plait) = plait::start(context, Rc::clone(&bed), &changes)?;
+        tunnel = Some(sites);
+        plait.args(["cp", &source, &format!("{}:inbox/file", plait::SERVER)])
+    } else {
+        let (server, scp, user) = start_sshd(context, &bed)?;
+        sshd = Some(server);
+        scp.args([source, format!("{user}@[{}]:{folder}/file", bed.address)])
+    };
+
+    let (patience, simulated) =
+        (10 * time(&context.settings, Duration::ZERO) + PATIENCE, context.wire() != Wire::default());
+    let consume = bed.server.job(&Job::Consume { path: format!("{folder}/file").into(), size });
+    Ok(Box::new(move |_| {
+        let _servers = (&tunnel, &sshd);
+        let seconds = bed.client.spawn(copy.clone())?.finish(patience)?.elapsed.as_secs_f64();
+        bed.server.spawn(consume.clone())?.finish(patience).context("invalid: the copy is wrong")?;
+        Ok(Sample::default()
+            .with("throughput", size as f64 / seconds)
+            .with("time", seconds)
+            .noting(simulated, SIMULATED_LINK))
+    }))
+}
+
+/// Starts an sshd that admits one throwaway key, for file transfer alone. Also returns its scp command and its user.
+fn start_sshd(context: &Context, bed: &Bed) -> Result<(Process, Command, String)> {
+    let (server, client) = (&bed.server, &bed.client);
+    if server.facts().confined {
+        return skip("sshd does not run in a user namespace");
+    }
+    let name = format!("ssh{}", context.testbed.serial());
+    let new_key = |host: &Host| {
+        let path = host.path(&name);
+        host.run(command!["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path])?;
+        anyhow::Ok((host.read(format!("{path}.pub"))?, path))
+    };
+    let ((host_public, host_key), (user_public, user_key)) = (new_key(server)?, new_key(client)?);
+    let endpoint = bed.endpoint(server.free_port()?);
+    let authorized = server.write(&format!("{name}.authorized"), format!("restrict {user_public}"))?;
+    let settings = format!(
+        "ListenAddress {endpoint}\nHostKey {host_key:?}\nAuthorizedKeysFile {authorized:?}\nAuthenticationMethods publickey\n\
+         StrictModes no\nPidFile none\nUsePAM {}\nSubsystem sftp internal-sftp\nForceCommand internal-sftp\n",
+        if server.facts().root { "yes" } else { "no" },
+    );
+    if server.facts().root {
+        // Its service makes this folder, and here no service may be running.
+        server.run(command!["mkdir", "-p", "/run/sshd"])?;
+    }
+    let sshd = command!["sshd", "-D", "-e", "-f", server.write(&format!("{name}.conf"), settings)?];
+    let sshd = server.serve(sshd.env(&context.env), endpoint.port())?;
+
+    let known = client.write(&format!("{name}.known"), format!("bench {host_public}"))?;
+    let scp = command![
+        "scp",
+        "-q",
+        "-B",
+        "-F",
+        "none",
+        "-P",
+        endpoint.port(),
+        "-i",
+        user_key,
+        "-c",
+        "aes128-gcm@openssh.com"
+    ]
+    .args(["-oIdentitiesOnly=yes", "-oHostKeyAlias=bench", &format!("-oUserKnownHostsFile={known}")]);
+    Ok((sshd, scp.env(&context.env), server.run(command!["id", "-un"])?.trim().to_owned()))
+}

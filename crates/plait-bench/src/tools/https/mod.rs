@@ -1,0 +1,139 @@
+//! `https`: wrk against a TLS server, or against a TLS proxy in front of a plain nginx.
+
+mod client;
+mod server;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::Better::{Higher, Lower, Neither};
+use super::{
+    BuiltIn, CLIENT_BOUND, CORES, Context, MTU, Metric, Need, Rig, Sample, Side, keys, percent_of_a_core, skip,
+};
+use crate::host::Process;
+use crate::plan::axis::{Axis, Kind, Settings};
+use crate::run::testbed::{Bed, Wire};
+use client::Load;
+use server::Server;
+
+const SHARED_CORES: &str = "the client ran on the server's cores, for want of others";
+
+pub static TOOL: BuiltIn = BuiltIn {
+    name: "https",
+    about: "A TLS server or proxy under load",
+    axes: &[
+        Axis::new("topology", Kind::Choice(&["direct", "proxy"]), "proxy", "whether the server has the page itself"),
+        Axis::new("server", Kind::Choice(&["nginx", "haproxy", "plait"]), "nginx", "what terminates TLS"),
+        Axis::optional("cert", Kind::Choice(keys::KINDS), "by default, one that fits the cipher"),
+        Axis::new("cipher", Kind::Upper, "TLS_AES_128_GCM_SHA256", "a suite, by OpenSSL's name"),
+        Axis::new("group", Kind::Choice(&["X25519", "P-256", "P-384"]), "X25519", "the key exchange"),
+        Axis::new("size", Kind::Size(0, 1 << 30), "140KB", "of the page"),
+        Axis::new("connection", Kind::Choice(&["close", "keep-alive"]), "close", "close: a full handshake per request"),
+        Axis::new("connections", Kind::Count(1, 10_000), "32", "open at once"),
+        CORES,
+        MTU,
+    ],
+    metrics: &[
+        Metric::new("connections_per_s", "/s", Higher),
+        Metric::new("throughput", "bit/s", Higher),
+        Metric::new("requests_per_s", "/s", Higher),
+        Metric::new("requests_per_cpu_s", "/CPU-s", Higher),
+        Metric::new("cores_for_10gbit", "cores", Lower),
+        Metric::new("latency_p50", "ms", Lower),
+        Metric::new("latency_p90", "ms", Lower),
+        Metric::new("latency_p99", "ms", Lower),
+        Metric::new("cpu", "%", Neither),
+        Metric::new("client_cpu", "%", Neither),
+    ],
+    networked: true,
+    needs,
+    preparation: Duration::from_millis(30),
+    time: |_, duration| duration + Duration::from_millis(30),
+    prepare,
+};
+
+/// What both ends are held to.
+#[derive(Clone, Debug)]
+struct Suite {
+    cipher: String,
+    group: String,
+    cert: String,
+}
+
+fn needs(settings: &Settings) -> Vec<Need> {
+    let origin = (settings.text("topology") == "proxy").then_some("nginx");
+    let servers = origin.into_iter().chain([settings.text("server")]).map(|program| Need::known(Side::Server, program));
+    servers.chain(Need::on_both(&["openssl"])).chain([Need::known(Side::Client, "wrk")]).collect()
+}
+
+fn prepare(context: &Context) -> Result<Rig> {
+    let settings = &context.settings;
+    let suite = Suite::new(settings)?;
+    let bed = context.testbed.bed(Wire::default(), settings.maybe_number("mtu"))?;
+    let (cores, client_cores) = bed.cores(settings.number("cores"))?;
+    let (size, close) = (settings.number("size"), settings.text("connection") == "close");
+    let server = server::start(context, &bed, &suite, &cores)?;
+    bed.server.payload(size)?;
+    let load = Load { size, close, connections: settings.number("connections"), cores: client_cores };
+    let shared = bed.server.shares_machine_with(&bed.client) && load.cores.iter().any(|core| cores.contains(core));
+    Ok(Box::new(move |duration| Ok(measure(&bed, &server, &load, cores.len(), duration)?.noting(shared, SHARED_CORES))))
+}
+
+fn measure(bed: &Bed, server: &Rc<Server>, load: &Load, cores: usize, duration: Duration) -> Result<Sample> {
+    bed.claim()?;
+    let cpu =
+        |process: Option<&Process>| process.map_or(Ok(Duration::ZERO), |process| process.usage().map(|used| used.cpu));
+    let both = || anyhow::Ok((cpu(Some(&server.process))?, cpu(server.origin.as_ref().map(|origin| &origin.process))?));
+    let before = both()?;
+    let outcome = client::load(bed, server, load, duration);
+    server.process.check_alive()?;
+    let (summary, client_cpu) = outcome?;
+    let after = both()?;
+    let (server_cpu, origin_cpu) = (after.0.saturating_sub(before.0), after.1.saturating_sub(before.1));
+
+    let busy = |cpu: Duration, cores: usize| percent_of_a_core(cpu, summary.elapsed) / cores as f64;
+    let beside_client = if bed.server.shares_machine_with(&bed.client) { origin_cpu } else { Duration::ZERO };
+    let client_busy = busy(client_cpu + beside_client, load.cores.len()).max(busy(client_cpu, load.threads()));
+    let rate = summary.requests as f64 / summary.elapsed.as_secs_f64();
+    let per_cpu_second = summary.requests as f64 / server_cpu.as_secs_f64();
+    let bits = 8.0 * load.size as f64;
+    Ok(Sample::default()
+        .with("connections_per_s", load.close.then_some(rate))
+        .with("throughput", rate * bits)
+        .with("requests_per_s", rate)
+        .with("requests_per_cpu_s", per_cpu_second)
+        .with("cores_for_10gbit", (load.size > 0).then(|| 1e10 / (per_cpu_second * bits)))
+        .with("latency_p50", summary.latency_ms[0])
+        .with("latency_p90", summary.latency_ms[1])
+        .with("latency_p99", summary.latency_ms[2])
+        .with("cpu", busy(server_cpu, 1))
+        .with("client_cpu", busy(client_cpu, 1))
+        .noting(client_busy > 85.0 && client_busy > busy(server_cpu, cores) + 5.0, CLIENT_BOUND)
+        .noting(summary.errors > 0, "some requests, under 1%, met socket errors"))
+}
+
+impl Suite {
+    fn new(settings: &Settings) -> Result<Self> {
+        let (cipher, group) = (settings.text("cipher").to_owned(), settings.text("group").to_owned());
+        let (any, ecdsa) = (cipher.starts_with("TLS_"), cipher.contains("ECDSA"));
+        let cert = settings.get("cert").unwrap_or(if any || ecdsa { "ecdsa-p256" } else { "rsa-2048" }).to_owned();
+        if !any && ecdsa != cert.starts_with("ecdsa") {
+            return skip(format!("{cipher} cannot use an {cert} certificate"));
+        }
+        Ok(Self { cipher, group, cert })
+    }
+
+    fn is_tls13(&self) -> bool {
+        self.cipher.starts_with("TLS_")
+    }
+
+    fn protocol(&self) -> &'static str {
+        if self.is_tls13() { "TLSv1.3" } else { "TLSv1.2" }
+    }
+
+    fn uses_group(&self) -> bool {
+        self.is_tls13() || self.cipher.starts_with("ECDHE-")
+    }
+}

@@ -1,0 +1,89 @@
+//! `transfer`: one payload, in equal parts, each on a Plait channel of its own.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::Better::{Higher, Lower, Neither};
+use super::tunnel::{PACE, plait};
+use super::{BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, Metric, Need, RATE, Reading, Rig, SIMULATED_LINK, Sample};
+use super::{percent_of_a_core, transfer_time};
+use crate::host::PATIENCE;
+use crate::jobs::Job;
+use crate::jobs::traffic::Arrival;
+use crate::plan::axis::{Axis, Kind, Settings};
+use crate::run::testbed::Wire;
+
+pub static TOOL: BuiltIn = BuiltIn {
+    name: "transfer",
+    about: "One payload in equal parts, each on a Plait channel of its own",
+    axes: &[
+        Axis::new("channels", Kind::Count(1, 15), "1", "one TCP connection on each"),
+        Axis::new("size", Kind::Size(1000, 1 << 40), "100MB", "of all the parts together"),
+        Axis::new("priority", Kind::Choice(&["equal", "first"]), "equal", "first: 0 for one channel, 5 for the rest"),
+        PACE,
+        DELAY,
+        RATE,
+        FLOW_RATE,
+        BUFFER,
+    ],
+    metrics: &[
+        Metric::new("time", "s", Lower),
+        Metric::new("time_first", "s", Lower),
+        Metric::new("throughput", "bit/s", Higher),
+        Metric::new("cpu", "%", Neither),
+        Metric::new("cpu_time", "s", Lower),
+    ],
+    networked: true,
+    needs: |_| Need::on_both(&["plait"]),
+    preparation: Duration::from_secs(1),
+    time,
+    prepare,
+};
+
+fn time(settings: &Settings, _: Duration) -> Duration {
+    transfer_time(settings, settings.number("channels"), 3_000_000_000)
+}
+
+fn prepare(context: &Context) -> Result<Rig> {
+    let settings = &context.settings;
+    let bed = context.testbed.bed(context.wire(), None)?;
+    let ports: Vec<_> = (0..settings.number("channels")).map(|_| bed.server.free_port()).collect::<Result<_>>()?;
+    let channel = |(index, port): (usize, &u16)| {
+        let priority = if index == 0 && settings.text("priority") == "first" { 0 } else { 5 };
+        // Exactly one channel takes whatever no rule matches.
+        let rule = if index + 1 < ports.len() { format!("match = ['tcp/{port}']") } else { String::new() };
+        format!("[[channel]]\nname = 'part{}'\ncipher = 'aes-256-gcm'\npriority = {priority}\n{rule}\n", index + 1)
+    };
+    let changes =
+        plait::Changes { server_tables: ports.iter().enumerate().map(channel).collect(), ..Default::default() };
+    let (tunnel, _) = plait::start(context, bed, &changes)?;
+    let server = tunnel.respond(ports.clone(), None)?;
+    tunnel.check(true)?;
+
+    let each = settings.number("size") / ports.len() as u64;
+    let (patience, simulated) = (10 * time(settings, Duration::ZERO) + PATIENCE, context.wire() != Wire::default());
+    let job = Job::Fetch { address: tunnel.inside, ports, each };
+    Ok(Box::new(move |_| {
+        server.check_alive()?;
+        let client = &tunnel.bed.client;
+        let (arrivals, usage, elapsed) =
+            tunnel.metered(|| client.spawn(client.job(&job))?.result::<Vec<Arrival>>(patience))?;
+        let seconds = arrivals.iter().map(|arrival| arrival.seconds).fold(0.0, f64::max);
+        let mut sample = Sample::default()
+            .with("time", seconds)
+            .with("time_first", arrivals[0].seconds)
+            .with("throughput", 8.0 * (each * arrivals.len() as u64) as f64 / seconds)
+            .with("cpu", percent_of_a_core(usage.cpu, elapsed))
+            .with("cpu_time", usage.cpu.as_secs_f64());
+        for (index, arrival) in arrivals.iter().enumerate() {
+            sample.timeline.extend(arrival.rates.iter().map(|&(seconds, rate)| Reading {
+                quantity: "Rate, Mbit/s".to_owned(),
+                line: format!("channel {}", index + 1),
+                seconds,
+                value: rate / 1e6,
+            }));
+        }
+        Ok(sample.noting(simulated, SIMULATED_LINK))
+    }))
+}

@@ -1,0 +1,55 @@
+//! OpenVPN 2.6 between a bed's hosts: point to point over UDP, with each end pinned to the other's certificate.
+
+use std::rc::Rc;
+
+use anyhow::{Context as _, Result, ensure};
+use plait_crypto::Cipher;
+
+use super::{Names, Tunnel, ends, require_root};
+use crate::host::{Host, command};
+use crate::run::testbed::Bed;
+use crate::tools::{Context, Side, keys, skip};
+
+pub fn start(context: &Context, bed: Rc<Bed>, cipher: Option<Cipher>) -> Result<Tunnel> {
+    if cipher == Some(Cipher::IntegrityOnly) {
+        return skip("OpenVPN has no GMAC");
+    }
+    require_root(&bed)?;
+    let cipher = cipher.unwrap_or(Cipher::Aes256Gcm).name().to_ascii_uppercase();
+    let names = Names::new(context, &bed)?;
+    let identities = [identity(&bed.server)?, identity(&bed.client)?];
+    let mut daemons = Vec::new();
+    for (side, host) in ends(&bed) {
+        let (own, other) = (side as usize, 1 - side as usize);
+        let (file, address) = (&identities[own].0, bed.address);
+        let role = match side {
+            Side::Server => command!["--tls-server", "--dh", "none", "--local", address, "--lport", names.port],
+            Side::Client => command!["--tls-client", "--nobind", "--remote", address, names.port],
+        };
+        let daemon = command!["openvpn", "--dev", names.at(side), "--dev-type", "tun", "--verb", 3]
+            .args(["--cert", file, "--key", file, "--peer-fingerprint", &identities[other].1])
+            .args(["--data-ciphers", &cipher, "--ifconfig"])
+            .args([names.addresses[own], names.addresses[other]])
+            .args(role.words);
+        let daemon = host.spawn(daemon.env(&context.env))?;
+        let ready = ["link local", "Initialization Sequence Completed"][own];
+        daemon.until("connect", || Ok(daemon.output()?.stdout.contains(ready)))?;
+        daemons.push(daemon);
+    }
+    for daemon in &daemons {
+        const AGREED: &str = "Data Channel: cipher '";
+        daemon.until("name its cipher", || Ok(daemon.output()?.stdout.contains(AGREED)))?;
+        ensure!(
+            daemon.output()?.stdout.contains(&format!("{AGREED}{cipher}'")),
+            "invalid: OpenVPN did not negotiate {cipher}"
+        );
+    }
+    Ok(Tunnel { bed, inside: names.addresses[0].into(), daemons })
+}
+
+/// A host's key and certificate, and the certificate's fingerprint.
+fn identity(host: &Host) -> Result<(String, String)> {
+    let file = keys::certificate(host, "ecdsa-p256")?;
+    let printed = host.run(command!["openssl", "x509", "-noout", "-fingerprint", "-sha256", "-in", file])?;
+    Ok((file, printed.trim().split_once('=').context("openssl printed no fingerprint")?.1.to_owned()))
+}

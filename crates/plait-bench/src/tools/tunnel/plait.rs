@@ -1,0 +1,122 @@
+//! Two Plait sites on a bed's hosts, set up with the commands that a user would type.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::rc::Rc;
+
+use anyhow::{Context as _, Result, ensure};
+use plait_crypto::Cipher;
+use serde_json::Value;
+use toml_edit::{DocumentMut, Item, value};
+
+use super::{Names, PACE, Tunnel, ends, require_root};
+use crate::host::{Command, Host, Process, command};
+use crate::run::testbed::Bed;
+use crate::tools::{Context, Side};
+
+/// The client's name for the server.
+pub const SERVER: &str = "server";
+
+/// How the sites differ from what `init` and `join` write.
+#[derive(Default)]
+pub struct Changes {
+    /// For every channel.
+    pub cipher: Option<Cipher>,
+    /// Arrays of tables that replace those of the same name in the server's file.
+    pub server_tables: String,
+    /// No interface, and so no need for root.
+    pub streams_only: bool,
+}
+
+struct Site<'a> {
+    host: &'a Host,
+    /// `plait --dir DIR`
+    plait: Command,
+    file: String,
+}
+
+/// Returns the tunnel, and the command that speaks to the client's site.
+pub fn start(context: &Context, bed: Rc<Bed>, changes: &Changes) -> Result<(Tunnel, Command)> {
+    if !changes.streams_only {
+        require_root(&bed)?;
+    }
+    let names = Names::new(context, &bed)?;
+    let [server, client] = ends(&bed).map(|(side, host)| {
+        let plait = command!["plait", "--dir", host.path(&names.at(side))].env(&context.env);
+        Site { host, plait, file: format!("{}/plait.toml", names.at(side)) }
+    });
+    let no_interface = changes.streams_only.then_some("--no-interface");
+    let [own, other] = names.addresses.map(|address| format!("{address}/24"));
+    let interface = |file: &mut DocumentMut, side| {
+        if !changes.streams_only {
+            file["site"]["interface"] = value(names.at(side));
+        }
+    };
+
+    let endpoint = bed.endpoint(names.port);
+    server.run(command!["init", SERVER, "--endpoint", endpoint, "--address", own].args(no_interface))?;
+    server.edit(|file| {
+        interface(file, Side::Server);
+        let any = if endpoint.is_ipv4() { SocketAddr::from((Ipv4Addr::UNSPECIFIED, names.port)) } else { endpoint };
+        file["site"]["listen"] = value(any.to_string());
+        for (name, tables) in changes.server_tables.parse::<DocumentMut>()?.iter() {
+            file[name] = tables.clone();
+        }
+        let channels = file["channel"].as_array_of_tables_mut().context("init wrote no channels")?;
+        for (channel, cipher) in channels.iter_mut().zip(changes.cipher.iter().cycle()) {
+            channel["cipher"] = value(cipher.name());
+        }
+        permit(file, changes.cipher);
+        Ok(())
+    })?;
+    let server_daemon = server.up()?;
+
+    let token = server.run(command!["invite", "client", "--address", other])?;
+    client.host.run(client.plait.clone().args(["join", "-"]).args(no_interface).input(token))?;
+    client.edit(|file| {
+        interface(file, Side::Client);
+        if let Some(rate) = context.settings.rate(PACE.name) {
+            let path = file.get_mut("peer").and_then(|peers| peers.get_mut(0)?.get_mut("path")?.get_mut(0));
+            path.context("join wrote no path")?["rate"] = value(format!("{}kbit", rate / 1000));
+        }
+        permit(file, changes.cipher);
+        Ok(())
+    })?;
+    let daemons = vec![client.up()?, server_daemon];
+
+    for site in [&client, &server] {
+        let status = site.run(command!["status", "--json", "--wait", "30s"]);
+        daemons.iter().try_for_each(|daemon| daemon.check_alive())?;
+        let status: Value = serde_json::from_str(&status?)?;
+        for channel in status["peers"][0]["channels"].as_array().context("status lists no channels")? {
+            let agreed = changes.cipher.is_none_or(|cipher| channel["cipher"] == cipher.name());
+            ensure!(channel["up"] == true && agreed, "invalid: a channel is down or has another cipher: {channel}");
+        }
+    }
+    let plait = client.plait;
+    Ok((Tunnel { bed, inside: names.addresses[0].into(), daemons }, plait))
+}
+
+/// Lowers a site's `min_cipher`, where the cipher asked for is below the default.
+fn permit(file: &mut DocumentMut, cipher: Option<Cipher>) {
+    if let Some(cipher @ Cipher::IntegrityOnly) = cipher {
+        file["site"]["min_cipher"] = Item::from(cipher.name());
+    }
+}
+
+impl Site<'_> {
+    fn run(&self, arguments: Command) -> Result<String> {
+        self.host.run(self.plait.clone().args(arguments.words))
+    }
+
+    fn edit(&self, change: impl FnOnce(&mut DocumentMut) -> Result<()>) -> Result<()> {
+        let mut file = self.host.read(self.host.path(&self.file))?.parse()?;
+        change(&mut file)?;
+        self.host.write(&self.file, file.to_string()).map(drop)
+    }
+
+    fn up(&self) -> Result<Process> {
+        let daemon = self.host.spawn(self.plait.clone().arg("up"))?;
+        daemon.until("start", || Ok(self.run(command!["status"]).is_ok()))?;
+        Ok(daemon)
+    }
+}

@@ -1,0 +1,50 @@
+//! wireguard-go between a bed's hosts.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use plait_crypto::Cipher;
+
+use super::{Names, Tunnel, ends, require_root};
+use crate::host::command;
+use crate::run::testbed::Bed;
+use crate::tools::{Context, Side, skip};
+
+pub const HOW_TO_INSTALL: &str = "run `go install golang.zx2c4.com/wireguard@latest`, and put the result on the PATH \
+                                  as wireguard-go; Debian 12's package predates the offloads that make it fast";
+/// What wg-quick takes off the link's MTU.
+const OVERHEAD: u64 = 80;
+
+pub fn start(context: &Context, bed: Rc<Bed>, cipher: Option<Cipher>) -> Result<Tunnel> {
+    if cipher.is_some_and(|cipher| cipher != Cipher::ChaCha20Poly1305) {
+        return skip("WireGuard has only chacha20-poly1305");
+    }
+    require_root(&bed)?;
+    if bed.server.facts().confined {
+        return skip("wireguard-go needs root, for /var/run/wireguard");
+    }
+    let names = Names::new(context, &bed)?;
+    let mtu = context.settings.maybe_number("mtu").unwrap_or(1500) - OVERHEAD;
+    let mut keys = Vec::new();
+    for (side, host) in ends(&bed) {
+        let private = host.run(command!["wg", "genkey"])?;
+        let public = host.run(command!["wg", "pubkey"].input(&private))?.trim().to_owned();
+        keys.push((host.write(&format!("{}.key", names.at(side)), private)?, public));
+    }
+    let mut daemons = Vec::new();
+    for (side, host) in ends(&bed) {
+        let (name, own, other) = (names.at(side), side as usize, 1 - side as usize);
+        let daemon = host.spawn(command!["wireguard-go", "--foreground", name].env(&context.env))?;
+        daemon.until("start", || Ok(host.run(command!["wg", "show", name]).is_ok()))?;
+        let set = command!["wg", "set", name, "private-key", keys[own].0];
+        let peer = command!["peer", keys[other].1, "allowed-ips", names.addresses[other]].words;
+        host.run(match side {
+            Side::Server => set.arg("listen-port").arg(names.port).args(peer),
+            Side::Client => set.args(peer).arg("endpoint").arg(bed.endpoint(names.port)),
+        })?;
+        host.run(command!["ip", "address", "add", format!("{}/24", names.addresses[own]), "dev", name])?;
+        host.run(command!["ip", "link", "set", name, "mtu", mtu, "up"])?;
+        daemons.push(daemon);
+    }
+    Ok(Tunnel { bed, inside: names.addresses[0].into(), daemons })
+}
