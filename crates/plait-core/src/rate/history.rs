@@ -35,6 +35,9 @@ const FLOODED: f64 = 0.3;
 const DRAINING_ALONE: f64 = -0.1;
 /// Delay that lasts this long while we send too little to cause it is the path's own.
 const IDLE_REBASE: f64 = 3.0;
+/// If it moves after this long, it is another host's queue, which is remembered for that long.
+const FOREIGN_AGE: f64 = 0.9;
+const FOREIGN_MEMORY: f64 = 4.0;
 /// The peer may count this many bytes for each of ours.
 const MOST_OVERCOUNT: f64 = 1.1;
 /// The share of bytes that arrives is averaged over about this many seconds without a queue.
@@ -56,6 +59,8 @@ pub struct History {
     base: f64,
     /// Since when we have sent too little to cause the delay, and the least delay since.
     idle: Option<(f64, f64)>,
+    /// When the delay last moved while that was so.
+    foreign_queue: Option<f64>,
     jitter: f64,
     round_trip: f64,
     /// Fading sums of the bytes sent and received while there was no queue.
@@ -119,10 +124,18 @@ impl History {
             return;
         }
         let (since, least) = self.idle.get_or_insert((sample.sent, sample.delay));
+        if (sample.delay - *least).abs() > TOLERANCE && sample.sent - *since >= FOREIGN_AGE {
+            self.foreign_queue = Some(sample.sent);
+        }
         *least = least.min(sample.delay);
         if sample.sent - *since >= IDLE_REBASE {
             (self.base, self.idle) = (*least, None);
         }
+    }
+
+    /// Whether another host had a queue on the path just before our traffic began.
+    pub fn was_crowded(&self) -> bool {
+        self.foreign_queue.is_some_and(|seen| self.latest() - seen < FOREIGN_MEMORY)
     }
 
     /// Takes the present delay for that of the empty path. Should that be wrong, the first lower delay corrects it.

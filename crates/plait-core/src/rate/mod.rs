@@ -118,11 +118,11 @@ impl RateFinder {
         let Some(now) = self.history.record(report, now) else { return };
         let history = &self.history;
         match &mut self.state {
-            State::Unpaced => {
-                if let Some(capacity) = history.standing_queue(false) {
-                    self.state = State::Draining(Drain::new(capacity, None, history, now));
-                }
-            }
+            State::Unpaced => match history.standing_queue(false) {
+                Some(_) if history.was_crowded() => self.stand_firm(now),
+                Some(capacity) => self.state = State::Draining(Drain::new(capacity, None, history, now)),
+                None => {}
+            },
             State::Cruising(cruise) => {
                 if let Some(capacity) = history.standing_queue(true) {
                     self.state = State::Draining(Drain::new(capacity, Some(*cruise), history, now));
