@@ -14,6 +14,7 @@ mod daemon;
 mod failure;
 mod folder;
 mod metrics;
+mod show;
 
 use std::{
     io::{IsTerminal, stderr},

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use ipnet::IpNet;
 use plait_pki::files::{self, Lock};
-use toml_edit::{Array, DocumentMut, InlineTable, Item, Table, TableLike, Value};
+use toml_edit::{Array, DocumentMut, InlineTable, Item, Value};
 
 use super::source::{channel_keys, unknown_key};
 use super::{Config, Source, no_such};
@@ -70,21 +70,34 @@ impl Draft {
         if preference != 0 {
             peer.insert("preference", i64::from(preference).into());
         }
-        // Comments at the end of the file stay with what they followed.
-        let tail = self.document.trailing().as_str().unwrap_or_default().trim_end().to_owned();
-        let first = !self.document.contains_key("peer");
-        let table = |peer: InlineTable| -> Table { peer.into_table() };
-        match &mut self.document["peer"] {
-            Item::ArrayOfTables(peers) => peers.push(table(peer)),
-            Item::Value(Value::Array(peers)) => peers.push(peer),
-            absent => {
-                let mut peer = table(peer);
-                peer.decor_mut().set_prefix(if tail.is_empty() { "\n".into() } else { format!("{tail}\n\n") });
-                *absent = Item::ArrayOfTables([peer].into_iter().collect());
-            }
+        self.append("peer", peer);
+    }
+
+    pub fn add_channel(&mut self, name: &str) {
+        self.append("channel", InlineTable::from_iter([("name", name)]));
+    }
+
+    pub fn remove_channel(&mut self, name: &str) -> anyhow::Result<()> {
+        let index = self.channel_index(name)?;
+        match &mut self.document["channel"] {
+            Item::ArrayOfTables(channels) => drop(channels.remove(index)),
+            Item::Value(Value::Array(channels)) => drop(channels.remove(index)),
+            _ => {}
         }
-        if first {
-            self.document.set_trailing("");
+        Ok(())
+    }
+
+    fn append(&mut self, key: &str, table: InlineTable) {
+        match self.document.get_mut(key) {
+            Some(Item::ArrayOfTables(tables)) => tables.push(table.into_table()),
+            Some(Item::Value(Value::Array(tables))) => tables.push(table),
+            _ => {
+                // Comments at the end of the file stay with what they followed.
+                let mut table = table.into_table();
+                table.decor_mut().set_prefix(format!("{}\n", self.document.trailing().as_str().unwrap_or_default()));
+                self.document.set_trailing("");
+                self.document.insert(key, Item::ArrayOfTables([table].into_iter().collect()));
+            }
         }
     }
 
@@ -94,7 +107,8 @@ impl Draft {
         if !known.iter().any(|known| known == key) {
             return Err(usage(unknown_key(key, known.iter().map(String::as_str))));
         }
-        let table = self.channel(channel)?;
+        let index = self.channel_index(channel)?;
+        let table = self.document["channel"][index].as_table_like_mut().context("a channel must be a table")?;
         if text.is_empty() {
             table.remove(key);
             return Ok(());
@@ -110,12 +124,9 @@ impl Draft {
         Ok(())
     }
 
-    fn channel(&mut self, name: &str) -> anyhow::Result<&mut dyn TableLike> {
+    fn channel_index(&self, name: &str) -> anyhow::Result<usize> {
         let names = (0..).map_while(|index| self.document.get("channel")?.get(index)?.get("name")?.as_str());
-        let names: Vec<_> = names.collect();
-        let index = names.iter().position(|known| *known == name);
-        let index = index.ok_or_else(|| usage(no_such("channel", name, names.iter().copied())))?;
-        self.document["channel"][index].as_table_like_mut().context("a channel is a table")
+        names.clone().position(|known| known == name).ok_or_else(|| usage(no_such("channel", name, names)))
     }
 }
 

@@ -1,0 +1,65 @@
+//! `plait reload` and `plait set`.
+
+use super::{apply, authority_config, authority_credentials};
+use crate::config::edit::Turn;
+use crate::daemon::api;
+use crate::folder::Folder;
+
+pub fn reload(folder: &Folder) -> anyhow::Result<()> {
+    if !apply(folder)? {
+        return Err(api::Error::NotRunning.into());
+    }
+    eprintln!("The running site has applied {}.", folder.file().display());
+    Ok(())
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  plait set data priority=4 max_rate=200mbit
+  plait set data max_rate=                       # back to the default
+  plait set voice match=udp/5060,dscp/46 priority=0    # with a match, a new name adds a channel
+  plait set voice --remove")]
+pub struct Set {
+    /// The channel's name
+    channel: String,
+    /// Keys of [[channel]] and their values; lists take commas
+    #[arg(value_name = "KEY=VALUE", value_parser = assignment, required_unless_present = "remove")]
+    assignments: Vec<(String, String)>,
+    /// Remove the channel; its traffic then takes whichever other matches
+    #[arg(long, conflicts_with = "assignments")]
+    remove: bool,
+}
+
+impl Set {
+    pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
+        authority_credentials(folder)?;
+        let turn = Turn::wait(&folder.file())?;
+        let (_, config) = authority_config(folder)?;
+        let mut draft = turn.draft()?;
+        let before = draft.text();
+        let exists = config.channels().iter().any(|channel| channel.name == self.channel);
+        if self.remove {
+            draft.remove_channel(&self.channel)?;
+        } else if !exists && self.assignments.iter().any(|(key, _)| key == "match") {
+            draft.add_channel(&self.channel);
+        }
+        for (key, value) in &self.assignments {
+            draft.set_channel(&self.channel, key, value)?;
+        }
+        let after = draft.text();
+        turn.check(&after).map_err(|error| anyhow::Error::from(error).context("nothing was changed"))?;
+        turn.save(&after)?;
+        match apply(folder) {
+            Ok(true) => eprintln!("The change is in force here, and on its way to every site."),
+            Ok(false) => eprintln!("The file is changed. The site is not running; the network follows when it starts."),
+            Err(refused @ api::Error::BadConfig(_)) => return turn.save(&before).and(Err(refused.into())),
+            Err(error) => return Err(anyhow::Error::from(error).context("the file is changed, but not applied")),
+        }
+        Ok(())
+    }
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write KEY=VALUE, such as priority=2")?;
+    Ok((key.trim().to_owned(), value.trim().to_owned()))
+}

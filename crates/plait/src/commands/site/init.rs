@@ -1,0 +1,103 @@
+//! `plait init`.
+
+use std::fs;
+use std::time::SystemTime;
+
+use anyhow::Context;
+use ipnet::IpNet;
+use plait_pki::{Name, files};
+
+use super::{Present, template};
+use crate::config::edit::Turn;
+use crate::config::{Config, Endpoint, parse_address, parse_network};
+use crate::failure::usage;
+use crate::folder::Folder;
+
+/// The arguments that made the network. With them a repeat is known for one, however the file has been edited since.
+const RECEIPT: &str = "init.json";
+
+#[derive(clap::Args)]
+pub struct Init {
+    /// This site's name
+    site: Name,
+    /// Where other sites reach this one
+    #[arg(long, value_name = "HOST:PORT")]
+    endpoint: Endpoint,
+    /// A network behind this site; repeat for more
+    #[arg(long, value_name = "NET", value_parser = parse_network, value_delimiter = ',')]
+    route: Vec<IpNet>,
+    /// This site's address in the tunnel, in the network that `invite` hands addresses out of; repeat for IPv6
+    #[arg(long, value_name = "ADDRESS/LENGTH", value_parser = parse_address, default_value = "10.213.0.1/16")]
+    address: Vec<IpNet>,
+    /// Make no tunnel interface: forwards and copies only, and no root
+    #[arg(long)]
+    no_interface: bool,
+}
+
+impl Init {
+    pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
+        folder.make()?;
+        let turn = Turn::wait(&folder.file())?;
+        let receipt = folder.state().join(RECEIPT);
+        let (config, text) = match Present::read(folder)? {
+            Present::Site(config) => {
+                let earlier = fs::read(&receipt).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+                if let Some(key) = self.difference(&config).filter(|_| earlier != Some(self.receipt())) {
+                    let file = folder.file();
+                    return Err(usage(format!("{} has another `{key}`: edit that, or use --dir", file.display())));
+                }
+                (*config, None)
+            }
+            Present::Other(kept) => {
+                let site = template::Site {
+                    name: &self.site,
+                    address: &self.address,
+                    routes: &self.route,
+                    no_interface: self.no_interface,
+                };
+                let text = kept + &site.as_authority(&self.endpoint);
+                (turn.check(&text)?, Some(text))
+            }
+        };
+        let repeated = text.is_none() && folder.store().load().is_ok();
+        let credentials = folder.store().init(&self.site, &config.policy(), SystemTime::now())?;
+        if repeated {
+            eprintln!("{} is already the authority of network {}.", self.site, credentials.network());
+            return Ok(());
+        }
+        files::replace(&receipt, self.receipt().to_string().as_bytes(), 0o600)
+            .with_context(|| format!("cannot write {}", receipt.display()))?;
+        text.map_or(Ok(()), |text| turn.save(&text))?;
+        eprintln!("{} is the authority of a new network. Its file is {}.", self.site, folder.file().display());
+        eprintln!("Next: open TCP and UDP port {}, run `plait up`, then `plait invite SITE`.", self.endpoint.port());
+        Ok(())
+    }
+
+    fn difference(&self, config: &Config) -> Option<&'static str> {
+        let site = &config.site;
+        let agreements = [
+            ("name", site.name == self.site),
+            ("endpoint", site.endpoint.as_ref() == Some(&self.endpoint)),
+            ("routes", sorted(&site.routes) == sorted(&self.route)),
+            ("address", sorted(&site.address) == sorted(&self.address)),
+            ("interface", site.interface.is_none() == self.no_interface),
+            ("channel", config.table.is_some()),
+        ];
+        agreements.into_iter().find(|(_, agrees)| !agrees).map(|(key, _)| key)
+    }
+
+    fn receipt(&self) -> serde_json::Value {
+        serde_json::json!({
+            "version": 1,
+            "name": self.site,
+            "endpoint": &*self.endpoint,
+            "routes": sorted(&self.route),
+            "address": sorted(&self.address),
+            "interface": !self.no_interface,
+        })
+    }
+}
+
+fn sorted(networks: &[IpNet]) -> std::collections::BTreeSet<&IpNet> {
+    networks.iter().collect()
+}

@@ -1,0 +1,106 @@
+//! Figures and tables as people read them.
+
+use std::io::{Write, stdout};
+use std::time::SystemTime;
+
+use comfy_table::{Table, presets};
+use plait_data::ChannelSnapshot;
+
+use crate::daemon::api::PeerStatus;
+
+pub const NONE: &str = "-";
+
+pub fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    Ok(writeln!(stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+}
+
+pub fn table<const N: usize>(header: [&str; N]) -> Table {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table
+}
+
+pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    if items.is_empty() { NONE.into() } else { items.join(", ") }
+}
+
+/// Text that a peer may have written, with nothing left in it that could steer a terminal.
+pub fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+pub fn up(up: bool) -> &'static str {
+    if up { "up" } else { "down" }
+}
+
+pub fn peer_state(peer: &PeerStatus) -> &'static str {
+    if peer.revoked { "revoked" } else { up(peer.up) }
+}
+
+pub fn queue(channel: &ChannelSnapshot) -> String {
+    match channel.limited_by.as_str() {
+        "" | "none" => delay(Some(channel.queue_ms)),
+        limit => format!("{} ({limit})", delay(Some(channel.queue_ms))),
+    }
+}
+
+pub fn bytes(count: u64) -> String {
+    scaled(count as f64, "B")
+}
+
+pub fn rate(bits_per_second: f64) -> String {
+    scaled(bits_per_second, "bit/s")
+}
+
+/// Decimal, to three figures.
+fn scaled(mut value: f64, unit: &str) -> String {
+    let mut prefixes = ["k", "M", "G", "T", "P", "E"].into_iter();
+    let mut prefix = "";
+    while value >= 999.5
+        && let Some(next) = prefixes.next()
+    {
+        (value, prefix) = (value / 1000.0, next);
+    }
+    let decimals = if prefix.is_empty() { 0 } else { usize::from(value < 99.95) + usize::from(value < 9.995) };
+    format!("{value:.decimals$} {prefix}{unit}")
+}
+
+pub fn delay(milliseconds: Option<f64>) -> String {
+    milliseconds.map_or(NONE.into(), |milliseconds| format!("{milliseconds:.1} ms"))
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}
+
+/// In the largest unit of which there are at least two.
+pub fn span(seconds: u64) -> String {
+    let units = [(31_557_600, "years"), (86_400, "days"), (3600, "hours"), (60, "minutes")];
+    match units.into_iter().find(|(unit, _)| seconds >= 2 * unit) {
+        Some((unit, name)) => format!("{} {name}", (seconds + unit / 2) / unit),
+        None => format!("{seconds} s"),
+    }
+}
+
+pub fn from_now(seconds: i64) -> String {
+    let span = span(seconds.unsigned_abs());
+    if seconds < 0 { format!("{span} ago") } else { format!("in {span}") }
+}
+
+pub fn unix(time: SystemTime) -> i64 {
+    time::OffsetDateTime::from(time).unix_timestamp()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_keep_three_digits_across_each_boundary() {
+        let shown = [0, 999, 1000, 9_996, 99_960, 999_499, 999_500, u64::MAX].map(bytes);
+        assert_eq!(shown, ["0 B", "999 B", "1.00 kB", "10.0 kB", "100 kB", "999 kB", "1.00 MB", "18.4 EB"]);
+        assert_eq!([-7200, 119, 90 * 86_400 - 1].map(from_now), ["2 hours ago", "in 119 s", "in 90 days"]);
+    }
+}
