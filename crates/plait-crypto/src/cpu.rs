@@ -10,13 +10,11 @@ use crate::{Cipher, Job};
 /// The message sizes that are measured. Any other size goes with the nearest of them, by ratio.
 pub const SIZES: [usize; 5] = [64, 256, 576, 1408, 16_384];
 
-/// The place in [`SIZES`] of a full packet.
-const PACKET: usize = 3;
-
 const ROUNDS: usize = 7;
 
-/// Each library that a cipher uses adds a schedule to every key, so a second one must win clearly.
-const CLEAR_WIN: f64 = 1.03;
+/// Each library that a cipher uses adds a schedule to every key, and a narrow lead may only last
+/// while the core is shared. So the library of one size keeps the next, unless another wins clearly.
+const CLEAR_WIN: f64 = 1.05;
 
 /// For each size class, a place in the list of libraries.
 type Route = [u8; SIZES.len()];
@@ -74,10 +72,13 @@ fn rates(cipher: Cipher, size: usize, keys: &[Box<dyn BatchKey>]) -> Vec<f64> {
 
 /// The rival for each size class, from every rival's rate in each.
 fn choose(rates: &[Vec<f64>; SIZES.len()]) -> [usize; SIZES.len()] {
-    let favourite = winner(&rates[PACKET]);
+    let mut holder = winner(&rates[0]);
     rates.each_ref().map(|rates| {
         let best = winner(rates);
-        if rates[best] > rates[favourite] * CLEAR_WIN { best } else { favourite }
+        if rates[best] > rates[holder] * CLEAR_WIN {
+            holder = best;
+        }
+        holder
     })
 }
 
@@ -133,8 +134,8 @@ mod tests {
 
     #[test]
     fn a_second_library_serves_only_where_it_wins_clearly() {
-        let rates = [[150.0, 100.0], [102.0, 100.0], [90.0, 100.0], [99.0, 100.0], [104.0, 100.0]];
-        assert_eq!(choose(&rates.map(Vec::from)), [0, 1, 1, 1, 0]);
+        let rates = [[150.0, 100.0], [98.0, 100.0], [90.0, 100.0], [102.0, 100.0], [110.0, 100.0]];
+        assert_eq!(choose(&rates.map(Vec::from)), [0, 0, 1, 1, 0]);
     }
 
     /// Writes its number where a tag would go.

@@ -4,7 +4,7 @@ use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::hkdf::{HKDF_SHA512, KeyType, Prk};
 use zeroize::Zeroizing;
 
-use super::{Damage, Error, FileKey};
+use super::{Damage, Error, FileKey, fill_randomly};
 use crate::{Cipher, TAG_LEN};
 
 pub const CHUNK_LEN: usize = 16_384;
@@ -30,7 +30,7 @@ pub struct Derived {
 impl Derived {
     pub fn fresh(key: &FileKey, context: &[u8]) -> Result<Self, Error> {
         let mut salt = [0; SALT_LEN];
-        aws_lc_rs::rand::fill(&mut salt).map_err(|_| Error::NoRandomness)?;
+        fill_randomly(&mut salt).map_err(|_| Error::NoRandomness)?;
         Ok(Self::from_salt(key, context, &salt))
     }
 

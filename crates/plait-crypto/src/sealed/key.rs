@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use zeroize::Zeroizing;
 
+use super::fill_randomly;
 use crate::Cipher;
 
 /// A key for any number of files, wiped on drop.
@@ -19,7 +20,7 @@ impl FileKey {
 
     pub fn generate(cipher: Cipher) -> Result<Self, KeyError> {
         let mut secret = Zeroizing::new(vec![0; cipher.key_len()]);
-        aws_lc_rs::rand::fill(&mut secret).map_err(|_| KeyError::NoRandomness)?;
+        fill_randomly(&mut secret).map_err(|_| KeyError::NoRandomness)?;
         Self::new(cipher, &secret)
     }
 

@@ -12,6 +12,9 @@ mod source;
 
 use std::io::{self, Write};
 
+use ring::error::Unspecified;
+use ring::rand::{SecureRandom, SystemRandom};
+
 use self::format::{Derived, HEADER_LEN};
 pub use self::key::{FileKey, KeyError};
 use self::pipeline::Pipeline;
@@ -64,6 +67,11 @@ pub fn open(
     source.read_header(&mut header)?;
     let derived = Derived::from_header(key, options.context, &header)?;
     Pipeline::new(engine, &derived, Direction::Open, source, options).run(output)
+}
+
+/// From the kernel. aws-lc's generator takes tens of milliseconds to seed itself.
+fn fill_randomly(bytes: &mut [u8]) -> Result<(), Unspecified> {
+    SystemRandom::new().fill(bytes)
 }
 
 /// Why a file was not sealed or opened.

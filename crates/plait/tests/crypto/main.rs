@@ -186,6 +186,23 @@ fn a_file_is_not_sealed_onto_its_own_end() {
 }
 
 #[test]
+fn the_sites_engine_settings_are_followed_unless_a_flag_or_a_mistake_says_otherwise() {
+    let folder = Folder::new();
+    let chosen = |flags: &str| {
+        let report = folder.run(&format!("engine --json --cipher aes-128-gcm --size 64{flags}"));
+        serde_json::from_slice::<Value>(&report).unwrap()["rows"][0]["chosen"].clone()
+    };
+    let site = "[site]\nname = \"office\"\ninterface = false\n";
+    fs::create_dir(folder.path("site")).unwrap();
+    fs::write(folder.path("site/plait.toml"), format!("{site}[engine]\nbackend = \"aws-lc\"\n")).unwrap();
+    assert_eq!([chosen(""), chosen(" --backend ring")], ["aws-lc", "ring"]);
+
+    fs::write(folder.path("site/plait.toml"), "[engine").unwrap();
+    let done = folder.command("open --key key sealed -o -").output().unwrap();
+    assert!(done.stdout == folder.plain && String::from_utf8_lossy(&done.stderr).contains("plait.toml:1"));
+}
+
+#[test]
 fn engine_gives_a_row_for_each_cipher_and_size() {
     let folder = Folder::new();
     let report: Value = serde_json::from_slice(&folder.run("engine --json --size 64,1408")).unwrap();

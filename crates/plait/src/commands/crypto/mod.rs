@@ -5,10 +5,13 @@ mod key_file;
 mod output;
 mod seal;
 
+use std::fs::File;
+
 use anyhow::Result;
 use plait_crypto::{Engine, Settings, Tuning};
 
 use crate::Global;
+use crate::config::{Contents, Source};
 use crate::failure::usage;
 
 #[derive(clap::Subcommand)]
@@ -56,8 +59,19 @@ impl Overrides {
     }
 }
 
-fn site_settings(_global: &Global) -> Settings {
-    Settings::default()
+/// These commands need no site, and a mistake in a site's file must not keep a backup shut.
+fn site_settings(global: &Global) -> Settings {
+    let Some(folder) = global.folder().ok().filter(|folder| File::open(folder.file()).is_ok()) else {
+        return Settings::default();
+    };
+    match Source::read(&folder.file()).and_then(|source| source.contents()) {
+        Ok(Contents { config: Some(config), .. }) => Settings { cache: Some(folder.state().into()), ..config.engine },
+        Ok(_) => Settings::default(),
+        Err(error) => {
+            tracing::warn!("the site's [engine] settings are not used: {error}");
+            Settings::default()
+        }
+    }
 }
 
 fn start_engine(settings: &Settings, tuning: &Tuning) -> Result<Engine> {
