@@ -5,7 +5,7 @@ use indexmap::IndexMap;
 use super::statistics::Estimate;
 use super::{Cases, Comparison, Verdict, words};
 use crate::plan::{coordinate, matrix};
-use crate::store::{Results, State};
+use crate::store::{Record, Results, State};
 use crate::tools::{Better, Metric};
 
 pub struct Finding {
@@ -19,14 +19,13 @@ pub fn findings(results: &Results) -> Vec<Finding> {
     let mut findings = Vec::new();
     for test in &results.outline.tests {
         let cases = Cases::of(results, test);
-        let before = findings.len();
-        for (axis, value) in cases.contenders() {
-            findings.extend(cases.leading().into_iter().filter_map(|metric| contest(&cases, axis, value, metric)));
-            findings.extend(side_effects(&cases, axis, value));
+        for metric in cases.leading() {
+            let contenders = cases.contenders().filter(|_| metric.better != Better::Neither);
+            let contests: Vec<_> =
+                contenders.filter_map(|(axis, value)| contest(&cases, axis, value, metric)).collect();
+            findings.extend(if contests.is_empty() { Vec::from_iter(range(&cases, metric)) } else { contests });
         }
-        if findings.len() == before {
-            findings.extend(cases.leading().into_iter().filter_map(|metric| range(&cases, metric)));
-        }
+        findings.extend(cases.contenders().filter_map(|(axis, value)| side_effects(&cases, axis, value)));
     }
     findings
 }
@@ -59,10 +58,15 @@ pub fn caveats(results: &Results) -> Vec<Finding> {
 fn contest(cases: &Cases, axis: &str, value: &str, metric: &Metric) -> Option<Finding> {
     let all = cases.against_baseline(axis, value, metric);
     let (contender, baseline) = (coordinate(axis, value), coordinate(axis, &cases.test.baselines[axis]));
-    let opening = format!("{}, {}: against {baseline}, {contender} is", cases.test.name, metric.name);
+    let opening = format!("{}, {}: {contender}", cases.test.name, metric.name);
     let bad = all.iter().any(|comparison| comparison.verdict.is_bad());
     if let [one] = all.as_slice() {
-        let sentence = format!("{opening} {}: {}.", one.verdict.describe(metric), detail(cases, axis, one, metric));
+        let than = if one.verdict == Verdict::Unclear { "from" } else { "than" };
+        let sentence = format!(
+            "{opening} is {} {than} {baseline}: {}.",
+            one.verdict.describe(metric),
+            detail(cases, axis, one, metric)
+        );
         return Some(Finding { sentence, details: Vec::new(), bad });
     }
     let verdicts = [Verdict::Better, Verdict::LooksBetter, Verdict::Unclear, Verdict::LooksWorse, Verdict::Worse];
@@ -72,15 +76,11 @@ fn contest(cases: &Cases, axis: &str, value: &str, metric: &Metric) -> Option<Fi
         (!these.is_empty()).then(|| format!("{} in {}{span}", verdict.describe(metric), these.len()))
     };
     let parts: Vec<_> = verdicts.into_iter().filter_map(part).collect();
-    let never = if bad || metric.better == Better::Neither {
-        String::new()
-    } else {
-        format!(" It is {} in none.", Verdict::Worse.describe(metric))
-    };
+    let never = if bad { String::new() } else { format!("; {} in none", Verdict::Worse.describe(metric)) };
     let mut losses: Vec<_> = all.iter().filter(|comparison| comparison.verdict.is_bad()).collect();
     losses.sort_by(|a, b| b.change.offset().value.abs().total_cmp(&a.change.offset().value.abs()));
     let loss = |one: &Comparison| format!("{}: {}", one.verdict.describe(metric), detail(cases, axis, one, metric));
-    let sentence = format!("{opening}, of {} cases, {}.{never}", all.len(), parts.join("; "));
+    let sentence = format!("{opening} against {baseline}, in {} cases: {}{never}.", all.len(), parts.join("; "));
     (!all.is_empty()).then(|| Finding { sentence, details: losses.into_iter().map(loss).collect(), bad })
 }
 
@@ -99,15 +99,15 @@ fn side_effects(cases: &Cases, axis: &str, value: &str) -> Option<Finding> {
     }
     let (contender, baseline) = (coordinate(axis, value), coordinate(axis, &cases.test.baselines[axis]));
     let names = Vec::from_iter(names).join(", ");
-    let sentence = format!("{}: against {baseline}, {contender} is worse in {names}.", cases.test.name);
+    let sentence = format!("{}: {contender} is worse than {baseline} in {names}.", cases.test.name);
     (!details.is_empty()).then_some(Finding { sentence, details, bad: true })
 }
 
-/// For a test that compares nothing.
+/// For a metric on which nothing is compared.
 fn range(cases: &Cases, metric: &Metric) -> Option<Finding> {
     let mut means: Vec<_> = cases.records.iter().filter_map(|record| Some((record.mean(metric)?, *record))).collect();
     means.sort_by(|a, b| a.0.value.total_cmp(&b.0.value));
-    let show = |(mean, record): &(Estimate, &crate::store::Record)| {
+    let show = |(mean, record): &(Estimate, &Record)| {
         in_brackets(mean.show(&metric.unit), &cases.test.label(&record.point, |_| false))
     };
     let values = match means.as_slice() {

@@ -1,5 +1,6 @@
 //! Plait's engine, checked and timed.
 
+use std::fs;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use aws_lc_rs::{aead, digest};
 use plait_crypto::measure::{self, Load};
-use plait_crypto::{Cipher, Engine, Error, Job, Plan, Settings, Staffing, TAG_LEN, Tuning};
+use plait_crypto::{Cipher, Engine, Error, Job, Settings, Staffing, TAG_LEN, Tuning};
 use plait_simcard::Behaviour;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
@@ -30,8 +31,8 @@ pub struct Work {
 pub struct CardWork {
     pub device: Device,
     pub mode: Mode,
-    /// The mechanism to switch off, as the `without` axis names it.
-    pub without: String,
+    /// As the axis of this name has it.
+    pub mechanisms: String,
     /// The requests for one thread to keep in flight, in place of the MM search.
     pub in_flight: Option<usize>,
     /// Keeps the calibration from one run to the next.
@@ -142,7 +143,14 @@ fn start(work: &Work) -> Result<(Engine, Option<plait_simcard::Card>)> {
     if let Some(card) = &work.card {
         let provider = match &card.device {
             Device::Provider(name) => name.clone(),
-            Device::Simulated(behaviour) => simulated.insert(simulate(*behaviour)?).provider().to_owned(),
+            Device::Simulated(behaviour) => {
+                // A calibration is kept under its provider's path, and each process's copy has another.
+                let link = card.cache.join("simcard.so");
+                fs::create_dir_all(&card.cache)?;
+                _ = fs::remove_file(&link);
+                std::os::unix::fs::symlink(simulated.insert(simulate(*behaviour)?).provider(), &link)?;
+                link.display().to_string()
+            }
         };
         match card.mode {
             Mode::Cpu => {}
@@ -166,14 +174,14 @@ fn start(work: &Work) -> Result<(Engine, Option<plait_simcard::Card>)> {
 
 fn tune(tuning: &mut Tuning, card: &CardWork) {
     tuning.staffing = card.in_flight.map(|depth| Staffing { threads: 1, depth });
-    match card.without.as_str() {
-        "filter" => tuning.filter = false,
-        "aggregation" => tuning.aggregate = false,
-        "coalescing" => tuning.coalesce = false,
-        "overflow" => tuning.overflow = false,
-        "calibration" => tuning.plan = Some(Plan { percent: 50, ..Plan::EVERYTHING }),
+    match card.mechanisms.as_str() {
+        "no-filter" => tuning.filter = false,
+        "no-aggregation" => tuning.aggregate = false,
+        "no-coalescing" => tuning.coalesce = false,
+        "no-overflow" => tuning.overflow = false,
+
         // With no search: a driver on every core, each with a few requests.
-        "search" => {
+        "no-search" => {
             let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(64);
             tuning.staffing = Some(Staffing { threads, depth: 4 });
         }

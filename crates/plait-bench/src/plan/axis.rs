@@ -29,8 +29,8 @@ pub enum Kind {
     Time,
     /// A name that another program defines, and spells in lower case.
     Lower,
-    /// A name that another program defines, and spells in upper case.
-    Upper,
+    /// A TLS suite, by OpenSSL's name.
+    Suite,
 }
 
 impl Axis {
@@ -62,14 +62,14 @@ impl Axis {
             Kind::Size(least, most) => within(size(value)?, least, most)?,
             Kind::Rate => _ = rate(value)?,
             Kind::Time => _ = time(value)?,
-            Kind::Lower | Kind::Upper => {
+            Kind::Lower | Kind::Suite => {
                 // These go into other programs' configuration files.
                 let plain = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
                 ensure!(
                     value.starts_with(char::is_alphanumeric) && value.chars().all(plain),
                     "{value:?} is not a name"
                 );
-                let upper = matches!(self.kind, Kind::Upper);
+                let upper = matches!(self.kind, Kind::Suite);
                 return Ok(if upper { value.to_ascii_uppercase() } else { value.to_ascii_lowercase() });
             }
         }
@@ -146,7 +146,7 @@ mod tests {
         assert_eq!(read(Kind::Size(0, 1 << 30), "140 kb").unwrap(), "140KB");
         assert_eq!(read(Kind::Size(0, 1 << 30), "16 kib").unwrap(), "16KiB");
         assert_eq!(read(Kind::Rate, "100 Mbit").unwrap(), "100mbit");
-        assert_eq!(read(Kind::Upper, "aes128-sha").unwrap(), "AES128-SHA");
+        assert_eq!(read(Kind::Suite, "aes128-sha").unwrap(), "AES128-SHA");
         assert_eq!(time(" 1.5 S").unwrap(), Duration::from_millis(1500));
     }
 
@@ -159,7 +159,7 @@ mod tests {
 
     #[test]
     fn a_name_cannot_carry_configuration() {
-        assert!(read(Kind::Upper, "AES128-SHA; include /etc/passwd").is_err());
+        assert!(read(Kind::Suite, "AES128-SHA; include /etc/passwd").is_err());
         assert!(read(Kind::Lower, "-engine").is_err());
         assert!(read(Kind::Rate, "100MB").is_err());
         assert!(read(Kind::Count(1, 8), "0").is_err());

@@ -115,7 +115,8 @@ fn chart(
         let (series, at) = place(record);
         (series, at as f64, mean.map(|value| value / divisor))
     });
-    let unit = if unit.is_empty() { unit } else { format!(", {unit}") };
+    let in_name = unit.is_empty() || unit.starts_with('/') && metric.name.contains("_per_");
+    let unit = if in_name { String::new() } else { format!(", {unit}") };
     let (name, quantity) = (metric.name.to_string(), format!("{}{unit}{}", metric.name, direction(metric)));
     Chart { title: format!("{}: {name}", test.name), name, quantity, shape, series: series(points) }
 }

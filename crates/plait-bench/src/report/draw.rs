@@ -15,6 +15,7 @@ type Area<'a> = DrawingArea<BitMapBackend<'a>, Shift>;
 
 const WIDTH: u32 = 960;
 const FONT: &str = "sans-serif";
+const SIZE: u32 = 17;
 const LONGEST_LABEL: usize = 64;
 /// Paul Tol's colours, which colour-blind readers can tell apart.
 const COLOURS: [u32; MOST_SERIES] =
@@ -33,10 +34,10 @@ pub fn png(chart: &Chart, path: &Path) -> Result<()> {
     };
     let page = BitMapBackend::new(path, (WIDTH, (top + height) as u32)).into_drawing_area();
     page.fill(&WHITE)?;
-    page.draw_text(&clip(&chart.title, 100), &text(20, HPos::Left), (14, 22))?;
+    page.draw_text(&clip(&chart.title, 92), &text(22, HPos::Left), (14, 22))?;
     for (index, (series, (x, y))) in chart.series.iter().zip(legend).enumerate() {
         page.draw(&Rectangle::new([(x, y + 46), (x + 12, y + 58)], colour(index).filled()))?;
-        page.draw_text(&clip(&series.name, LONGEST_LABEL), &text(15, HPos::Left), (x + 18, y + 52))?;
+        page.draw_text(&clip(&series.name, LONGEST_LABEL), &text(SIZE, HPos::Left), (x + 18, y + 52))?;
     }
     let (_, area) = page.split_vertically(top);
     match &chart.shape {
@@ -55,7 +56,11 @@ fn bars(area: &Area, chart: &Chart, rows: &[String], even: Option<f64>) -> Resul
     builder.margin(8).margin_right(24).x_label_area_size(50).margin_left(margin + 14);
     let mut plot = builder.build_cartesian_2d(range.clone(), 0.0..bottom)?;
     let mut mesh = plot.configure_mesh();
-    mesh.disable_y_mesh().max_light_lines(0).bold_line_style(GRID).label_style((FONT, 15)).axis_desc_style((FONT, 15));
+    mesh.disable_y_mesh()
+        .max_light_lines(0)
+        .bold_line_style(GRID)
+        .label_style((FONT, SIZE))
+        .axis_desc_style((FONT, SIZE));
     mesh.x_desc(clip(&chart.quantity, 90)).x_label_formatter(&|&value| tick(value)).draw()?;
 
     let thickness = 1.0 / (chart.series.len() as f64 + 0.67);
@@ -74,14 +79,14 @@ fn bars(area: &Area, chart: &Chart, rows: &[String], even: Option<f64>) -> Resul
             }
             let at = (end.min(range.end - 0.1 * (range.end - range.start)), y);
             plot.draw_series([
-                EmptyElement::at(at) + Text::new(words::number(mean.value), (6, 0), text(14, HPos::Left))
+                EmptyElement::at(at) + Text::new(words::number(mean.value), (6, 0), text(SIZE, HPos::Left))
             ])?;
         }
     }
     plot.draw_series(even.map(|x| PathElement::new([(x, 0.0), (x, bottom)], INK)))?;
     for (row, label) in rows.iter().enumerate() {
         let (_, y) = plot.backend_coord(&(0.0, bottom - row as f64 - 0.5));
-        area.draw_text(label, &text(15, HPos::Right), (margin + 4, y - area.get_base_pixel().1))?;
+        area.draw_text(label, &text(SIZE, HPos::Right), (margin + 4, y - area.get_base_pixel().1))?;
     }
     Ok(())
 }
@@ -101,7 +106,7 @@ fn lines(area: &Area, chart: &Chart, axis: &str, steps: Option<&[String]>) -> Re
         None => tick(at),
     };
     let mut mesh = plot.configure_mesh();
-    mesh.max_light_lines(0).bold_line_style(GRID).label_style((FONT, 15)).axis_desc_style((FONT, 15));
+    mesh.max_light_lines(0).bold_line_style(GRID).label_style((FONT, SIZE)).axis_desc_style((FONT, SIZE));
     mesh.x_labels(steps.map_or(10, |steps| (steps.len() + 1).min(14)))
         .x_desc(clip(axis, 90))
         .y_desc(clip(&chart.quantity, 42));
@@ -152,7 +157,7 @@ fn text(size: u32, side: HPos) -> TextStyle<'static> {
 }
 
 fn width(label: &str) -> i32 {
-    (FONT, 15).into_font().box_size(label).map_or(0, |(width, _)| width as i32)
+    (FONT, SIZE).into_font().box_size(label).map_or(0, |(width, _)| width as i32)
 }
 
 fn tick(value: f64) -> String {

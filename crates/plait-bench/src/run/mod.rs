@@ -50,7 +50,7 @@ pub fn check(options: &Check) -> Result<ExitCode> {
     let groups = select(plan.groups(), &options.only)?;
     let cases: Vec<_> = groups.iter().flatten().collect();
     let testbed = testbed(&plan, &cases);
-    let missing = find_missing(&testbed, &cases, options.install)?;
+    let obstacles = obstacles(&testbed, &cases, options.install)?;
     let cores = testbed.host(crate::tools::Side::Server)?.facts().cores.len();
 
     say(&summary(&plan, &cases, cores));
@@ -58,8 +58,8 @@ pub fn check(options: &Check) -> Result<ExitCode> {
         say(&format!("\nThe {}:", machine.role));
         machine.facts.iter().for_each(|(name, value)| say(&format!("  {name}: {value}")));
     }
-    missing.iter().for_each(|missing| eprintln!("error: {missing}"));
-    Ok(if missing.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    obstacles.iter().for_each(|obstacle| eprintln!("error: {obstacle}"));
+    Ok(if obstacles.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// The number of cases, and the time that they will take on a server with this many cores.
@@ -119,7 +119,7 @@ fn measure(
 ) -> Result<()> {
     if install {
         // Before any user namespace, in which sudo would not work.
-        find_missing(&testbed(plan, cases), cases, true)?;
+        obstacles(&testbed(plan, cases), cases, true)?;
     }
     let networked = plan.hosts.is_none() && cases.iter().any(|case| case.tool.is_networked());
     // The lab covers /dev/shm, and would hide results that are kept there.
@@ -127,7 +127,7 @@ fn measure(
         _ = plait_lab::isolate().inspect_err(|error| eprintln!("warning: {error:#}"));
     }
     let testbed = testbed(plan, cases);
-    find_missing(&testbed, cases, false)?.iter().for_each(|missing| eprintln!("warning: {missing}"));
+    obstacles(&testbed, cases, false)?.iter().for_each(|obstacle| eprintln!("warning: {obstacle}"));
     store.record_machines(prepare::record(&testbed, cases)?)?;
     session::run(plan, groups, &testbed, store, out)
 }
@@ -137,11 +137,13 @@ fn testbed<'a>(plan: &'a Plan, cases: &[&Case]) -> Testbed<'a> {
     Testbed::new(plan.hosts.as_ref(), needs.any(|need| need.program == "plait"))
 }
 
-fn find_missing(testbed: &Testbed, cases: &[&Case], install: bool) -> Result<Vec<prepare::Missing>> {
+/// What will make cases fail, once `install` has had its turn.
+fn obstacles(testbed: &Testbed, cases: &[&Case], install: bool) -> Result<Vec<String>> {
     if install {
         prepare::install(testbed, &prepare::missing(testbed, cases)?)?;
     }
-    prepare::missing(testbed, cases)
+    let missing = prepare::missing(testbed, cases)?;
+    Ok(missing.iter().map(ToString::to_string).chain(prepare::unknown_suites(testbed, cases)?).collect())
 }
 
 /// Keeps the cases that, for each name in `only`, have one of its values.

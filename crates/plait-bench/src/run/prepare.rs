@@ -7,9 +7,10 @@ use indexmap::IndexMap;
 
 use super::testbed::{Testbed, Wire};
 use crate::host::{Command, Host, command};
+use crate::plan::axis::Kind;
 use crate::plan::matrix::Case;
 use crate::store::Machine;
-use crate::tools::{Need, Side, Source, Tool};
+use crate::tools::{Need, Side, Source, Tool, https};
 
 /// A package manager's program, how it is asked about a package, and the steps by which it installs.
 type Manager = (&'static str, &'static [&'static str], &'static [&'static [&'static str]]);
@@ -69,6 +70,19 @@ pub fn missing(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<Missing>> {
         }
     }
     Ok(missing.into_values().collect())
+}
+
+/// The TLS suites that the plan names and the client's OpenSSL lacks. Only a host can tell that one is misspelt.
+pub fn unknown_suites(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<String>> {
+    let client = testbed.host(Side::Client)?;
+    let mut suites = indexmap::IndexSet::new();
+    for case in cases {
+        let axes = case.tool.axes().iter().filter(|axis| matches!(axis.kind, Kind::Suite));
+        suites.extend(axes.filter_map(|axis| case.point.get(axis.name)));
+    }
+    let askable = client.has(command!["openssl"])?;
+    let faults = suites.into_iter().filter(|_| askable).filter_map(|suite| https::check_suite(&client, suite).err());
+    Ok(faults.map(|fault| fault.to_string()).collect())
 }
 
 /// Fails, naming the cure, if a program that `case` needs is missing.

@@ -1,5 +1,6 @@
 //! `adaptive`: the engine on the CPU, on a card, and on both, with its mechanisms switched off one at a time.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,14 +13,14 @@ use crate::host::Command;
 use crate::jobs::engine::{CardWork, Device, Mode, Work};
 use crate::plan::axis::{Axis, Kind};
 
-const MECHANISMS: &[&str] = &["none", "filter", "aggregation", "coalescing", "overflow", "search", "calibration"];
+const MECHANISMS: &[&str] = &["all", "no-filter", "no-aggregation", "no-coalescing", "no-overflow", "no-search"];
 
 pub static TOOL: BuiltIn = BuiltIn {
     name: "adaptive",
     about: "Plait's engine on the CPU, on a crypto card, and on both",
     axes: &[
         Axis::new("mode", Kind::Choice(&["cpu", "card", "both"]), "both", "what does the work"),
-        Axis::new("without", Kind::Choice(MECHANISMS), "none", "the mechanism to switch off"),
+        Axis::new("mechanisms", Kind::Choice(MECHANISMS), "all", "those that are on"),
         Axis::new("cipher", Kind::Choice(ENGINE_CIPHERS), "aes-256-gcm", "one of the engine's"),
         Axis::new("backend", Kind::Choice(&["auto", "aws-lc", "ring", "ipsec-mb"]), "auto", "the CPU's library"),
         Axis::new("size", Kind::Size(16, 64 << 10), "16KiB", "of a request"),
@@ -60,10 +61,13 @@ fn prepare(context: &Context) -> Result<Rig> {
         _ => Mode::Both,
     };
     let simulated = matches!(device, Device::Simulated(_));
-    let (without, in_flight) =
-        (settings.text("without").to_owned(), settings.maybe_number("depth").map(|n| n as usize));
-    let cache = host.path(&format!("calibration{}", context.testbed.serial())).into();
-    let card = Some(CardWork { device, mode, without, in_flight, cache });
+    let (mechanisms, in_flight) =
+        (settings.text("mechanisms").to_owned(), settings.maybe_number("depth").map(|n| n as usize));
+    // A calibration covers every size, so cases that differ only in that share one.
+    let others: Vec<_> = settings.0.iter().filter(|(axis, _)| *axis != "size").collect();
+    let cache =
+        host.path(&format!("calibration-{:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(others))).into();
+    let card = Some(CardWork { device, mode, mechanisms, in_flight, cache });
     let work = Work {
         cipher: settings.text("cipher").parse()?,
         size: settings.number("size") as usize,

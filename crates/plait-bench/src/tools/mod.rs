@@ -4,7 +4,7 @@ mod adaptive;
 mod aes_steps;
 mod cipher;
 mod copy;
-mod https;
+pub mod https;
 mod keys;
 mod openssl;
 pub mod own;

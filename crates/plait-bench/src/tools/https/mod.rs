@@ -3,21 +3,22 @@
 mod client;
 mod server;
 
-use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::Better::{Higher, Lower, Neither};
 use super::{
     BuiltIn, CLIENT_BOUND, CORES, Context, MTU, Metric, Need, Rig, Sample, Side, keys, percent_of_a_core, skip,
 };
-use crate::host::Process;
+use crate::host::{Host, Process, command};
 use crate::plan::axis::{Axis, Kind, Settings};
 use crate::run::testbed::{Bed, Wire};
 use client::Load;
 use server::Server;
 
+const TLS13_SUITES: &str =
+    "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256:TLS_AES_128_CCM_SHA256";
 const SHARED_CORES: &str = "the client ran on the server's cores, for want of others";
 
 pub static TOOL: BuiltIn = BuiltIn {
@@ -27,7 +28,7 @@ pub static TOOL: BuiltIn = BuiltIn {
         Axis::new("topology", Kind::Choice(&["direct", "proxy"]), "proxy", "whether the server has the page itself"),
         Axis::new("server", Kind::Choice(&["nginx", "haproxy", "plait"]), "nginx", "what terminates TLS"),
         Axis::optional("cert", Kind::Choice(keys::KINDS), "by default, one that fits the cipher"),
-        Axis::new("cipher", Kind::Upper, "TLS_AES_128_GCM_SHA256", "a suite, by OpenSSL's name"),
+        Axis::new("cipher", Kind::Suite, "TLS_AES_128_GCM_SHA256", "a suite, by OpenSSL's name"),
         Axis::new("group", Kind::Choice(&["X25519", "P-256", "P-384"]), "X25519", "the key exchange"),
         Axis::new("size", Kind::Size(0, 1 << 30), "140KB", "of the page"),
         Axis::new("connection", Kind::Choice(&["close", "keep-alive"]), "close", "close: a full handshake per request"),
@@ -70,7 +71,7 @@ fn needs(settings: &Settings) -> Vec<Need> {
 
 fn prepare(context: &Context) -> Result<Rig> {
     let settings = &context.settings;
-    let suite = Suite::new(settings)?;
+    let suite = Suite::new(settings, &context.testbed.host(Side::Client)?)?;
     let bed = context.testbed.bed(Wire::default(), settings.maybe_number("mtu"))?;
     let (cores, client_cores) = bed.cores(settings.number("cores"))?;
     let (size, close) = (settings.number("size"), settings.text("connection") == "close");
@@ -81,7 +82,7 @@ fn prepare(context: &Context) -> Result<Rig> {
     Ok(Box::new(move |duration| Ok(measure(&bed, &server, &load, cores.len(), duration)?.noting(shared, SHARED_CORES))))
 }
 
-fn measure(bed: &Bed, server: &Rc<Server>, load: &Load, cores: usize, duration: Duration) -> Result<Sample> {
+fn measure(bed: &Bed, server: &Server, load: &Load, cores: usize, duration: Duration) -> Result<Sample> {
     bed.claim()?;
     let cpu =
         |process: Option<&Process>| process.map_or(Ok(Duration::ZERO), |process| process.usage().map(|used| used.cpu));
@@ -110,13 +111,25 @@ fn measure(bed: &Bed, server: &Rc<Server>, load: &Load, cores: usize, duration: 
         .with("latency_p99", summary.latency_ms[2])
         .with("cpu", busy(server_cpu, 1))
         .with("client_cpu", busy(client_cpu, 1))
-        .noting(client_busy > 85.0 && client_busy > busy(server_cpu, cores) + 5.0, CLIENT_BOUND)
+        .noting(client_busy > 85.0 && busy(server_cpu, cores) < (client_busy - 5.0).min(90.0), CLIENT_BOUND)
         .noting(summary.errors > 0, "some requests, under 1%, met socket errors"))
 }
 
+/// Fails unless the client's OpenSSL has a suite of exactly this name. A class such as HIGH would pin nothing.
+pub fn check_suite(client: &Host, name: &str) -> Result<()> {
+    client.once(name, || {
+        let listed =
+            client.run(command!["openssl", "ciphers", "-ciphersuites", TLS13_SUITES, "ALL:COMPLEMENTOFALL"])?;
+        let known = listed.trim().split(':').any(|known| known == name);
+        ensure!(known, "OpenSSL has no suite named {name}; `openssl ciphers` lists them");
+        Ok(())
+    })
+}
+
 impl Suite {
-    fn new(settings: &Settings) -> Result<Self> {
+    fn new(settings: &Settings, client: &Host) -> Result<Self> {
         let (cipher, group) = (settings.text("cipher").to_owned(), settings.text("group").to_owned());
+        check_suite(client, &cipher)?;
         let (any, ecdsa) = (cipher.starts_with("TLS_"), cipher.contains("ECDSA"));
         let cert = settings.get("cert").unwrap_or(if any || ecdsa { "ecdsa-p256" } else { "rsa-2048" }).to_owned();
         if !any && ecdsa != cert.starts_with("ecdsa") {
