@@ -18,6 +18,9 @@ use crate::job::{Batch, Direction};
 /// How often a job is resumed when its provider gives no descriptor to wait on.
 const BLIND_POLL: Duration = Duration::from_micros(50);
 
+/// The same, once nobody waits for the job. A hung card must not cost a core.
+const STRANDED_POLL: Duration = Duration::from_millis(100);
+
 /// The provider's contexts keep a key between requests, but for no longer than this.
 const KEY_LIFE: Duration = Duration::from_secs(1);
 
@@ -97,7 +100,7 @@ impl Work {
             // Once a whole deadline has passed with nothing, the next completion is waited for alone.
             match self.deadline.filter(|_| (flowing || started) && !self.flights.is_empty()) {
                 Some(deadline) => self.wait_for_group(deadline),
-                None => self.wait_for_any(),
+                None => self.wait_for_any(if dismissed { STRANDED_POLL } else { BLIND_POLL }),
             }
             flowing = self.collect();
         }
@@ -142,10 +145,10 @@ impl Work {
         self.sleep(descriptors, Some(deadline));
     }
 
-    fn wait_for_any(&self) {
+    fn wait_for_any(&self, blind_poll: Duration) {
         let slots = || self.flights.iter().flat_map(|(flight, _)| flight.paused());
         let timeout = if slots().any(|slot| slot.descriptors().next().is_none()) {
-            Some(BLIND_POLL)
+            Some(blind_poll)
         } else {
             self.wipe_at.map(|at| at.saturating_duration_since(Instant::now()))
         };

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use plait_crypto::Tuning;
 use plait_crypto::sealed::{self, Error, Input, MOST_WORKERS, Options};
+use plait_crypto::{Cipher, Tuning};
 
 use super::output::{ORDINARY, Output, PRIVATE, is_standard, open_input, same_file};
 use super::{Overrides, key_file, start_engine};
@@ -48,8 +48,10 @@ impl Arguments {
             return Err(usage("the key and the input cannot both come from standard input"));
         }
         let key = key_file::read(&self.key)?;
-        let tuning = Tuning { ciphers: vec![key.cipher()], ..Tuning::default() };
-        let engine = start_engine(&self.engine.apply(global), &tuning)?;
+        let settings = self.engine.apply(global);
+        // A calibration that is shared with the site's daemon has to cover every cipher.
+        let ciphers = if settings.cache.is_some() { Cipher::ALL.to_vec() } else { vec![key.cipher()] };
+        let engine = start_engine(&settings, &Tuning { ciphers, ..Tuning::default() })?;
 
         let (from, to) = (name(&self.input, "standard input"), name(&self.output, "standard output"));
         let input = open_input(&self.input).with_context(|| format!("cannot read {from}"))?;
