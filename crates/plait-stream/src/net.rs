@@ -12,7 +12,7 @@ const BACKLOG: i32 = 65_535;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Finds a vanished peer in about two minutes, and keeps NAT mappings open.
-pub(crate) const KEEPALIVE: TcpKeepalive =
+pub const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10)).with_retries(6);
 
 /// Listens on `address`. `[::]` takes both families, or IPv4 alone on a host with no IPv6.

@@ -11,8 +11,9 @@ use rustls::Connection;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// The most that one read or write carries, and so the most that a stalled connection holds in each direction.
-pub(crate) const BATCH: usize = 256 * 1024;
-const LEAST_READ: usize = 4096;
+pub const BATCH: usize = 256 * 1024;
+/// A read asks for this much more than the caller has room for, so that it ends with a whole record.
+const RECORD: usize = 17 * 1024;
 
 thread_local! {
     /// Shared by a thread's connections, so that an idle one holds no buffer.
@@ -67,7 +68,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {
         let mut open = self.decrypt(&backlog, out)?;
         while open && out.remaining() == room {
             open = ready!(RECEIVED.with_borrow_mut(|scratch| {
-                let mut received = ReadBuf::new(&mut scratch[..room.clamp(LEAST_READ, BATCH)]);
+                let mut received = ReadBuf::new(&mut scratch[..(room + RECORD).min(BATCH)]);
                 ready!(Pin::new(&mut self.socket).poll_read(cx, &mut received))?;
                 Poll::Ready(match received.filled() {
                     [] if self.needs_close_notify => {

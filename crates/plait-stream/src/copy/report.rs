@@ -1,0 +1,69 @@
+//! What a copy tells its user.
+
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Fault, Kind};
+
+pub enum Event<'a> {
+    /// It has been copied, or would be in a dry run.
+    Copied(&'a str, Kind),
+    /// A device, a socket or a pipe was passed over.
+    Skipped(&'a str),
+    /// One file failed, and the copy goes on. The fault names the file.
+    Failed(&'a Fault),
+    /// The last stream has broken, and the copy is trying again.
+    Interrupted(&'a io::Error),
+}
+
+pub struct Report {
+    /// The size of the files that were found to need copying so far.
+    pub found_bytes: Count,
+    pub sent_bytes: Count,
+    /// Bytes that an earlier attempt had already delivered.
+    pub resumed_bytes: Count,
+    pub copied_files: Count,
+    pub unchanged_files: Count,
+    pub failures: Count,
+    listener: Box<dyn Fn(Event<'_>) + Send + Sync>,
+}
+
+impl Report {
+    pub fn new(listener: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
+        let [found_bytes, sent_bytes, resumed_bytes, copied_files, unchanged_files, failures] = Default::default();
+        let listener = Box::new(listener);
+        Self { found_bytes, sent_bytes, resumed_bytes, copied_files, unchanged_files, failures, listener }
+    }
+
+    pub(super) fn tell(&self, event: Event<'_>) {
+        match event {
+            Event::Copied(_, Kind::File | Kind::Link) => self.copied_files.add(1),
+            Event::Failed(_) => self.failures.add(1),
+            _ => {}
+        }
+        (self.listener)(event);
+    }
+
+    /// Records a failure, and passes it on if it ends the copy.
+    pub(super) fn fail(&self, fault: Fault) -> Result<(), Fault> {
+        if fault.ends_the_copy() {
+            return Err(fault);
+        }
+        self.tell(Event::Failed(&fault));
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub struct Count(AtomicU64);
+
+impl Count {
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    pub(super) fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+}

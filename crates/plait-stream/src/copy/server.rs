@@ -1,0 +1,88 @@
+//! Serves a share on one stream. Requests are pipelined, and answered as they finish.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::timeout;
+
+use super::message::{Call, Reply, Request, Response};
+use super::{Cause, Fault, Folder};
+use crate::Duplex;
+use crate::frame::{self, Buffer, Buffers};
+
+/// Requests of one stream that are running, or whose answers wait to be sent.
+const IN_PROGRESS: usize = 8;
+/// Lets the client tell a slow disk from a dead path.
+const HEARTBEAT: Duration = Duration::from_secs(2);
+/// Enough for a request's header; data is read past this buffer.
+pub(super) const READ_AHEAD: usize = 4096;
+
+/// Threads that all streams together may keep waiting for disks.
+static DISK_THREADS: Semaphore = Semaphore::const_new(32);
+
+/// What one peer may do in a share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access {
+    pub read: bool,
+    pub write: bool,
+}
+
+impl Access {
+    fn check(self, request: &Request) -> Result<(), Fault> {
+        let (allowed, action) = match request {
+            Request::Stat { .. } => (self.read || self.write, "read"),
+            Request::List { .. } | Request::Read { .. } | Request::HashFile { .. } => (self.read, "read"),
+            _ => (self.write, "write"),
+        };
+        let denied = || format!("permission denied: the share's `{action}` list does not name this site");
+        if allowed { Ok(()) } else { Err(Fault::new(Cause::Denied, denied())) }
+    }
+}
+
+/// Runs until the client hangs up.
+pub async fn serve(stream: impl Duplex, folder: Folder, access: Access) -> io::Result<()> {
+    let (from, to) = tokio::io::split(stream);
+    let (replies, finished) = mpsc::channel(IN_PROGRESS);
+    let result = tokio::select! {
+        result = take_requests(from, Arc::new(folder), access, replies) => result,
+        result = send_replies(to, finished) => result,
+    };
+    result.or_else(|error| if error.kind() == io::ErrorKind::UnexpectedEof { Ok(()) } else { Err(error) })
+}
+
+async fn take_requests(
+    from: impl AsyncRead + Unpin,
+    folder: Arc<Folder>,
+    access: Access,
+    replies: mpsc::Sender<(Reply, Buffer)>,
+) -> io::Result<()> {
+    let (mut from, buffers) = (BufReader::with_capacity(READ_AHEAD, from), Buffers::default());
+    while let Ok(place) = replies.clone().reserve_owned().await {
+        let (Call::<Request> { id, request }, data) = frame::read(&mut from, &buffers, None).await?;
+        if let Err(fault) = access.check(&request) {
+            place.send((Reply { id, response: Response::Failed(fault) }, Buffer::default()));
+            continue;
+        }
+        let (folder, buffers, thread) = (folder.clone(), buffers.clone(), DISK_THREADS.acquire().await);
+        tokio::task::spawn_blocking(move || {
+            let (response, read) = folder.execute(&request, &data, &buffers);
+            drop((thread, data));
+            place.send((Reply { id, response }, read));
+        });
+    }
+    Ok(())
+}
+
+async fn send_replies(
+    mut to: impl AsyncWrite + Unpin,
+    mut finished: mpsc::Receiver<(Reply, Buffer)>,
+) -> io::Result<()> {
+    let heartbeat = || Some((Reply { id: 0, response: Response::Done }, Buffer::default()));
+    while let Some((reply, data)) = timeout(HEARTBEAT, finished.recv()).await.unwrap_or_else(|_| heartbeat()) {
+        frame::write(&mut to, &reply, &data).await?;
+    }
+    Ok(())
+}

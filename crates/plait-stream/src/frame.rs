@@ -1,0 +1,139 @@
+//! The framing of every message on a stream: `header length (4) | data length (4) | JSON header | data`, big-endian.
+
+use std::io::{self, IoSlice};
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+pub const MAX_DATA: usize = 256 * 1024;
+const MAX_HEADER: usize = 2 << 20;
+/// For messages that are read before the peer is known to have any right to what it asks for.
+const MAX_SHORT_HEADER: usize = 64 * 1024;
+
+/// Sends a message that has no data.
+pub async fn send(to: &mut (impl AsyncWrite + Unpin), header: &impl Serialize) -> io::Result<()> {
+    write(to, header, &[]).await
+}
+
+/// Receives a short message that has no data, and reads no byte beyond it.
+pub async fn receive<H: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin), patience: Duration) -> io::Result<H> {
+    let read = read_header(from, MAX_SHORT_HEADER, 0, None);
+    Ok(tokio::time::timeout(patience, read).await??.0)
+}
+
+pub(crate) async fn write(to: &mut (impl AsyncWrite + Unpin), header: &impl Serialize, data: &[u8]) -> io::Result<()> {
+    let mut start = vec![0; 8];
+    serde_json::to_writer(&mut start, header)?;
+    let lengths = ((start.len() as u64 - 8) << 32) | data.len() as u64;
+    start[..8].copy_from_slice(&lengths.to_be_bytes());
+    let mut parts = &mut [IoSlice::new(&start), IoSlice::new(data)][..];
+    while !parts.is_empty() {
+        match to.write_vectored(parts).await? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            written => IoSlice::advance_slices(&mut parts, written),
+        }
+    }
+    to.flush().await
+}
+
+/// Fails if no byte at all arrives for `stall`, however long the whole frame takes.
+pub(crate) async fn read<H: DeserializeOwned>(
+    from: &mut (impl AsyncRead + Unpin),
+    buffers: &Buffers,
+    stall: Option<Duration>,
+) -> io::Result<(H, Buffer)> {
+    let (header, length) = read_header(from, MAX_HEADER, MAX_DATA, stall).await?;
+    let mut data = buffers.take(length);
+    fill(from, &mut data, stall).await?;
+    Ok((header, data))
+}
+
+async fn read_header<H: DeserializeOwned>(
+    from: &mut (impl AsyncRead + Unpin),
+    max_header: usize,
+    max_data: usize,
+    stall: Option<Duration>,
+) -> io::Result<(H, usize)> {
+    let mut lengths = [0; 8];
+    fill(from, &mut lengths, stall).await?;
+    let lengths = u64::from_be_bytes(lengths);
+    let (header, data) = ((lengths >> 32) as usize, lengths as u32 as usize);
+    if header > max_header || data > max_data {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "a message is too long"));
+    }
+    let mut header = vec![0; header];
+    fill(from, &mut header, stall).await?;
+    let header = serde_json::from_slice(&header).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+    Ok((header, data))
+}
+
+async fn fill(from: &mut (impl AsyncRead + Unpin), mut room: &mut [u8], stall: Option<Duration>) -> io::Result<()> {
+    while !room.is_empty() {
+        let read = match stall {
+            Some(stall) => tokio::time::timeout(stall, from.read(room))
+                .await
+                .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the peer has gone silent"))??,
+            None => from.read(room).await?,
+        };
+        if read == 0 {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"));
+        }
+        room = &mut room[read..];
+    }
+    Ok(())
+}
+
+/// Reused buffers: the allocator would return each to the kernel, and the page faults cost more than the cipher.
+/// It holds as many as were ever in use at once, which the users' windows bound.
+#[derive(Clone, Default)]
+pub(crate) struct Buffers(Arc<Mutex<Vec<Vec<u8>>>>);
+
+impl Buffers {
+    /// `length` bytes with any contents.
+    pub fn take(&self, length: usize) -> Buffer {
+        if length < MAX_DATA / 4 {
+            return Buffer { bytes: vec![0; length], length, home: None };
+        }
+        let reused = self.0.lock().ok().and_then(|mut free| free.pop());
+        Buffer { bytes: reused.unwrap_or_else(|| vec![0; MAX_DATA]), length, home: Some(self.clone()) }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Buffer {
+    bytes: Vec<u8>,
+    length: usize,
+    home: Option<Buffers>,
+}
+
+impl Buffer {
+    pub fn truncate(&mut self, length: usize) {
+        self.length = self.length.min(length);
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.length]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[..self.length]
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Some(Ok(mut free)) = self.home.as_ref().map(|home| home.0.lock()) {
+            free.push(std::mem::take(&mut self.bytes));
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! `plait proxy`: its flags, its signals, and what it tells systemd.
+
+use std::net::SocketAddr;
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use plait_stream::proxy::{self, Backend, CertificateFiles, Proxy, ProxyProtocol, Settings, TlsVersion};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::failure::usage;
+use crate::{Global, config};
+
+#[derive(clap::Args)]
+#[command(after_help = "With no --listen, the proxy serves the [[proxy]] tables of plait.toml.\n\
+    SIGHUP takes up new certificates and settings; SIGTERM lets open connections finish.")]
+pub struct Args {
+    /// Accept TLS here
+    #[arg(long, value_name = "ADDR", requires_all = ["to", "cert"])]
+    listen: Option<SocketAddr>,
+    /// Send the plain text to this HOST:PORT or unix:PATH
+    #[arg(long, value_name = "ADDR", requires = "listen")]
+    to: Option<Backend>,
+    /// A certificate chain in PEM; repeat it for more names. The first is the default
+    #[arg(long, value_name = "FILE", requires = "listen")]
+    cert: Vec<PathBuf>,
+    /// The key of each --cert, unless those files hold their keys
+    #[arg(long, value_name = "FILE", requires = "listen")]
+    key: Vec<PathBuf>,
+    /// Protocols to offer, best first, such as h2,http/1.1
+    #[arg(long, value_name = "NAMES", requires = "listen", value_delimiter = ',', value_parser = Settings::parse_protocol)]
+    alpn: Vec<String>,
+    /// The oldest TLS to accept: 1.2 (the default) or 1.3
+    #[arg(long, value_name = "VERSION", requires = "listen")]
+    min_tls: Option<TlsVersion>,
+    /// The cipher suites to accept, best first, by their IANA names
+    #[arg(long, value_name = "NAMES", requires = "listen", value_delimiter = ',')]
+    ciphers: Vec<String>,
+    /// Require a client certificate from one of these authorities
+    #[arg(long, value_name = "FILE", requires = "listen")]
+    client_ca: Option<PathBuf>,
+    /// Refuse the client certificates that these revocation lists name
+    #[arg(long, value_name = "FILE", requires = "client_ca")]
+    client_crl: Option<PathBuf>,
+    /// Tell the back end who the client is: v1, v2 or v2-tls
+    #[arg(long, value_name = "VERSION", requires = "listen")]
+    proxy_protocol: Option<ProxyProtocol>,
+    /// Make every client do a full handshake
+    #[arg(long, requires = "listen")]
+    no_resumption: bool,
+    /// Refuse clients past this many [default: 20000]
+    #[arg(long, value_name = "N", requires = "listen")]
+    max_connections: Option<NonZeroUsize>,
+    /// Time for a client's handshake [default: 10s]
+    #[arg(long, value_name = "DURATION", requires = "listen", value_parser = Settings::parse_timeout)]
+    handshake_timeout: Option<Duration>,
+    /// Time for reaching the back end [default: 10s]
+    #[arg(long, value_name = "DURATION", requires = "listen", value_parser = Settings::parse_timeout)]
+    connect_timeout: Option<Duration>,
+    /// Close a connection that is silent for this long [default: 1h]
+    #[arg(long, value_name = "DURATION", requires = "listen", value_parser = Settings::parse_timeout)]
+    idle_timeout: Option<Duration>,
+    /// Time for open connections after SIGTERM [default: 30s]
+    #[arg(long, value_name = "DURATION", requires = "listen", value_parser = Settings::parse_timeout)]
+    drain_timeout: Option<Duration>,
+    /// Serve /metrics and /healthz here
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<SocketAddr>,
+    /// The number of threads [default: one for each core]
+    #[arg(long, value_name = "N")]
+    workers: Option<NonZeroU16>,
+}
+
+pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
+    let tables = args.tables(global)?;
+    let workers = workers(&tables);
+    super::block_on(workers, async {
+        // Until these exist, a signal would kill the process.
+        let [hangup, terminate, interrupt] =
+            [SignalKind::hangup(), SignalKind::terminate(), SignalKind::interrupt()].map(signal);
+        let (mut hangup, mut terminate, mut interrupt) = (hangup?, terminate?, interrupt?);
+        let mut stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+
+        let mut proxy = Proxy::start(&tables).map_err(classify)?;
+        tokio::spawn(feed_watchdog());
+        notify(&[NotifyState::Ready]);
+        loop {
+            tokio::select! {
+                _ = hangup.recv() => reload(&mut proxy, args, global, workers),
+                () = stop() => break,
+            }
+        }
+        notify(&[NotifyState::Stopping]);
+        tokio::select! {
+            left = proxy.drain() => if left > 0 {
+                tracing::warn!("closing {left} connections that outlasted drain_timeout");
+            },
+            () = stop() => tracing::warn!("stopping at once, on a second signal"),
+        }
+        Ok(())
+    })
+}
+
+fn reload(proxy: &mut Proxy, args: &Args, global: &Global, running_workers: usize) {
+    if let Ok(now) = NotifyState::monotonic_usec_now() {
+        notify(&[NotifyState::Reloading, now]);
+    }
+    let tables = args.tables(global).inspect_err(|_| proxy.reload_failed());
+    let status = match tables.and_then(|tables| Ok(proxy.reload(&tables).map(|()| workers(&tables))?)) {
+        Ok(workers) => {
+            if workers != running_workers {
+                tracing::warn!("a change to `workers` needs a restart");
+            }
+            tracing::info!("reloaded");
+            "STATUS="
+        }
+        Err(error) => {
+            tracing::error!("the reload was refused, and the old settings keep serving: {error:#}");
+            "STATUS=The last reload was refused"
+        }
+    };
+    notify(&[NotifyState::Custom(status), NotifyState::Ready]);
+}
+
+/// Runs among the connections, so it stops if their threads do.
+async fn feed_watchdog() {
+    let mut microseconds = 0;
+    while sd_notify::watchdog_enabled(false, &mut microseconds) {
+        notify(&[NotifyState::Watchdog]);
+        tokio::time::sleep(Duration::from_micros(microseconds / 3)).await;
+    }
+}
+
+fn notify(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(false, states) {
+        tracing::warn!(%error, "cannot notify systemd");
+    }
+}
+
+fn workers(tables: &[Settings]) -> usize {
+    let named = tables.iter().filter_map(|table| table.workers).max().map(NonZeroUsize::from);
+    named.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+}
+
+fn classify(error: proxy::Error) -> anyhow::Error {
+    if error.is_configuration() { usage(error) } else { error.into() }
+}
+
+impl Args {
+    fn tables(&self, global: &Global) -> anyhow::Result<Vec<Settings>> {
+        let mut tables = match self.listen.zip(self.to.clone()) {
+            Some((listen, to)) => vec![self.table(listen, to)?],
+            None => config::load_proxies(&global.folder()?.file())?,
+        };
+        if tables.is_empty() {
+            let file = global.folder()?.file();
+            return Err(usage(format_args!("{} has no [[proxy]] table; add one, or give --listen", file.display())));
+        }
+        for table in &mut tables {
+            (table.workers, table.metrics) = (self.workers.or(table.workers), self.metrics.or(table.metrics));
+        }
+        Ok(tables)
+    }
+
+    fn table(&self, listen: SocketAddr, to: Backend) -> anyhow::Result<Settings> {
+        if !self.key.is_empty() && self.key.len() != self.cert.len() {
+            return Err(usage("give one --key for each --cert, or none"));
+        }
+        let pair = |(index, cert): (usize, &PathBuf)| CertificateFiles {
+            cert: cert.clone(),
+            key: self.key.get(index).cloned(),
+        };
+        let defaults = Settings::new(listen, to, self.cert.iter().enumerate().map(pair).collect());
+        Ok(Settings {
+            alpn: self.alpn.clone(),
+            min_tls: self.min_tls.unwrap_or(defaults.min_tls),
+            ciphers: self.ciphers.clone(),
+            client_ca: self.client_ca.clone(),
+            client_crl: self.client_crl.clone(),
+            proxy_protocol: self.proxy_protocol,
+            resumption: !self.no_resumption,
+            max_connections: self.max_connections.unwrap_or(defaults.max_connections),
+            handshake_timeout: self.handshake_timeout.unwrap_or(defaults.handshake_timeout),
+            connect_timeout: self.connect_timeout.unwrap_or(defaults.connect_timeout),
+            idle_timeout: self.idle_timeout.unwrap_or(defaults.idle_timeout),
+            drain_timeout: self.drain_timeout.unwrap_or(defaults.drain_timeout),
+            ..defaults
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! The site's streams: the services and shares that it offers, its forwards, and its commands' errands.
+//!
+//! The control plane supplies authenticated connections, and plait-stream speaks on them. This module decides who may
+//! have what, and on which channel.
+
+mod metered;
+mod offers;
+mod opening;
+mod serving;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::Context;
+use plait_control::Control;
+use plait_stream::net;
+use plait_stream::open::Purpose;
+use tokio::sync::{Semaphore, watch};
+use tokio_util::task::AbortOnDropHandle;
+
+use self::offers::Offers;
+use crate::config::{Config, Target};
+
+#[derive(Clone)]
+pub struct Streams(Arc<Shared>);
+
+struct Shared {
+    control: Control,
+    offers: watch::Sender<Offers>,
+    forwards: Mutex<HashMap<SocketAddr, Forward>>,
+    /// The channel on which a peer last said that it offers something. It saves a round trip, and lets streams open
+    /// while the link is being redialled.
+    channels: Mutex<HashMap<(String, Purpose), String>>,
+    /// Room for each peer's streams: forwarded connections, and the far heavier copies and speed tests.
+    room: Mutex<HashMap<String, [Arc<Semaphore>; 2]>>,
+}
+
+struct Forward {
+    to: watch::Sender<Target>,
+    _accepting: AbortOnDropHandle<()>,
+}
+
+impl Streams {
+    pub fn start(control: Control, config: &Config) -> anyhow::Result<Self> {
+        let (offers, forwards, channels, room) = Default::default();
+        let streams = Self(Arc::new(Shared { control, offers, forwards, channels, room }));
+        streams.reload(config)?;
+        Ok(streams)
+    }
+
+    /// Applies all of the file or none of it. Open streams go on, unless their peer has lost its right to them.
+    pub fn reload(&self, config: &Config) -> anyhow::Result<()> {
+        let mut forwards = lock(&self.0.forwards);
+        let mut listeners = HashMap::new();
+        for forward in config.forwards.iter().filter(|forward| !forwards.contains_key(&forward.listen)) {
+            let listener = net::listen(forward.listen);
+            listeners.insert(forward.listen, listener.with_context(|| format!("cannot listen on {} for a forward", forward.listen))?);
+        }
+        forwards.retain(|address, _| config.forwards.iter().any(|forward| forward.listen == *address));
+        for forward in &config.forwards {
+            if let Some(listener) = listeners.remove(&forward.listen) {
+                let (to, current) = watch::channel(forward.to.clone());
+                let accepting = AbortOnDropHandle::new(tokio::spawn(self.clone().accept(listener, current)));
+                forwards.insert(forward.listen, Forward { to, _accepting: accepting });
+            } else {
+                forwards[&forward.listen].to.send_replace(forward.to.clone());
+            }
+        }
+        self.0.offers.send_replace(Offers { services: config.services.clone(), shares: config.shares.clone() });
+        Ok(())
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,87 @@
+//! Who may use which service and share.
+
+use std::path::PathBuf;
+
+use plait_pki::Name;
+use plait_stream::Backend;
+use plait_stream::copy::Access;
+use plait_stream::open::{Purpose, Refusal, ShareInfo};
+use plait_stream::speedtest::Role;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Service, Share};
+
+/// A question over the link.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Query {
+    ChannelOf(Purpose),
+    Shares,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Channel(String),
+    Shares(Vec<ShareInfo>),
+    Refused(Refusal),
+}
+
+#[derive(Default)]
+pub struct Offers {
+    pub services: Vec<Service>,
+    pub shares: Vec<Share>,
+}
+
+#[derive(PartialEq)]
+pub struct Grant {
+    /// `None` for the channel that takes the rest.
+    pub channel: Option<Name>,
+    pub what: Granted,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Granted {
+    Service(Backend),
+    Share(PathBuf, Access),
+    Speedtest(Role),
+}
+
+impl Offers {
+    /// A peer cannot tell what does not exist from what is not for it.
+    pub fn grant(&self, peer: &str, purpose: &Purpose) -> Result<Grant, Refusal> {
+        match purpose {
+            Purpose::Service(name) => (self.services.iter())
+                .find(|service| service.name == **name && names(&service.allow, peer))
+                .map(|service| Grant { channel: service.channel.clone(), what: Granted::Service(service.target.clone()) })
+                .ok_or_else(|| Refusal::lasting(format_args!("there is no service {name:?} whose `allow` names {peer}"))),
+            Purpose::Share(name) => (self.shares_of(peer))
+                .find(|(share, _)| share.name == **name)
+                .map(|(share, access)| Grant { channel: share.channel.clone(), what: Granted::Share(share.dir.clone(), access) })
+                .ok_or_else(|| {
+                    Refusal::lasting(format_args!("there is no share {name:?} whose `read` or `write` names {peer}"))
+                }),
+            Purpose::Speedtest(role) => Ok(Grant { channel: None, what: Granted::Speedtest(*role) }),
+        }
+    }
+
+    /// Whether a stream may go on under these offers. A service that has only moved keeps its connections.
+    pub fn upholds(&self, peer: &str, purpose: &Purpose, earlier: &Grant) -> bool {
+        self.grant(peer, purpose).is_ok_and(|now| matches!(purpose, Purpose::Service(_)) || now == *earlier)
+    }
+
+    pub fn list_shares(&self, peer: &str) -> Vec<ShareInfo> {
+        let describe = |(share, Access { read, write }): (&Share, _)| ShareInfo { name: (*share.name).into(), read, write };
+        self.shares_of(peer).map(describe).collect()
+    }
+
+    fn shares_of(&self, peer: &str) -> impl Iterator<Item = (&Share, Access)> {
+        (self.shares.iter())
+            .map(|share| (share, Access { read: names(&share.read, peer), write: names(&share.write, peer) }))
+            .filter(|(_, access)| access.read || access.write)
+    }
+}
+
+fn names(list: &[Name], peer: &str) -> bool {
+    list.iter().any(|name| name == peer)
+}

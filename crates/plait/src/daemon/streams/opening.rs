@@ -1,0 +1,154 @@
+//! Streams that this site opens: for its forwards, and for `cp`, `ls` and `speedtest`.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use plait_stream::open::{self, Errand, Purpose, Refusal};
+use plait_stream::relay::relay;
+use plait_stream::{forward, frame, net};
+use tokio::net::{TcpListener, TcpStream, UnixStream};
+use tokio::sync::{Semaphore, watch};
+
+use super::metered::Metered;
+use super::offers::{Answer, Query};
+use super::{Streams, lock};
+use crate::config::Target;
+
+/// For each forward.
+const MAX_CONNECTIONS: usize = 16_384;
+const MAX_KNOWN_CHANNELS: usize = 4096;
+/// A forward that fails does so for every client, and one line says as much as thousands.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+impl Streams {
+    pub(super) async fn accept(self, listener: TcpListener, to: watch::Receiver<Target>) {
+        let (room, warned) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(Mutex::new(None::<Instant>)));
+        loop {
+            let (client, _) = net::accept(&listener).await;
+            let (streams, to, warned) = (self.clone(), to.borrow().clone(), warned.clone());
+            let place = room.clone().try_acquire_owned();
+            tokio::spawn(async move {
+                let result = match place {
+                    Ok(_place) => streams.forward(client, &to).await,
+                    Err(_) => Err(Refusal::passing(format_args!("it has {MAX_CONNECTIONS} connections already"))),
+                };
+                let mut warned = lock(&warned);
+                if let Err(refusal) = result
+                    && warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL)
+                {
+                    *warned = Some(Instant::now());
+                    tracing::warn!("the forward to {}/{} failed: {refusal}", to.peer, to.service);
+                }
+            });
+        }
+    }
+
+    async fn forward(&self, client: TcpStream, to: &Target) -> Result<(), Refusal> {
+        let mut client = forward::Client::new(client).map_err(Refusal::passing)?;
+        let purpose = Purpose::Service(to.service.to_string());
+        // Boxed, so that an idle connection does not keep the room that its handshake needed.
+        let mut stream = Box::pin(self.open(&to.peer, &purpose, Some(&mut client))).await?;
+        if let Some(Err(error)) = stream.revoked.clone().run_until_cancelled(client.carry(&mut stream)).await {
+            tracing::debug!(peer = %to.peer, service = %to.service, %error, "a forwarded connection ended early");
+        }
+        Ok(())
+    }
+
+    /// Takes over a connection to the control socket.
+    pub async fn serve_local(&self, command: UnixStream) {
+        if let Err(error) = self.run_errand(command).await {
+            tracing::debug!(%error, "a command's stream ended early");
+        }
+    }
+
+    async fn run_errand(&self, mut command: UnixStream) -> io::Result<()> {
+        let refusal = match open::hear(&mut command).await {
+            Ok(Errand::Stream { peer, purpose, channel }) => {
+                let opened = match channel {
+                    Some(channel) => self.open_on(&peer, &channel, &purpose, None).await,
+                    None => self.open(&peer, &purpose, None).await,
+                };
+                match opened {
+                    Ok(mut stream) => {
+                        open::answer(&mut command, None).await?;
+                        let revoked = stream.revoked.clone();
+                        let relayed = revoked.run_until_cancelled(relay(&mut command, &mut stream, None, |_, _| {}));
+                        return relayed.await.unwrap_or(Ok(()));
+                    }
+                    Err(refusal) => refusal,
+                }
+            }
+            Ok(Errand::Shares { peer }) => match self.query(&peer, Query::Shares).await {
+                Ok(Answer::Shares(shares)) => {
+                    open::answer(&mut command, None).await?;
+                    return frame::send(&mut command, &shares).await;
+                }
+                other => other.err().unwrap_or_else(|| unexpected(&peer)),
+            },
+            Err(refusal) => refusal,
+        };
+        open::answer(&mut command, Some(refusal)).await
+    }
+
+    /// Opens a stream on the channel that the peer names for `purpose`.
+    async fn open(&self, peer: &str, purpose: &Purpose, mut client: Option<&mut forward::Client>) -> Result<Metered, Refusal> {
+        let key = (peer.to_owned(), purpose.clone());
+        let known = lock(&self.0.channels).get(&key).cloned();
+        let mut failed = None;
+        if let Some(channel) = known {
+            match self.open_on(peer, &channel, purpose, client.as_deref_mut()).await {
+                Ok(stream) => return Ok(stream),
+                Err(refusal) => failed = Some((channel, refusal)),
+            }
+        }
+        let Answer::Channel(channel) = self.query(peer, Query::ChannelOf(purpose.clone())).await? else {
+            return Err(unexpected(peer));
+        };
+        // The early bytes are sent again only if the peer has moved the service, and so cannot have taken them.
+        if let Some((_, refusal)) = failed.filter(|(tried, _)| *tried == channel) {
+            return Err(refusal);
+        }
+        self.remember(key, &channel);
+        self.open_on(peer, &channel, purpose, client).await
+    }
+
+    fn remember(&self, key: (String, Purpose), channel: &str) {
+        let mut channels = lock(&self.0.channels);
+        if channels.len() >= MAX_KNOWN_CHANNELS {
+            channels.clear();
+        }
+        // A speed test may use any channel, so no refusal would ever show that this one is out of date.
+        if !matches!(key.1, Purpose::Speedtest(_)) {
+            channels.insert(key, channel.to_owned());
+        }
+    }
+
+    async fn open_on(
+        &self,
+        peer: &str,
+        channel: &str,
+        purpose: &Purpose,
+        client: Option<&mut forward::Client>,
+    ) -> Result<Metered, Refusal> {
+        let mut stream = Metered::from(self.0.control.open_stream(peer, channel).await.map_err(refusal)?);
+        let early = client.map(forward::Client::early).transpose().map_err(Refusal::passing)?;
+        open::ask(&mut stream, purpose, early.unwrap_or_default()).await?;
+        Ok(stream)
+    }
+
+    async fn query(&self, peer: &str, query: Query) -> Result<Answer, Refusal> {
+        match serde_json::from_value(self.0.control.request(peer, serde_json::json!(query)).await.map_err(refusal)?) {
+            Ok(Answer::Refused(refusal)) => Err(refusal),
+            answer => answer.map_err(|_| unexpected(peer)),
+        }
+    }
+}
+
+fn refusal(error: plait_control::Error) -> Refusal {
+    if error.is_final() { Refusal::lasting(error) } else { Refusal::passing(error) }
+}
+
+fn unexpected(peer: &str) -> Refusal {
+    Refusal::lasting(format_args!("{peer} gave an answer that does not fit the question"))
+}
