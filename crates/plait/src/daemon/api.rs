@@ -164,6 +164,8 @@ pub struct Status {
     pub crl_next_update: i64,
     /// What needs a person's attention, each with its remedy.
     pub warnings: Vec<Warning>,
+    /// The crypto card, if the file names one.
+    pub card: Option<serde_json::Value>,
     pub plane: SiteSnapshot,
     pub peers: Vec<PeerStatus>,
 }

@@ -1,10 +1,50 @@
-//! Finding out what is wrong.
+//! Finding out what is wrong, and what a package installs.
+
+pub mod doctor;
+mod explain;
+mod top;
+
+use std::fs;
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::CommandFactory;
+
+use crate::daemon::api::Client;
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Say what is wrong, and how to mend it
+    Doctor(doctor::Doctor),
+    /// Watch rates, delay, queues and the heaviest flows
+    Top(top::Top),
+    /// Print the rule, channel, peer and path that a connection would take
+    Explain(explain::Explain),
+    /// Print a script that completes plait's commands in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
+}
 
 impl Command {
-    pub fn run(self, _global: &crate::Global) -> anyhow::Result<()> {
-        match self {}
+    pub fn run(self, global: &crate::Global) -> anyhow::Result<()> {
+        match self {
+            Self::Doctor(doctor) => doctor.run(&global.folder()?),
+            Self::Top(top) => top.run(&Client::new(global.folder()?.socket())),
+            Self::Explain(explain) => explain.run(&Client::new(global.folder()?.socket())),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut crate::Cli::command(), "plait", &mut script);
+                Ok(stdout().write_all(&script)?)
+            }
+            Self::Manual { folder } => fs::create_dir_all(&folder)
+                .and_then(|()| clap_mangen::generate_to(crate::Cli::command(), &folder))
+                .with_context(|| format!("cannot write to {}", folder.display())),
+        }
     }
 }

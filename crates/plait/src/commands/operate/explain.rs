@@ -1,0 +1,86 @@
+//! `plait explain`.
+
+use std::io::{Write, stdout};
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::bail;
+use plait_core::rule::{ICMP, ICMPV6, TCP, UDP};
+
+use crate::daemon::api::{Client, Way};
+use crate::failure::usage;
+use crate::show;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  plait explain tcp 192.168.1.9 10.20.0.5:5432")]
+pub struct Explain {
+    /// The protocol
+    #[arg(ignore_case = true)]
+    protocol: Protocol,
+    /// The address that the connection comes from
+    #[arg(value_parser = end)]
+    source: SocketAddr,
+    /// Where it goes; ICMP needs no port
+    #[arg(value_name = "DEST:PORT", value_parser = end)]
+    destination: SocketAddr,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Protocol {
+    Tcp,
+    Udp,
+    Icmp,
+}
+
+impl Explain {
+    pub fn run(self, client: &Client) -> anyhow::Result<()> {
+        let (source, destination) = (self.source.ip(), self.destination);
+        if source.is_ipv4() != destination.is_ipv4() {
+            return Err(usage("the source and the destination must both be IPv4, or both IPv6"));
+        }
+        if destination.port() == 0 && self.protocol != Protocol::Icmp {
+            return Err(usage(format!(
+                "the destination needs a port, as in {}",
+                SocketAddr::new(destination.ip(), 443)
+            )));
+        }
+        let protocol = match self.protocol {
+            Protocol::Tcp => TCP,
+            Protocol::Udp => UDP,
+            Protocol::Icmp if source.is_ipv4() => ICMP,
+            Protocol::Icmp => ICMPV6,
+        };
+        let Some(way) = client.explain(protocol, source, destination)? else {
+            bail!("no peer has a route to {}, so this traffic does not enter the tunnel", destination.ip());
+        };
+        if self.json {
+            show::json(&way)?;
+        } else {
+            write!(stdout(), "{}", describe(&way))?;
+        }
+        if way.paths.is_empty() {
+            bail!("this traffic would be dropped: its channel has no keys, or no path that is up; try `plait doctor`");
+        }
+        if !way.source_is_ours {
+            bail!("{} would drop this traffic: {source} is not in this site's `address` or `routes`", way.peer);
+        }
+        Ok(())
+    }
+}
+
+fn describe(way: &Way) -> String {
+    let rule = way.rule.as_deref().unwrap_or("none matches, so the channel is the one that takes the rest");
+    let (channel, paths) = (way.channel.as_deref().unwrap_or(show::NONE), show::plain(&show::list(&way.paths)));
+    format!(
+        "rule     {rule}\nchannel  {channel}\npeer     {}, by its route {}\npath     {paths}\n",
+        way.peer, way.route
+    )
+}
+
+/// Port 0 stands for none.
+fn end(text: &str) -> Result<SocketAddr, &'static str> {
+    let bare = |_| text.parse::<IpAddr>().map(|address| SocketAddr::new(address, 0));
+    text.parse().or_else(bare).or(Err("write an address, such as 10.20.0.5, 10.20.0.5:5432 or [fd00::5]:5432"))
+}
