@@ -10,8 +10,9 @@
 //! ```
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, DirBuilder};
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -77,7 +78,7 @@ pub(crate) enum KeyName<'a> {
 
 impl<'a> Disk<'a> {
     pub fn create(folder: &'a Path) -> Result<Self, Error> {
-        files::make_folder(folder, PRIVATE_FOLDER).map_err(io_error(folder))?;
+        DirBuilder::new().recursive(true).mode(PRIVATE_FOLDER).create(folder).map_err(io_error(folder))?;
         Self::open(folder)
     }
 
@@ -185,7 +186,7 @@ impl<'a> Disk<'a> {
             return self.key(name);
         }
         let folder = path.parent().unwrap_or(self.folder);
-        files::make_folder(folder, PRIVATE_FOLDER).map_err(io_error(folder))?;
+        files::make_subfolder(folder, PRIVATE_FOLDER).map_err(io_error(folder))?;
         let key = Key::generate()?;
         self.write(name.path(), key.to_pem().as_bytes())?;
         Ok(key)
@@ -215,7 +216,7 @@ impl<'a> Disk<'a> {
         if fs::read(&path).is_ok_and(|present| present == contents) {
             return Ok(());
         }
-        files::replace(&path, contents, PRIVATE_FILE).map_err(io_error(&path))
+        files::replace_as(Some(self.folder), &path, contents, PRIVATE_FILE).map_err(io_error(&path))
     }
 
     pub fn damaged_trust(&self, cause: &str) -> Error {

@@ -1,7 +1,7 @@
 //! Files that are whole or absent, whenever the writer is killed.
 //!
-//! What is made here takes the owner of its folder, so that a command run as root leaves nothing that a daemon with a
-//! user of its own cannot read.
+//! A command run as root must leave nothing that a daemon with a user of its own cannot read, so a replaced file keeps
+//! its owner, and what is new inside a store takes the store's.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
@@ -22,33 +22,33 @@ impl Lock {
 
 /// Replaces `path` in one step. Hold a [`Lock`] meanwhile: the draft has a fixed name, so that none pile up.
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    let folder = parent(path);
+    replace_as(Some(path).filter(|path| path.exists()), path, contents, mode)
+}
+
+/// The file gets the owner of `model`.
+pub(crate) fn replace_as(model: Option<&Path>, path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     let draft = path.with_added_extension("draft");
     match fs::remove_file(&draft) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
         _ => {}
     }
     let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;
-    take_owner(&file, if path.exists() { path } else { folder })?;
+    model.map_or(Ok(()), |model| take_owner(&file, model))?;
     file.set_permissions(Permissions::from_mode(mode))?;
     file.write_all(contents)?;
     file.sync_all()?;
     fs::rename(&draft, path)?;
-    File::open(folder)?.sync_all()
+    File::open(parent(path))?.sync_all()
 }
 
-/// Makes a folder and any missing parents, all with `mode`.
-pub fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
+/// Makes a folder and any missing parents, all with `mode` and the owner of the folder that they are made in.
+pub fn make_subfolder(path: &Path, mode: u32) -> io::Result<()> {
     if path.is_dir() {
         return Ok(());
     }
-    make_folder(parent(path), mode)?;
+    make_subfolder(parent(path), mode)?;
     DirBuilder::new().recursive(true).mode(mode).create(path)?;
-    // Root's new folder in a place for everyone, such as /tmp, must stay root's.
-    if fs::metadata(parent(path))?.mode() & 0o002 == 0 {
-        take_owner(&File::open(path)?, parent(path))?;
-    }
-    Ok(())
+    take_owner(&File::open(path)?, parent(path))
 }
 
 fn take_owner(file: &File, model: &Path) -> io::Result<()> {

@@ -1,7 +1,9 @@
 //! Where a site keeps its files.
 
+use std::env;
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{self, Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::Context;
 use plait_pki::{Store, files};
@@ -66,10 +68,15 @@ impl Folder {
 
     /// Makes whichever of the folders are missing.
     pub fn make(&self) -> anyhow::Result<()> {
+        let failed = |folder: &Path| format!("cannot make {}", folder.display());
         for folder in [&self.config, &self.state, &self.run] {
-            let made =
-                folder.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| files::make_folder(folder, 0o750));
-            made.with_context(|| format!("cannot make {}", folder.display()))?;
+            let make = |()| DirBuilder::new().recursive(true).mode(0o750).create(folder);
+            folder.parent().map_or(Ok(()), fs::create_dir_all).and_then(make).with_context(|| failed(folder))?;
+        }
+        // The package gives /var/lib/plait to the service's user, who must own the keys that root makes there.
+        if *self == Self::system() {
+            let store = self.store();
+            files::make_subfolder(store.folder(), 0o700).with_context(|| failed(store.folder()))?;
         }
         Ok(())
     }

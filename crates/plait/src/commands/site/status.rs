@@ -68,7 +68,7 @@ impl Status {
 /// A revoked peer will never come up, and nobody waits for it unless there is no other.
 fn awaited(status: &api::Status) -> Vec<&str> {
     let others = status.peers.iter().any(|peer| !peer.revoked);
-    status.peers.iter().filter(|peer| !peer.up && !(peer.revoked && others)).map(|peer| &*peer.name).collect()
+    status.peers.iter().filter(|peer| !(peer.up || peer.revoked && others)).map(|peer| &*peer.name).collect()
 }
 
 fn describe(status: &api::Status, now: i64) -> Result<String, fmt::Error> {

@@ -11,7 +11,7 @@ use crate::config::{Config, PeerPath};
 use crate::daemon::api::{ChannelStatus, PeerStatus, Status};
 use crate::show;
 
-const CA_NOTICE: Duration = Duration::from_secs(2 * 365 * 24 * 60 * 60);
+const CA_NOTICE: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 /// IPv6's minimum: below it, ordinary packets travel in parts.
 const SMALL_MTU: usize = 1280;
 const HIGH_LOSS: f64 = 0.02;
@@ -65,6 +65,10 @@ pub fn running(report: &mut Report, status: &Status, config: Option<&Config>, me
         match warning.kind.as_str() {
             "route" => report.warn("route", &warning.message, "correct the `routes` in question, then `plait reload`"),
             "restart" => report.warn("restart", &warning.message, "systemctl restart plait"),
+            "table" => {
+                report.fault("table", &warning.message, format!("install the release that {} runs", status.authority))
+            }
+            // The rest are found here too, with more detail.
             _ => {}
         }
     }

@@ -1,0 +1,59 @@
+//! What a release has stored or sent must open in every later one. Never change the samples: add new ones.
+//!
+//! Their keys were made for this test, and protect nothing.
+
+use std::fs;
+use std::path::Path;
+
+use plait_pki::{Error, Grant, JoinRequest, Refusal, Standing, Token};
+
+use crate::network::{DAY, Network, copy, name};
+
+const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/v1");
+
+fn sample(name: &str) -> String {
+    fs::read_to_string(Path::new(SAMPLES).join(name)).unwrap()
+}
+
+fn first_release() -> Network {
+    let network = Network::new();
+    fs::remove_dir_all(network.cloud.folder()).unwrap();
+    for site in ["cloud", "office", "revoked"] {
+        copy(&Path::new(SAMPLES).join(site), network.store(site).folder());
+    }
+    network
+}
+
+#[test]
+fn the_first_releases_folders_still_work() {
+    let mut network = first_release();
+    let office = network.store("office");
+    network.link(&office, "cloud", &network.cloud).unwrap();
+    assert_eq!(network.identify(&office, &network.store("revoked")).unwrap_err(), Refusal::Revoked(name("revoked")));
+    let members = network.cloud.authority().members(network.now).unwrap();
+    let standings: Vec<_> = members.iter().map(|member| member.standing).collect();
+    assert_eq!(standings, [Standing::Invited, Standing::Active, Standing::Revoked]);
+    assert_eq!(members[1].revoked_channels, [name("data")]);
+    assert_eq!(office.load().unwrap().table().unwrap().payload(), b"first");
+
+    network.pass(100 * DAY);
+    assert_eq!(network.renew(&office).unwrap().certificate().issued(), network.now);
+}
+
+#[test]
+fn the_first_releases_token_and_messages_still_work() {
+    let network = first_release();
+    let token: Token = sample("token.txt").parse().unwrap();
+    assert_eq!([&*token.site, &*token.authority, &token.endpoint], ["invited", "cloud", "cloud.example.com:7443"]);
+    let join: JoinRequest = serde_json::from_str(&sample("join.json")).unwrap();
+    assert_eq!(network.cloud.authority().enrol(&join, network.now).unwrap().0, token.site);
+    let grant: Grant = serde_json::from_str(&sample("grant.json")).unwrap();
+    network.store("office").install(&grant, network.now).unwrap();
+}
+
+#[test]
+fn a_later_format_is_refused_by_name() {
+    let network = Network::new();
+    fs::write(network.cloud.folder().join("members.json"), r#"{"version": 2, "members": "elsewhere"}"#).unwrap();
+    assert!(matches!(network.cloud.load(), Err(Error::TooNew { version: 2, .. })));
+}

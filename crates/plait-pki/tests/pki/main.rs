@@ -1,0 +1,9 @@
+//! A network of stores in temporary folders, on virtual time.
+
+mod admission;
+mod formats;
+mod handshakes;
+mod hostile;
+mod network;
+mod renewal;
+mod revocation;

@@ -1,0 +1,114 @@
+use std::time::SystemTime;
+
+use plait_pki::{Caller, Error, Refusal};
+
+use crate::network::{DAY, Network, SECOND, name, refusal, start};
+
+#[test]
+fn renewal_is_due_after_a_day_or_a_third_of_the_lifetime() {
+    let mut network = Network::new();
+    for (lifetime, due) in [(90 * DAY, DAY), (9 * SECOND, 3 * SECOND), (SECOND, SECOND)] {
+        network.policy.cert_lifetime = lifetime;
+        network.pass(DAY);
+        let member = network.admit(&format!("site{}", lifetime.as_secs())).load().unwrap();
+        for site in [member, network.cloud.load().unwrap()] {
+            assert_eq!(site.renew_at(&network.policy.channels, network.now), network.now + due);
+        }
+        assert!(!network.maintain(b"first"), "nothing is due");
+    }
+}
+
+#[test]
+fn the_authority_reissues_its_own_when_they_outlast_the_lifetime() {
+    let mut network = Network::new();
+    network.policy.cert_lifetime = 6 * SECOND;
+    assert!(network.maintain(b"first"));
+    assert!(network.cloud.load().unwrap().certificates().all(|own| own.expires() == network.now + 6 * SECOND));
+}
+
+#[test]
+fn a_new_channel_makes_renewal_due_and_an_invented_one_gets_nothing() {
+    let mut network = Network::new();
+    let office = network.admit("office");
+    network.policy.channels = vec![name("voice"), name("data")];
+    network.maintain(b"second");
+    assert_eq!(office.load().unwrap().renew_at(&network.policy.channels, network.now), network.now);
+
+    network.policy.channels.push(name("invented"));
+    let renewed = network.renew(&office).unwrap();
+    let held = ["voice", "ops", "invented"].map(|channel| renewed.channel_certificate(channel).is_some());
+    assert_eq!(held, [true, true, false], "ops stays for peers that are still on the old table");
+    assert_eq!(renewed.table().unwrap().payload(), b"second");
+}
+
+#[test]
+fn an_expired_site_may_only_renew_and_only_within_the_grace() {
+    let mut network = Network::new();
+    let [office, north, south] = ["office", "north", "south"].map(|site| network.admit(site));
+    network.pass(120 * DAY);
+    network.link(&office, "cloud", &network.cloud).unwrap();
+    assert!(matches!(network.identify(&network.cloud, &office), Ok(Caller::Lapsed(_))));
+    assert!(matches!(network.identify(&north, &office), Err(Refusal::Expired(_))), "only the authority is lenient");
+    let old = [office.load().unwrap().channel_certificate("ops").unwrap().der().clone()];
+    let verdict = network.cloud.load().unwrap().verify(Some(&old), "office", Some("ops"), network.now);
+    assert!(matches!(verdict, Err(Refusal::Expired(_))));
+
+    network.renew(&office).unwrap();
+    assert!(matches!(network.identify(&north, &office), Ok(Caller::Member(_))));
+    network.revoke("north", None);
+    assert_eq!(refusal(network.renew(&north)), Refusal::Revoked(name("north")));
+    network.pass(SECOND);
+    assert!(matches!(refusal(network.renew(&south)), Refusal::Expired(_)));
+}
+
+#[test]
+fn an_expired_certificate_of_another_network_earns_no_grace() {
+    let mut network = Network::new();
+    let other = Network::new();
+    network.pass(100 * DAY);
+    assert_eq!(network.identify(&network.cloud, &other.admit("office")).unwrap_err(), Refusal::OtherNetwork);
+}
+
+#[test]
+fn renewal_needs_the_key_that_the_name_is_bound_to() {
+    let network = Network::new();
+    let (office, north) = (network.admit("office"), network.admit("north"));
+    let Ok(Caller::Member(member)) = network.identify(&network.cloud, &office) else { panic!("not a member") };
+    let renew = |request| network.cloud.authority().renew(&member.proof(), &request, network.now);
+    assert_eq!(refusal(renew(north.request(["ops"]).unwrap())), Refusal::OtherKey(name("office")));
+
+    let grant = renew(office.request(["ops"]).unwrap()).unwrap();
+    assert!(matches!(refusal(north.install(&grant, network.now)), Refusal::WrongName { .. }));
+    network.link(&north, "cloud", &network.cloud).unwrap();
+}
+
+#[test]
+fn a_clock_that_was_wrong_and_is_corrected_locks_nobody_out() {
+    for wrong in [SystemTime::UNIX_EPOCH, start() + 3000 * DAY] {
+        let mut network = Network::new();
+        let office = network.admit("office");
+        network.now = wrong;
+        network.maintain(b"second");
+        let north = network.admit("north");
+
+        network.now = start() + DAY;
+        network.maintain(b"third");
+        assert_eq!(network.renew(&office).unwrap().table().unwrap().payload(), b"third");
+        if wrong > start() {
+            assert_eq!(north.load().unwrap().renew_at(["ops"], network.now), network.now);
+            assert_eq!(network.renew(&north).unwrap().table().unwrap().payload(), b"third");
+            network.link(&north, "office", &office).unwrap();
+        }
+    }
+}
+
+#[test]
+fn no_certificate_outlives_the_ca() {
+    let mut network = Network::new();
+    let end = network.cloud.load().unwrap().ca_expires();
+    assert_eq!(end.duration_since(network.now).unwrap(), 7305 * DAY);
+    network.pass(7300 * DAY);
+    assert_eq!(network.admit("office").load().unwrap().certificate().expires(), end);
+    let late = network.cloud.authority().maintain(&network.policy, b"first", end + DAY);
+    assert!(matches!(late, Err(Error::CaExpired(_))));
+}
