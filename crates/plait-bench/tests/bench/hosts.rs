@@ -1,0 +1,80 @@
+//! Two hosts, each a namespace with a real sshd, reached through the real ssh.
+
+use std::process::Command;
+
+use anyhow::Result;
+use plait_lab::{Host, Process, Switch, eventually, needs};
+
+use crate::{Desk, assert_says, has_programs};
+
+const PLAN: &str = r#"
+repeat = 1
+duration = "1s"
+warmup = "0s"
+[hosts]
+server = { ssh = "lab1", address = "192.0.2.1", ssh_options = ["-F", "ssh_config"] }
+client = { ssh = "lab2", ssh_options = ["-F", "ssh_config"], program = "BENCH" }
+
+[[test]]
+tool = "https"
+matrix = { topology = "direct", mtu = [1400, 1500], connections = 2 }
+
+[[test]]
+tool = "tunnel"
+matrix = { vpn = "none", rate = "10mbit" }
+
+[[test]]
+tool = "whence"
+[tool.whence]
+server = ["iperf3", "--server", "--port", "{port}"]
+command = ["iperf3", "--client", "{address}", "--port", "{port}", "--bytes", "1K"]
+metrics = [{ name = "client", pattern = 'local 192\.0\.2\.(\d+)', better = "neither" }]
+"#;
+
+#[test]
+fn a_plan_runs_over_ssh_and_leaves_the_hosts_as_they_were() -> Result<()> {
+    if !needs::root() || !has_programs(&["sshd", "ssh", "nginx", "wrk", "iperf3", "ip"]) {
+        return Ok(());
+    }
+    let desk = Desk::new(&PLAN.replace("BENCH", crate::BENCH))?;
+    let [server, client, desktop] = [Host::new("lab1")?, Host::new("lab2")?, Host::new("desktop")?];
+    let mut switch = Switch::new()?;
+    for (host, address) in [(&server, "192.0.2.1/24"), (&client, "192.0.2.2/24"), (&desktop, "192.0.2.3/24")] {
+        switch.plug("eth0", (host, address))?;
+        host.set_mtu("eth0", 1450)?;
+    }
+    Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(desk.path("key")).status()?;
+    desk.write("known", &format!("* {}", desk.read("key.pub")))?;
+    let config = "Host lab1\nHostName 192.0.2.1\nHost lab2\nHostName 192.0.2.2\nHost *\nIdentityFile key\nUserKnownHostsFile known\n";
+    desk.write("ssh_config", config)?;
+    let bench = |status, arguments| crate::printed(status, desktop.attempt(desk.command(arguments), "")?);
+
+    assert_says(&bench(1, "check plan.toml")?, "cannot reach the server with `ssh lab1`");
+    let _daemons = [sshd(&server, &desk)?, sshd(&client, &desk)?];
+    assert_says(
+        &bench(0, "run plan.toml --out out")?,
+        "1 case skipped: a link can be simulated only between namespaces",
+    );
+    assert_eq!(desk.cells("connections_per_s", &["mtu"])?, ["1400", "1500"]);
+    assert_eq!(desk.cells("client", &["value"])?, ["2"]);
+    assert_says(&desk.read("out/report.html"), "<h2>The client</h2>");
+    for host in [server, client] {
+        let mut show = Command::new("ip");
+        show.args(["link", "show", "eth0"]);
+        assert_says(&host.run(show)?, "mtu 1450");
+    }
+    assert!(desk.is_tidy());
+    Ok(())
+}
+
+fn sshd(host: &Host, desk: &Desk) -> Result<Process> {
+    std::fs::create_dir_all("/run/sshd")?;
+    let mut sshd = Command::new("/usr/sbin/sshd");
+    sshd.args(["-D", "-e", "-f", "/dev/null", "-oStrictModes=no", "-oUsePAM=yes", "-oPidFile=none", "-h"])
+        .arg(desk.path("key"));
+    sshd.arg(format!("-oAuthorizedKeysFile={}", desk.path("key.pub").display()));
+    sshd.arg(format!("-oSetEnv=TMPDIR={}", desk.path("tmp").display()));
+    let sshd = host.spawn(sshd)?;
+    eventually("sshd listens", || Ok(sshd.stderr().contains("Server listening")))?;
+    Ok(sshd)
+}

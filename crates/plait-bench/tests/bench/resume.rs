@@ -1,0 +1,86 @@
+//! Runs that are cut short, taken up again, or read by a later release.
+
+use std::path::Path;
+use std::process::{Child, Stdio};
+
+use anyhow::Result;
+use plait_lab::eventually;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{Desk, SCORE, assert_says};
+
+/// Starts a run whose sixth call hangs, with a child of its own, and returns that child's folder in /proc.
+fn start_and_hang() -> Result<(Desk, Child, String)> {
+    let hang = "if test $(wc -l <calls) = 6; then sleep 600 & echo $! >pid; wait; fi; test $0";
+    let desk = Desk::new(&SCORE.replace("test $0", hang))?;
+    let run = desk.command("run plan.toml --out out").stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    eventually("the tool hangs", || Ok(desk.read("pid").ends_with('\n')))?;
+    let sleeper = format!("/proc/{}", desk.read("pid").trim());
+    Ok((desk, run, sleeper))
+}
+
+/// A zombie has ended too; only init can reap it.
+fn has_ended(process: &str) -> bool {
+    Path::new(process).join("exe").read_link().is_err()
+}
+
+#[test]
+fn ctrl_c_leaves_a_report_and_no_process_and_resume_repeats_nothing() -> Result<()> {
+    let (desk, mut run, sleeper) = start_and_hang()?;
+    assert_says(&desk.run(1, "--resume")?, "another run is writing to out");
+    kill_process(Pid::from_child(&run), Signal::INT)?;
+    assert_eq!(run.wait()?.code(), Some(130));
+    eventually("the tool's child ends", || Ok(has_ended(&sleeper)))?;
+    assert!(desk.is_tidy());
+    assert_eq!(desk.rows("score")?.len(), 5);
+    assert_says(&desk.read("out/report.html"), "2 cases unfinished");
+
+    desk.run(0, "--resume")?;
+    assert_eq!((desk.rows("score")?.len(), desk.read("calls").lines().count()), (8, 9));
+    Ok(())
+}
+
+#[test]
+fn a_run_that_is_killed_keeps_its_results_and_leaves_nothing_else() -> Result<()> {
+    let (desk, mut run, sleeper) = start_and_hang()?;
+    run.kill()?;
+    run.wait()?;
+    eventually("the agent tidies up", || Ok(has_ended(&sleeper) && desk.is_tidy()))?;
+    desk.expect(0, "report out")?;
+    assert_eq!(desk.rows("score")?.len(), 5);
+    Ok(())
+}
+
+#[test]
+fn results_are_never_overwritten_or_mixed_with_another_plans() -> Result<()> {
+    let desk = Desk::new(SCORE)?;
+    desk.run(0, "--duration 2s")?;
+    let before = desk.read("out/results.csv");
+    assert_says(&desk.run(2, "")?, "pass --resume");
+    assert_says(&desk.run(2, "--resume --duration 3s")?, "cannot resume");
+    desk.write("plan.toml", &SCORE.replace("GAIN = 3", "GAIN = 4"))?;
+    assert_says(&desk.run(2, "--resume")?, "cannot resume");
+    desk.expect(0, "report out")?;
+    assert_eq!(desk.read("out/results.csv"), before);
+
+    // More values and more runs only add, and the duration is remembered.
+    desk.write("plan.toml", &SCORE.replace("[10, 20]", "[5, 10, 20]"))?;
+    desk.run(0, "--resume --repeat 3")?;
+    assert_eq!((desk.rows("score")?.len(), desk.read("calls").lines().count()), (18, 18));
+    Ok(())
+}
+
+#[test]
+fn version_1_of_the_database_still_opens_and_resumes() -> Result<()> {
+    let desk = Desk::new(SCORE)?;
+    std::fs::create_dir(desk.path("out"))?;
+    rusqlite::Connection::open(desk.path("out/results.sqlite"))?
+        .execute_batch(include_str!("samples/results-1.sql"))?;
+    assert_says(
+        &desk.expect(0, "report out")?,
+        "card is better than plain: 3.00× (3.00 to 3.00), 30.0 points against 10.0",
+    );
+    desk.run(0, "--resume")?;
+    assert_eq!((desk.rows("score")?.len(), desk.read("calls").lines().count()), (8, 4));
+    Ok(())
+}
