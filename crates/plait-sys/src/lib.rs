@@ -3,3 +3,4 @@
 pub mod netlink;
 pub mod privileges;
 pub mod tun;
+pub mod udp;

@@ -1,0 +1,183 @@
+//! UDP sockets that send and receive in batches, with GSO and GRO.
+
+#![allow(unsafe_code)]
+
+mod message;
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+};
+
+pub use message::{Datagram, Inbox, MAX_GSO_BYTES, MAX_GSO_SEGMENTS, Origin};
+use rustix::{io::Errno, net::sockopt};
+use socket2::{Domain, Socket, Type};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Options {
+    pub mark: Option<u32>,
+    pub gro: bool,
+    /// The size to ask for each of the two buffers.
+    pub buffer: usize,
+}
+
+/// A non-blocking socket. It sets DF, and ignores what ICMP says of the path's MTU.
+#[derive(Debug)]
+pub struct Udp {
+    socket: Socket,
+    is_v6: bool,
+}
+
+impl Udp {
+    /// Binds `count` sockets to one address. Each datagram goes to the socket whose index is its fourth byte modulo
+    /// `count`. `[::]` takes both families, or IPv4 alone where there is no IPv6.
+    pub fn listen(mut address: SocketAddr, count: usize, options: &Options) -> io::Result<Vec<Self>> {
+        let lacks_ipv6 = |error: io::Error| Errno::from_io_error(&error) == Some(Errno::AFNOSUPPORT);
+        if address.ip() == Ipv6Addr::UNSPECIFIED && Socket::new(Domain::IPV6, Type::DGRAM, None).is_err_and(lacks_ipv6)
+        {
+            address.set_ip(Ipv4Addr::UNSPECIFIED.into());
+        }
+        let mut group = Vec::new();
+        for _ in 0..count {
+            let udp = Self::new(address, options)?;
+            udp.socket.set_reuse_port(true)?;
+            match udp.is_v6 {
+                true => udp.set(libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, &1)?,
+                false => udp.set(libc::IPPROTO_IP, libc::IP_PKTINFO, &1)?,
+            }
+            udp.socket.bind(&address.into())?;
+            address.set_port(udp.local_address()?.port());
+            group.push(udp);
+        }
+        // Without it the kernel steers by address and port, which is as correct.
+        if let Some(Err(error)) = group.first().map(|first| first.steer(count as u32)) {
+            tracing::debug!("UDP sockets are not steered by priority: {error}");
+        }
+        Ok(group)
+    }
+
+    /// A socket with a port of its own, connected to `remote`.
+    pub fn dial(
+        remote: SocketAddr,
+        device: Option<&str>,
+        local: Option<IpAddr>,
+        options: &Options,
+    ) -> io::Result<Self> {
+        let udp = Self::new(remote, options)?;
+        if let Some(device) = device {
+            udp.socket.bind_device(Some(device.as_bytes()))?;
+        }
+        if let Some(local) = local {
+            udp.socket.bind(&SocketAddr::new(local, 0).into())?;
+        }
+        udp.socket.connect(&remote.into())?;
+        Ok(udp)
+    }
+
+    pub fn local_address(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported.into())
+    }
+
+    /// The MTU of a connected socket's route.
+    pub fn route_mtu(&self) -> io::Result<usize> {
+        Ok(if self.is_v6 { sockopt::ipv6_mtu(self)? } else { sockopt::ip_mtu(self)? } as usize)
+    }
+
+    /// What the kernel granted of [`Options::buffer`], which it reports doubled.
+    pub fn receive_buffer(&self) -> io::Result<usize> {
+        Ok(self.socket.recv_buffer_size()? / 2)
+    }
+
+    fn new(address: SocketAddr, options: &Options) -> io::Result<Self> {
+        let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+        let udp = Self { socket, is_v6: address.is_ipv6() };
+        if udp.is_v6 {
+            udp.socket.set_only_v6(false)?;
+            udp.socket.set_recv_tclass_v6(true)?;
+            udp.set(libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, &libc::IPV6_PMTUDISC_PROBE)?;
+            udp.set(libc::IPPROTO_IPV6, libc::IPV6_DONTFRAG, &1)?;
+        }
+        udp.socket.set_recv_tos_v4(true)?;
+        udp.set(libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_PROBE)?;
+        if let Some(mark) = options.mark {
+            udp.socket.set_mark(mark)?;
+        }
+        // Forcing passes the system's limit, and needs NET_ADMIN.
+        if sockopt::set_socket_recv_buffer_size_force(&udp, options.buffer).is_err() {
+            udp.socket.set_recv_buffer_size(options.buffer)?;
+        }
+        if sockopt::set_socket_send_buffer_size_force(&udp, options.buffer).is_err() {
+            udp.socket.set_send_buffer_size(options.buffer)?;
+        }
+        if options.gro
+            && let Err(error) = udp.set(libc::SOL_UDP, libc::UDP_GRO, &1)
+        {
+            tracing::debug!("no UDP GRO: {error}");
+        }
+        Ok(udp)
+    }
+
+    fn steer(&self, count: u32) -> io::Result<()> {
+        let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
+        let mut program = [
+            step(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, 3),
+            step(libc::BPF_ALU | libc::BPF_MOD | libc::BPF_K, count),
+            step(libc::BPF_RET | libc::BPF_A, 0),
+        ];
+        let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+        self.set(libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
+    }
+
+    fn set<T>(&self, level: libc::c_int, name: libc::c_int, value: &T) -> io::Result<()> {
+        let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+        // SAFETY: the kernel reads `len` bytes from `value`, which has that many, and checks any pointer among them.
+        let result = unsafe { libc::setsockopt(self.socket.as_raw_fd(), level, name, value, len) };
+        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+}
+
+impl AsFd for Udp {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::event::{PollFd, PollFlags, poll};
+
+    use super::*;
+
+    /// Each segment's bytes, and what came with them.
+    fn receive(socket: &Udp, segments: usize) -> Vec<(Vec<u8>, Origin, u8)> {
+        let (mut inbox, mut all) = (Inbox::default(), Vec::new());
+        while all.len() < segments {
+            assert_eq!(
+                poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&rustix::fs::Timespec { tv_sec: 30, tv_nsec: 0 })),
+                Ok(1)
+            );
+            for index in 0..socket.receive(&mut inbox, 4).unwrap() {
+                let Datagram { bytes, segment, origin, class } = inbox.get(index).unwrap();
+                all.extend(bytes.chunks(segment).map(|bytes| (bytes.to_vec(), origin, class)));
+            }
+        }
+        all
+    }
+
+    #[test]
+    fn a_batch_is_steered_and_is_answered_from_the_address_that_was_dialled() {
+        let options = Options { mark: None, gro: true, buffer: 1 << 20 };
+        for listen in ["[::]:0", "0.0.0.0:0"] {
+            let group = Udp::listen(listen.parse().unwrap(), 4, &options).unwrap();
+            let remote = SocketAddr::from(([127, 0, 0, 9], group[0].local_address().unwrap().port()));
+            let dialler = Udp::dial(remote, None, None, &options).unwrap();
+            dialler.send(&[6; 250], 100, 0xba, None).unwrap();
+            let heard = receive(&group[2], 3);
+            let origin = Origin { remote: dialler.local_address().unwrap(), local: Some(remote.ip()) };
+            assert_eq!(heard, [100, 100, 50].map(|len| (vec![6; len], origin, 0xba)));
+            group[0].send(b"back", 4, 0, Some(&origin)).unwrap();
+            assert_eq!(receive(&dialler, 1)[0].0, b"back");
+        }
+    }
+}
