@@ -9,7 +9,6 @@
 //! docs/protocol.md describes what goes over the wire.
 
 #![forbid(unsafe_code)]
-#![allow(dead_code, unused_imports)]
 
 mod complaints;
 pub mod keeper;
@@ -21,4 +20,4 @@ pub mod routing;
 pub mod settings;
 
 pub use key_log::KeyLog;
-pub use net::{Error, join, proxy_answer};
+pub use net::{Control, Error, Incoming, PeerStream, Setup, join, listen, proxy_answer};

@@ -55,7 +55,7 @@ pub enum Message {
     Pong {
         time_ms: u64,
     },
-    /// From the listener, whose certificate has changed.
+    /// This link is to be replaced: the listener asks for that, and either side says it when it has a new one.
     Redial,
     Close {
         reason: Text,

@@ -1,18 +1,21 @@
 //! Enrolment's connection: one request from a site that has no certificate yet, and one answer.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use plait_pki::{Grant, JoinRequest, no_server_name};
 use rustls::ClientConfig;
-use tokio::net::lookup_host;
+use tokio::{io::AsyncWriteExt, net::lookup_host};
 use tokio_rustls::TlsConnector;
 
 use super::{
-    Error,
+    Control, Error,
     connect::{HANDSHAKE_LIMIT, connect, describe, within},
+    link::Tls,
 };
 use crate::{
-    message::{ALPN_JOIN, MAX_MESSAGE, Message},
+    keeper::Job,
+    message::{ALPN_JOIN, MAX_FIRST_MESSAGE, MAX_MESSAGE, Message, invalid},
+    node::denial,
     settings::{InvalidProxy, Way},
 };
 
@@ -45,4 +48,22 @@ pub async fn join(
         }
     }
     Err(Error::passing(faults.join("; ")))
+}
+
+impl Control {
+    pub(super) async fn enrol(&self, mut tls: Tls) -> io::Result<()> {
+        let Message::Join { request } = Message::read(&mut tls, MAX_FIRST_MESSAGE).await? else {
+            return Err(invalid("it did not ask to join"));
+        };
+        let report = self.keep(Job::Enrol(request)).await;
+        let (answer, outcome) = match report.map(|report| report.grant) {
+            Ok(grant) => (Message::Granted { grant: grant.expect("enrolment ends in a grant") }, Ok(())),
+            Err(error) => {
+                (Message::Denied { reason: denial(&error) }, Err(invalid(format!("it may not join: {error}"))))
+            }
+        };
+        answer.write(&mut tls).await?;
+        tls.shutdown().await?;
+        outcome
+    }
 }

@@ -1,9 +1,74 @@
-//! The rim: sockets, timers and tasks.
+//! The rim: sockets, timers and tasks around a [`Node`].
+//!
+//! Each task locks the node, gives it one input, and acts on its outputs before it lets go, so they stay in order.
 
+mod accept;
 mod connect;
 mod join;
+mod link;
+mod stream;
 
-pub use self::{connect::proxy_answer, join::join};
+use std::{
+    collections::{BTreeMap, HashMap},
+    process,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use ipnet::IpNet;
+use plait_core::route::PeerId;
+use plait_data::{Event, Plane};
+use serde_json::Value;
+use tokio::{
+    net::{TcpListener, lookup_host},
+    sync::{Notify, mpsc, oneshot, watch},
+    task::spawn_blocking,
+    time::{sleep_until, timeout},
+};
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::TaskTracker,
+};
+
+pub use self::{accept::listen, connect::proxy_answer, join::join, stream::PeerStream};
+use crate::{
+    KeyLog,
+    complaints::Complaints,
+    keeper::{Charter, Job, Keeper, Papers, Report},
+    message::Message,
+    node::{Errand, LinkId, Node, Now, Output, SiteReport, Start, Unavailable},
+    routing::Routing,
+    settings::Settings,
+};
+
+/// The most streams and requests that may wait for the daemon to take them.
+const MAX_INCOMING: usize = 1024;
+/// How long the last words to the peers may take.
+const FAREWELL: Duration = Duration::from_millis(300);
+
+/// A handle on the running control plane.
+#[derive(Clone)]
+pub struct Control(Arc<Shared>);
+
+pub struct Setup {
+    pub settings: Settings,
+    pub keeper: Keeper,
+    pub papers: Papers,
+    /// The routes that each peer had announced before the last stop.
+    pub learned: BTreeMap<String, Vec<IpNet>>,
+    pub plane: Plane,
+    /// From [`listen`].
+    pub listener: Option<TcpListener>,
+    /// The firewall mark of this site's own connections.
+    pub mark: Option<u32>,
+    pub key_log: Option<KeyLog>,
+}
+
+/// What a peer brings for the daemon's streams.
+pub enum Incoming {
+    Stream(Box<PeerStream>),
+    Request { peer: String, body: Value, reply: oneshot::Sender<Value> },
+}
 
 /// Why a peer could not be reached.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -11,6 +76,211 @@ pub use self::{connect::proxy_answer, join::join};
 pub struct Error {
     message: String,
     is_final: bool,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    plane: Plane,
+    keeper: Arc<tokio::sync::Mutex<Keeper>>,
+    mark: Option<u32>,
+    incoming: mpsc::Sender<Incoming>,
+    /// Rung when the node's deadline comes forward.
+    alarm: Notify,
+    routing: watch::Sender<()>,
+    links: TaskTracker,
+}
+
+struct State {
+    node: Node,
+    deadline: Instant,
+    links: HashMap<LinkId, link::Outbox>,
+    dials: HashMap<PeerId, (CancellationToken, DropGuard)>,
+    calls: stream::Calls,
+    key_log: Option<KeyLog>,
+    complaints: Complaints,
+}
+
+impl Control {
+    /// Needs a tokio runtime.
+    pub fn start(setup: Setup) -> (Self, mpsc::Receiver<Incoming>) {
+        let Setup { settings, keeper, papers, learned, plane, listener, mark, key_log } = setup;
+        let (now, for_orders) = (Now::system(), plane.clone());
+        let orders = Box::new(move |peer, channel: &str| for_orders.order(peer, channel));
+        let mut seed = [0; 8];
+        aws_lc_rs::rand::fill(&mut seed).expect("the system has random numbers");
+        let node = Node::new(Start { settings, papers, learned, seed: u64::from_ne_bytes(seed), orders }, now);
+        let state = State {
+            node,
+            deadline: now.mono,
+            links: HashMap::new(),
+            dials: HashMap::new(),
+            calls: stream::Calls::default(),
+            key_log,
+            complaints: Complaints::default(),
+        };
+        let (incoming, receiver) = mpsc::channel(MAX_INCOMING);
+        let control = Self(Arc::new(Shared {
+            state: Mutex::new(state),
+            plane,
+            keeper: Arc::new(keeper.into()),
+            mark,
+            incoming,
+            alarm: Notify::new(),
+            routing: watch::Sender::new(()),
+            links: TaskTracker::new(),
+        }));
+        control.with(|_, _| ());
+        tokio::spawn(control.clone().keep_time());
+        listener.map(|listener| tokio::spawn(control.clone().accept(listener)));
+        (control, receiver)
+    }
+
+    /// Passes on one of the data plane's events.
+    pub fn handle_event(&self, event: Event) {
+        match event {
+            Event::WantCarrier { peer, path, channel } => self.want_carrier(peer, path, channel),
+            event => self.with(|state, now| state.node.handle_event(event, now)),
+        }
+    }
+
+    /// Applies a file. If the store cannot take the charter, nothing changes.
+    pub async fn reload(&self, settings: Settings, charter: Option<Charter>) -> Result<(), plait_pki::Error> {
+        self.keep(Job::Adopt(charter.map(Box::new))).await?;
+        self.with(|state, now| state.node.handle_settings(settings, now));
+        self.0.plane.settled().await;
+        Ok(())
+    }
+
+    /// Takes up what another process has written to the store.
+    pub async fn refresh(&self) -> Result<(), plait_pki::Error> {
+        self.keep(Job::Maintain).await?;
+        self.0.plane.settled().await;
+        Ok(())
+    }
+
+    pub fn report(&self) -> SiteReport {
+        self.with(|state, _| state.node.report())
+    }
+
+    pub fn routing(&self) -> Routing {
+        self.with(|state, _| state.node.routing())
+    }
+
+    /// Changes whenever [`Control::routing`] does.
+    pub fn watch_routing(&self) -> watch::Receiver<()> {
+        self.0.routing.subscribe()
+    }
+
+    /// The channel that takes what no rule matches.
+    pub fn rest_channel(&self) -> Option<String> {
+        self.with(|state, _| state.node.table().map(|table| table.channels()[table.rest()].name.clone()))
+    }
+
+    pub fn name_of(&self, peer: PeerId) -> Option<String> {
+        self.with(|state, _| state.node.name(peer).map(str::to_owned))
+    }
+
+    /// Takes leave of every peer.
+    pub async fn stop(&self) {
+        self.with(|state, now| state.node.handle_stop(now));
+        self.0.links.close();
+        _ = timeout(FAREWELL, self.0.links.wait()).await;
+    }
+
+    fn with<T>(&self, act: impl FnOnce(&mut State, Now) -> T) -> T {
+        // A site whose control plane has panicked could no longer revoke anyone. A restart mends that.
+        let mut state = self.0.state.lock().unwrap_or_else(|_| process::abort());
+        let outcome = act(&mut state, Now::system());
+        while let Some(output) = state.node.poll_output() {
+            self.act_on(output, &mut state);
+        }
+        let deadline = state.node.poll_timeout();
+        if deadline < std::mem::replace(&mut state.deadline, deadline) {
+            self.0.alarm.notify_one();
+        }
+        outcome
+    }
+
+    fn act_on(&self, output: Output, state: &mut State) {
+        let control = self.clone();
+        match output {
+            Output::Plane(command) => {
+                if let Some(Err(error)) = state.key_log.as_mut().map(|log| log.record(&command)) {
+                    state.complain(format!("cannot write the key log: {error}"));
+                }
+                self.0.plane.send(command);
+            }
+            Output::Send(link, message) => state.send(link, &message),
+            Output::Close(link) => {
+                state.links.remove(&link);
+                state.calls.handle_closed(link);
+            }
+            Output::Dial(attempt) => {
+                let token = CancellationToken::new();
+                let (token, _) = state.dials.entry(attempt.peer).or_insert_with(|| (token.clone(), token.drop_guard()));
+                tokio::spawn(token.clone().run_until_cancelled_owned(control.dial(attempt)));
+            }
+            Output::StopDialling(peer) => drop(state.dials.remove(&peer)),
+            Output::Resolve { peer, name } => drop(tokio::spawn(async move {
+                let found = lookup_host(&name).await.map(Iterator::collect).map_err(|error| error.to_string());
+                control.with(|state, now| state.node.handle_addresses(peer, &name, found, now));
+            })),
+            Output::Keep(errand, job) => drop(tokio::spawn(control.run_errand(errand, job))),
+            Output::Routing => self.0.routing.send_replace(()),
+        }
+    }
+
+    async fn run_errand(self, errand: Errand, job: Job) {
+        let report = self.keep(job).await;
+        self.with(|state, now| state.node.handle_report(errand, report, now));
+    }
+
+    /// Runs a job. The node gets the new snapshot before the next job starts.
+    async fn keep(&self, job: Job) -> Result<Report, plait_pki::Error> {
+        let (control, mut keeper) = (self.clone(), self.0.keeper.clone().lock_owned().await);
+        let work = spawn_blocking(move || {
+            let mut report = keeper.run(job, Now::system().wall)?;
+            if let Some(papers) = report.papers.take() {
+                control.with(|state, now| state.node.handle_papers(papers, now));
+            }
+            Ok(report)
+        });
+        match work.await {
+            Ok(report) => report,
+            Err(error) if error.is_panic() => process::abort(),
+            // The runtime is shutting down.
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    async fn keep_time(self) {
+        loop {
+            let deadline = self.with(|state, now| {
+                state.node.handle_timeout(now);
+                state.deadline = state.node.poll_timeout();
+                state.deadline
+            });
+            tokio::select! {
+                () = sleep_until(deadline.into()) => {}
+                () = self.0.alarm.notified() => {}
+            }
+        }
+    }
+}
+
+impl State {
+    /// A link whose peer does not read is ended, which its task then reports.
+    fn send(&mut self, link: LinkId, message: &Message) {
+        if self.links.get(&link).is_some_and(|outbox| !outbox.push(message)) {
+            self.links.remove(&link);
+        }
+    }
+
+    fn complain(&mut self, complaint: String) {
+        if self.complaints.is_news(&complaint, Instant::now()) {
+            tracing::warn!("{complaint}");
+        }
+    }
 }
 
 impl Error {
@@ -25,5 +295,20 @@ impl Error {
 
     fn lasting(message: impl Into<String>) -> Self {
         Self { message: message.into(), is_final: true }
+    }
+}
+
+impl From<Unavailable> for Error {
+    fn from(unavailable: Unavailable) -> Self {
+        match unavailable {
+            Unavailable::ForNow(message) => Self::passing(message),
+            Unavailable::ForGood(message) => Self::lasting(message),
+        }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::passing(connect::describe(&error))
     }
 }

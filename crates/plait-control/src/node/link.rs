@@ -42,7 +42,7 @@ pub(super) struct Link {
     pub certificate: Option<Certificate>,
     pub theirs: Option<Stance>,
     pub rounds: Rounds,
-    /// Whether a new link is wanted, under a renewed certificate.
+    /// Whether a new link is wanted or on its way, so that the end of this one is no news.
     pub outdated: bool,
     /// When the peer's silence starts to be suspicious.
     doubt_at: Option<Instant>,

@@ -22,7 +22,10 @@ use std::{
 };
 
 use ipnet::IpNet;
-use plait_core::route::{PeerId, Route};
+use plait_core::{
+    route::{PeerId, Route},
+    table::Table,
+};
 use plait_data::{Command, Event, OrderMark, config::SiteConfig};
 use plait_pki::{Caller, Certificate, Credentials};
 use zeroize::Zeroizing;
@@ -287,6 +290,10 @@ impl Node {
 
     pub fn credentials(&self) -> &Credentials {
         &self.site.papers.credentials
+    }
+
+    pub fn table(&self) -> Option<&Table> {
+        self.site.table.as_deref()
     }
 
     pub fn id(&self, name: &str) -> Option<PeerId> {

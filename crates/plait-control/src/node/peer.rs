@@ -114,6 +114,7 @@ impl Peer {
             return Err("both sites dial, and the link of the name that sorts first is kept".into());
         }
         if let Some(old) = self.link.take() {
+            old.send(Message::Redial, site);
             site.output(Output::Close(old.id));
         }
         self.dialler.stop(self.id, site);
@@ -355,6 +356,9 @@ impl Peer {
 
     fn lose(&mut self, link: Link, why: String, site: &mut Site) {
         site.output(Output::Close(link.id));
+        if link.outdated {
+            return tracing::debug!(peer = self.name(), "{why}");
+        }
         match &link.attempt {
             Some(attempt) if link.rounds.table.is_none() => {
                 self.dialler.fail(attempt, &Failure::Refused(why.clone()), site)

@@ -5,7 +5,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, ErrorKind, Read, Write},
+    io::{self, BufRead, BufReader, ErrorKind, Write},
     net::{IpAddr, SocketAddr},
     os::{fd::AsRawFd, unix::net::UnixStream},
     path::{Path, PathBuf},
@@ -173,7 +173,7 @@ pub struct Status {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Warning {
-    /// "cert_expiry", "ca_expiry", "crl_stale", "clock", "revoked", "route" or "restart".
+    /// "cert_expiry", "ca_expiry", "crl_stale", "clock", "revoked", "table", "route" or "restart".
     pub kind: String,
     pub message: String,
 }

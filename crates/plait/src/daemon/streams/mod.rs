@@ -55,7 +55,10 @@ impl Streams {
         let mut listeners = HashMap::new();
         for forward in config.forwards.iter().filter(|forward| !forwards.contains_key(&forward.listen)) {
             let listener = net::listen(forward.listen);
-            listeners.insert(forward.listen, listener.with_context(|| format!("cannot listen on {} for a forward", forward.listen))?);
+            listeners.insert(
+                forward.listen,
+                listener.with_context(|| format!("cannot listen on {} for a forward", forward.listen))?,
+            );
         }
         forwards.retain(|address, _| config.forwards.iter().any(|forward| forward.listen == *address));
         for forward in &config.forwards {

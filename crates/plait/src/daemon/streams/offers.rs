@@ -53,11 +53,19 @@ impl Offers {
         match purpose {
             Purpose::Service(name) => (self.services.iter())
                 .find(|service| service.name == **name && names(&service.allow, peer))
-                .map(|service| Grant { channel: service.channel.clone(), what: Granted::Service(service.target.clone()) })
-                .ok_or_else(|| Refusal::lasting(format_args!("there is no service {name:?} whose `allow` names {peer}"))),
+                .map(|service| Grant {
+                    channel: service.channel.clone(),
+                    what: Granted::Service(service.target.clone()),
+                })
+                .ok_or_else(|| {
+                    Refusal::lasting(format_args!("there is no service {name:?} whose `allow` names {peer}"))
+                }),
             Purpose::Share(name) => (self.shares_of(peer))
                 .find(|(share, _)| share.name == **name)
-                .map(|(share, access)| Grant { channel: share.channel.clone(), what: Granted::Share(share.dir.clone(), access) })
+                .map(|(share, access)| Grant {
+                    channel: share.channel.clone(),
+                    what: Granted::Share(share.dir.clone(), access),
+                })
                 .ok_or_else(|| {
                     Refusal::lasting(format_args!("there is no share {name:?} whose `read` or `write` names {peer}"))
                 }),
@@ -71,7 +79,8 @@ impl Offers {
     }
 
     pub fn list_shares(&self, peer: &str) -> Vec<ShareInfo> {
-        let describe = |(share, Access { read, write }): (&Share, _)| ShareInfo { name: (*share.name).into(), read, write };
+        let describe =
+            |(share, Access { read, write }): (&Share, _)| ShareInfo { name: (*share.name).into(), read, write };
         self.shares_of(peer).map(describe).collect()
     }
 

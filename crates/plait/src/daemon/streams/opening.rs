@@ -92,7 +92,12 @@ impl Streams {
     }
 
     /// Opens a stream on the channel that the peer names for `purpose`.
-    async fn open(&self, peer: &str, purpose: &Purpose, mut client: Option<&mut forward::Client>) -> Result<Metered, Refusal> {
+    async fn open(
+        &self,
+        peer: &str,
+        purpose: &Purpose,
+        mut client: Option<&mut forward::Client>,
+    ) -> Result<Metered, Refusal> {
         let key = (peer.to_owned(), purpose.clone());
         let known = lock(&self.0.channels).get(&key).cloned();
         let mut failed = None;

@@ -1,0 +1,173 @@
+//! The listening port. Until a caller has proved who it is, it holds one of a bounded number of places.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    io,
+    net::{IpAddr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use plait_pki::Clock;
+use rustls::server::Acceptor;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::{AbortHandle, Id, JoinSet},
+    time::sleep,
+};
+use tokio_rustls::LazyConfigAcceptor;
+
+use super::{
+    Control,
+    connect::{HANDSHAKE_LIMIT, describe, is_refusal, socket, within},
+};
+use crate::message::{ALPN_JOIN, ALPN_LINK, ALPN_STREAM};
+
+const MAX_PENDING: usize = 512;
+/// One copy opens dozens of streams at once, and many branches may share a NAT.
+const MAX_PENDING_PER_SOURCE: usize = 128;
+const BACKLOG: i32 = 4096;
+/// A lack of descriptors or memory passes, so it is waited out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Listens on `address`. `[::]` takes both families, or IPv4 alone on a host without IPv6. Needs a tokio runtime.
+pub fn listen(address: SocketAddr, mark: Option<u32>) -> io::Result<TcpListener> {
+    let socket = match socket(address, mark) {
+        Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => return listen(([0; 4], address.port()).into(), mark),
+        socket => socket?,
+    };
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+impl Control {
+    pub(super) async fn accept(self, listener: TcpListener) {
+        let (mut handshakes, mut gate) = (JoinSet::new(), Gate::<(Id, AbortHandle)>::default());
+        loop {
+            tokio::select! {
+                biased;
+                Some(ended) = handshakes.join_next_with_id() => if let Ok((id, source)) = ended {
+                    gate.leave(source, |(waiting, _)| *waiting == id);
+                },
+                // An evicted handshake holds its descriptor until it has been dropped.
+                accepted = listener.accept(), if handshakes.len() < MAX_PENDING + 64 => match accepted {
+                    Ok((socket, from)) => {
+                        let source = from.ip().to_canonical();
+                        let task = handshakes.spawn(self.clone().greet(socket, source));
+                        gate.enter(source, (task.id(), task)).inspect(|(_, evicted)| evicted.abort());
+                    }
+                    Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                    Err(error) => {
+                        self.with(|state, _| state.complain(format!("cannot accept connections for now: {error}")));
+                        sleep(ACCEPT_PAUSE).await;
+                    }
+                },
+            }
+        }
+    }
+
+    async fn greet(self, socket: TcpStream, source: IpAddr) -> IpAddr {
+        let mut ours = false;
+        if let Err(error) = within(HANDSHAKE_LIMIT, self.sort(socket, &mut ours)).await {
+            let complaint = format!("a connection from {source} failed: {}", describe(&error));
+            // Scanners are no news, but a site that cannot get in is.
+            match ours && is_refusal(&error) {
+                true => self.with(|state, _| state.complain(complaint)),
+                false => tracing::debug!("{complaint}"),
+            }
+        }
+        source
+    }
+
+    /// Sorts a connection by its ALPN name, and sees it through its handshake. `ours` is set if it wants a link or to join.
+    async fn sort(&self, socket: TcpStream, ours: &mut bool) -> io::Result<()> {
+        let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
+        let hello = start.client_hello();
+        let offers = |name: &[u8]| hello.alpn().is_some_and(|mut names| names.any(|offered| offered == name));
+        if let Some(label) = hello.server_name().filter(|_| offers(ALPN_STREAM)).map(str::to_owned) {
+            return self.accept_stream(start, &label).await;
+        }
+        *ours = offers(ALPN_LINK) || offers(ALPN_JOIN);
+        let credentials = self.with(|state, _| state.node.credentials().clone());
+        let mut config = credentials.tls(Clock::System).listen().map_err(io::Error::other)?;
+        config.alpn_protocols = vec![ALPN_LINK.to_vec(), ALPN_JOIN.to_vec()];
+        let tls = start.into_stream(Arc::new(config)).await?;
+        match tls.get_ref().1.alpn_protocol() {
+            Some(ALPN_LINK) => self.accept_link(tls.into(), &credentials).await,
+            Some(ALPN_JOIN) => self.enrol(tls.into()).await,
+            _ => Err(io::Error::other("it named no protocol")),
+        }
+    }
+}
+
+/// The pending handshakes. A newcomer always gets in, at the cost of the source that holds the most places, so idle
+/// strangers keep nobody out.
+struct Gate<T> {
+    /// Oldest first.
+    sources: HashMap<IpAddr, VecDeque<(u64, T)>>,
+    count: usize,
+    arrivals: u64,
+}
+
+impl<T> Default for Gate<T> {
+    fn default() -> Self {
+        Self { sources: HashMap::new(), count: 0, arrivals: 0 }
+    }
+}
+
+impl<T> Gate<T> {
+    /// Returns the handshake that must make room, if any.
+    fn enter(&mut self, source: IpAddr, handshake: T) -> Option<T> {
+        (self.count, self.arrivals) = (self.count + 1, self.arrivals + 1);
+        let own = self.sources.entry(holder(source)).or_default();
+        own.push_back((self.arrivals, handshake));
+        if own.len() > MAX_PENDING_PER_SOURCE {
+            return self.leave(source, |_| true);
+        }
+        let crowd = self.sources.iter().filter(|_| self.count > MAX_PENDING);
+        let (greediest, _) = crowd.max_by_key(|(_, held)| (held.len(), held.front().map(|(arrival, _)| !arrival)))?;
+        self.leave(*greediest, |_| true)
+    }
+
+    fn leave(&mut self, source: IpAddr, is_it: impl Fn(&T) -> bool) -> Option<T> {
+        let held = self.sources.get_mut(&holder(source))?;
+        let (_, handshake) = held.remove(held.iter().position(|(_, handshake)| is_it(handshake))?)?;
+        if held.is_empty() {
+            self.sources.remove(&holder(source));
+        }
+        self.count -= 1;
+        Some(handshake)
+    }
+}
+
+/// One IPv6 host commonly has a whole /64.
+fn holder(source: IpAddr) -> IpAddr {
+    match source {
+        IpAddr::V4(_) => source,
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strangers_make_room_for_a_site_and_never_take_its_place() {
+        let mut gate = Gate::default();
+        assert_eq!(gate.enter([192, 0, 2, 2].into(), "site"), None);
+        for number in 0..5000_u16 {
+            let stranger = [0x2001, 0xdb8, 0, number % 7, 0, 0, 0, number].into();
+            assert_ne!(gate.enter(stranger, "stranger"), Some("site"));
+            assert!(gate.count <= MAX_PENDING);
+            assert!(gate.sources.values().all(|held| held.len() <= MAX_PENDING_PER_SOURCE));
+        }
+        assert_eq!(gate.enter([192, 0, 2, 3].into(), "site"), Some("stranger"));
+        assert_eq!(gate.leave([192, 0, 2, 2].into(), |_| true), Some("site"));
+    }
+}

@@ -1,0 +1,222 @@
+//! More than two sites, and the years after the first day.
+
+use std::process::Command;
+
+use plait_control::node::Unavailable;
+
+use crate::world::{CLOUD, DAY, OFFICE, World};
+
+const NORTH: usize = 1;
+const SOUTH: usize = 2;
+const YEAR: i64 = 365 * DAY as i64;
+
+/// North and south also peer directly.
+fn triangle() -> World {
+    let mut world = World::new(&["north", "south"]);
+    world.list(NORTH, SOUTH, true);
+    world.list(SOUTH, NORTH, false);
+    world.running()
+}
+
+fn learned(world: &World, site: usize) -> Vec<String> {
+    world.report(site, CLOUD).learned.iter().map(ToString::to_string).collect()
+}
+
+#[test]
+fn a_transit_hub_announces_each_branch_to_the_others_until_it_is_revoked() {
+    let mut world = World::new(&["north", "south"]).running();
+    assert!(learned(&world, NORTH).is_empty());
+    world.reload(CLOUD, |cloud| cloud.settings.transit = true);
+    world.enrol("west", false);
+    world.reload(CLOUD, |_| ());
+    world.run(0.1);
+    assert_eq!(learned(&world, NORTH), ["10.2.0.0/16", "10.3.0.0/16"]);
+    world.revoke("south", None);
+    world.run(0.1);
+    world.kill(CLOUD);
+    world.run(5.0);
+    assert_eq!(learned(&world, NORTH), ["10.3.0.0/16"], "routes outlive the link, so that nothing leaks");
+}
+
+#[test]
+fn a_learnt_route_stands_behind_a_direct_one() {
+    let mut world = triangle();
+    world.reload(CLOUD, |cloud| cloud.settings.transit = true);
+    world.run(0.1);
+    let mut routes = world.sites[NORTH].plane.site.routes.clone();
+    routes.retain(|route| route.network == world.sites[SOUTH].settings.local[0]);
+    routes.sort_by_key(|route| route.preference);
+    let peers: Vec<_> = routes.iter().map(|route| Some(route.peer)).collect();
+    assert_eq!(peers, [world.id(NORTH, SOUTH), world.id(NORTH, CLOUD)]);
+}
+
+#[test]
+fn direct_peers_rekey_and_restart_while_the_authority_is_down() {
+    let mut world = triangle();
+    world.kill(CLOUD);
+    world.run(1300.0);
+    world.kill(SOUTH);
+    world.start(SOUTH);
+    world.run(1.0);
+    assert!(world.carries(NORTH, SOUTH));
+}
+
+#[test]
+fn a_new_channel_reaches_direct_peers_with_no_loss() {
+    let mut world = triangle();
+    world.set_table(r#"[{"name": "voice", "match": ["udp/5060"]}, {"name": "data"}]"#);
+    assert!(world.losses(NORTH, SOUTH, 2.0).is_empty());
+    assert!(world.peer(NORTH, SOUTH).unwrap().sending.contains_key("voice"));
+}
+
+#[test]
+fn a_site_cut_off_from_the_authority_gets_the_table_and_revocations_from_a_peer() {
+    let mut world = World::new(&["north", "south", "west"]);
+    for other in [NORTH, 3] {
+        world.list(other, SOUTH, true);
+        world.list(SOUTH, other, false);
+    }
+    world.sites[SOUTH].settings.peers[0].paths[0].name = "dead".into();
+    world.cut.insert("dead".into());
+    let mut world = world.running();
+    world.set_table(r#"[{"name": "voice", "match": ["udp/5060"]}, {"name": "data"}]"#);
+    world.revoke("west", None);
+    world.run(0.5);
+    assert!(world.peer(SOUTH, 3).unwrap().receiving.is_empty() && world.report(SOUTH, 3).revoked);
+    world.run(11.0);
+    assert_eq!(world.losses(NORTH, SOUTH, 1.0), ["voice"], "it has no certificate for that, and nothing falls through");
+}
+
+#[test]
+fn revocation_drops_keys_and_streams_at_once_and_survives_restarts() {
+    let mut world = World::pair();
+    let id = world.id(CLOUD, OFFICE).unwrap();
+    let stream = world.node(CLOUD).admit(id, "data").unwrap().cancelled;
+    world.revoke("office", None);
+    assert!(stream.is_cancelled() && world.peer(CLOUD, OFFICE).unwrap().receiving.is_empty());
+    assert!(matches!(world.node(CLOUD).admit(id, "data"), Err(Unavailable::ForGood(_))));
+    for site in [CLOUD, OFFICE] {
+        world.run(1.0);
+        world.kill(site);
+        world.start(site);
+    }
+    world.run(20.0);
+    assert!(world.peer(CLOUD, OFFICE).unwrap().receiving.is_empty() && world.report(CLOUD, OFFICE).revoked);
+    assert!(world.report(OFFICE, CLOUD).refused["data"].contains("revoked"), "it was told");
+}
+
+#[test]
+fn a_revocation_at_any_moment_of_a_round_leaves_no_key() {
+    for milliseconds in (0..=120).step_by(20) {
+        let mut world = World::pair();
+        world.set_table(r#"[{"name": "ops", "match": ["udp/53"]}, {"name": "data"}]"#);
+        world.run(0.04 + f64::from(milliseconds) / 1000.0);
+        world.revoke("office", Some("data"));
+        for _ in 0..50 {
+            assert!(!world.peer(CLOUD, OFFICE).unwrap().sending.contains_key("data"), "at {milliseconds} ms");
+            world.run(0.01);
+        }
+        assert_eq!(world.losses(CLOUD, OFFICE, 0.1), ["data"]);
+    }
+}
+
+#[test]
+fn a_revoked_channel_is_not_issued_again_or_asked_for_in_a_loop() {
+    let mut world = World::with_lifetime(&["office"], 30, 60).running();
+    world.revoke("office", Some("data"));
+    world.run(65.0);
+    assert_eq!(world.losses(CLOUD, OFFICE, 1.0), ["data"]);
+    assert_eq!(world.count("renew"), 6);
+}
+
+#[test]
+fn a_replaced_gateway_takes_over_and_the_old_one_stays_out() {
+    let mut world = World::pair();
+    let new = world.enrol("office", true);
+    world.reload(CLOUD, |_| ());
+    world.start(new);
+    world.run(1.0);
+    assert!(world.losses(CLOUD, new, 12.0).is_empty() && !world.report(CLOUD, new).revoked);
+    assert!(!world.report(OFFICE, CLOUD).reachable);
+}
+
+#[test]
+fn renewal_loses_nothing_and_ends_no_stream_whoever_dials() {
+    for authority_dials in [false, true] {
+        let mut world = World::with_lifetime(&["office"], 6, 60);
+        if authority_dials {
+            world.sites[OFFICE].settings.peers[0].paths.clear();
+            world.sites[CLOUD].settings.peers[0].paths.push(crate::world::path("main", OFFICE));
+        }
+        let mut world = world.running();
+        let stream = world.node(CLOUD).admit(world.id(CLOUD, OFFICE).unwrap(), "data").unwrap().cancelled;
+        assert!(world.losses(CLOUD, OFFICE, 15.0).is_empty() && !stream.is_cancelled());
+
+        for site in [OFFICE, CLOUD] {
+            world.kill(site);
+            world.run(20.0);
+            world.start(site);
+            world.run(3.0);
+            assert!(world.carries(CLOUD, OFFICE), "after site {site}'s outage");
+        }
+    }
+}
+
+#[test]
+fn keys_die_with_their_certificates_and_past_the_grace_a_site_stays_out() {
+    let mut world = World::with_lifetime(&["office"], 30, 30).running();
+    world.tcp_blocked = true;
+    world.run(31.0);
+    assert!(world.peer(CLOUD, OFFICE).unwrap().receiving.is_empty());
+    world.run(30.0);
+    world.tcp_blocked = false;
+    world.run(60.0);
+    assert!(world.peer(CLOUD, OFFICE).unwrap().receiving.is_empty());
+    assert!(world.report(OFFICE, CLOUD).last_error.unwrap().contains("expired"));
+}
+
+#[test]
+fn a_clock_that_is_wrong_at_boot_does_no_lasting_harm() {
+    for (site, skew) in [(OFFICE, -50 * YEAR), (OFFICE, YEAR), (CLOUD, -YEAR), (CLOUD, YEAR), (CLOUD, 3600)] {
+        let mut world = World::new(&["office"]);
+        world.sites[site].skew = skew;
+        let mut world = world.running();
+        world.run(120.0);
+        world.sites[site].skew = 0;
+        world.run(12.0);
+        assert!(world.carries(CLOUD, OFFICE), "site {site}, {skew} s: {:?}", world.report(OFFICE, CLOUD));
+    }
+}
+
+#[test]
+fn a_skewed_clock_is_measured_and_causes_no_storm_of_renewals() {
+    let mut world = World::new(&["office"]);
+    world.sites[OFFICE].skew = 2 * DAY as i64;
+    let mut world = world.running();
+    world.run(1000.0);
+    assert!(world.carries(CLOUD, OFFICE) && world.count("renew") <= 11, "{}", world.count("renew"));
+    assert_eq!((world.report(CLOUD, OFFICE).skew_ms.unwrap() + 500) / 1000, 2 * DAY as i64);
+    world.sites[OFFICE].skew = 0;
+    world.run(2.0);
+    assert!(world.report(CLOUD, OFFICE).skew_ms.unwrap().abs() < 100);
+}
+
+#[test]
+fn a_restored_authority_is_obeyed_and_takes_back_the_revocations_it_forgot() {
+    let mut world = World::new(&["north", "south"]).running();
+    let (folder, charter) = (world.sites[CLOUD].store.folder().to_owned(), world.sites[CLOUD].charter.clone());
+    let backup = folder.with_extension("backup");
+    assert!(Command::new("cp").arg("-a").args([&folder, &backup]).status().unwrap().success());
+    world.set_table(r#"[{"name": "data"}]"#);
+    world.revoke("south", None);
+    world.run(1.0);
+
+    world.kill(CLOUD);
+    std::fs::remove_dir_all(&folder).unwrap();
+    std::fs::rename(backup, folder).unwrap();
+    world.sites[CLOUD].charter = charter;
+    world.start(CLOUD);
+    world.run(12.0);
+    assert!(world.carries(CLOUD, NORTH) && world.peer(NORTH, CLOUD).unwrap().sending.len() == 2);
+    assert!(world.report(CLOUD, SOUTH).revoked && world.peer(CLOUD, SOUTH).unwrap().receiving.is_empty());
+}

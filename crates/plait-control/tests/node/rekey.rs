@@ -1,0 +1,168 @@
+//! Keys change, and no packet is lost.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use plait_crypto::Cipher;
+use plait_data::Event;
+
+use crate::world::{CLOUD, OFFICE, World, path};
+
+const NONE: [&str; 0] = [];
+const WITH_VOICE: &str =
+    r#"[{"name": "voice", "match": ["udp/5060"]}, {"name": "ops", "match": ["icmp"]}, {"name": "data"}]"#;
+
+fn rekeys(world: &World, channel: &str) -> u32 {
+    world.peer(OFFICE, CLOUD).unwrap().rekeys[channel] - 1
+}
+
+fn rekey_due(world: &mut World, site: usize) {
+    world.event(site, 1 - site, |peer| Event::RekeyDue { peer, channel: "data".into() });
+}
+
+#[test]
+fn every_lane_has_a_key_of_its_own_in_each_direction() {
+    let mut world = World::pair();
+    world.reload(OFFICE, |office| office.settings.peers[0].paths.push(path("lte", CLOUD)));
+    world.set_table(r#"[{"name": "ops", "match": ["icmp"], "paths": ["lte"]}, {"name": "data", "lanes": 3}]"#);
+    world.run(1.0);
+    let ends = [world.peer(OFFICE, CLOUD).unwrap(), world.peer(CLOUD, OFFICE).unwrap()];
+    let keys = ends.iter().flat_map(|end| end.sending.values().flatten()).map(|lane| lane.secret.to_vec());
+    assert_eq!(keys.collect::<BTreeSet<_>>().len(), 2 * (1 + 2 * 3));
+    assert!(world.carries(CLOUD, OFFICE));
+}
+
+#[test]
+fn either_side_alone_keeps_keys_fresh_and_old_ones_go() {
+    for site in [CLOUD, OFFICE] {
+        let mut world = World::pair();
+        world.reload(site, |site| site.settings.rekey_after = Duration::from_secs(1));
+        assert_eq!(world.losses(CLOUD, OFFICE, 8.0), NONE);
+        assert!((7..=10).contains(&rekeys(&world, "data")), "{}", rekeys(&world, "data"));
+        world.reload(site, |site| site.settings.rekey_after = Duration::from_secs(600));
+        world.run(7.0);
+        assert_eq!(
+            [world.peer(OFFICE, CLOUD), world.peer(CLOUD, OFFICE)].map(|end| end.unwrap().receiving.len()),
+            [2, 2]
+        );
+    }
+}
+
+#[test]
+fn requests_that_cross_make_one_round_for_the_one_channel() {
+    let mut world = World::pair();
+    rekey_due(&mut world, CLOUD);
+    rekey_due(&mut world, OFFICE);
+    assert_eq!(world.losses(CLOUD, OFFICE, 1.0), NONE);
+    assert_eq!((rekeys(&world, "data"), rekeys(&world, "ops")), (1, 0));
+}
+
+#[test]
+fn a_link_may_break_at_any_step_and_stay_broken() {
+    for step in ["rekey", "offer", "answer", "finish", "done", "switched"] {
+        let mut world = World::pair();
+        world.break_at = Some(step);
+        rekey_due(&mut world, CLOUD);
+        while world.break_at.is_some() {
+            world.run(0.001);
+        }
+        world.tcp_blocked = true;
+        assert_eq!(world.losses(CLOUD, OFFICE, 7.0), NONE, "broken at {step}");
+        world.tcp_blocked = false;
+        assert_eq!(world.losses(CLOUD, OFFICE, 12.0), NONE, "mended after {step}");
+        assert_eq!(world.peer(CLOUD, OFFICE).unwrap().receiving.len(), 2, "after {step}");
+    }
+}
+
+#[test]
+fn a_table_may_change_at_any_moment_of_a_round() {
+    for milliseconds in (0..=100).step_by(20) {
+        let mut world = World::pair();
+        rekey_due(&mut world, OFFICE);
+        world.run(f64::from(milliseconds) / 1000.0);
+        world.set_table(r#"[{"name": "ops", "match": ["udp/53"]}, {"name": "data", "cipher": "aes-128-gcm"}]"#);
+        assert_eq!(world.losses(CLOUD, OFFICE, 0.5), NONE, "at {milliseconds} ms");
+        assert_eq!(world.peer(OFFICE, CLOUD).unwrap().sending["data"][0].secret.len(), 16 + 4);
+    }
+}
+
+#[test]
+fn a_new_channel_waits_for_its_certificate_even_if_the_link_breaks() {
+    for step in [None, Some("table"), Some("renew"), Some("granted"), Some("done")] {
+        let mut world = World::pair();
+        world.break_at = step;
+        world.set_table(WITH_VOICE);
+        assert_eq!(world.losses(CLOUD, OFFICE, 2.0), NONE, "{step:?}");
+        assert!(world.peer(OFFICE, CLOUD).unwrap().sending.contains_key("voice"), "{step:?}");
+    }
+}
+
+#[test]
+fn a_removed_channel_loses_its_keys_and_its_streams() {
+    let mut world = World::pair();
+    let id = world.id(OFFICE, CLOUD).unwrap();
+    let [ops, data] = ["ops", "data"].map(|channel| world.node(OFFICE).admit(id, channel).unwrap().cancelled);
+    world.set_table(r#"[{"name": "data"}]"#);
+    assert_eq!(world.losses(CLOUD, OFFICE, 6.0), NONE);
+    assert_eq!(world.peer(CLOUD, OFFICE).unwrap().receiving.len(), 1);
+    assert_eq!((ops.is_cancelled(), data.is_cancelled()), (true, false));
+}
+
+#[test]
+fn the_only_path_can_be_replaced_under_traffic() {
+    let mut world = World::pair();
+    rekey_due(&mut world, OFFICE);
+    world.reload(OFFICE, |office| office.settings.peers[0].paths = vec![path("fibre", CLOUD)]);
+    assert_eq!(world.losses(CLOUD, OFFICE, 5.0), NONE);
+    let paths = &world.peer(CLOUD, OFFICE).unwrap().config.paths;
+    assert_eq!(paths.iter().map(|path| path.name.as_str()).collect::<Vec<_>>(), ["fibre"]);
+}
+
+#[test]
+fn a_channel_below_either_floor_is_down_and_the_rest_serve() {
+    for site in [CLOUD, OFFICE] {
+        let mut world = World::pair();
+        world.set_table(r#"[{"name": "ops", "match": ["icmp"]}, {"name": "data", "cipher": "aes-128-gcm"}]"#);
+        world.run(1.0);
+        world.reload(site, |site| site.settings.min_cipher = Cipher::Aes256Gcm);
+        assert_eq!(world.losses(CLOUD, OFFICE, 1.0), ["data"]);
+        assert!(world.report(1 - site, site).refused["data"].contains("min_cipher"));
+        assert!(!world.peer(1 - site, site).unwrap().sending.contains_key("data"));
+        world.reload(site, |site| site.settings.min_cipher = Cipher::Aes128Gcm);
+        world.run(1.0);
+        assert!(world.carries(CLOUD, OFFICE));
+    }
+}
+
+#[test]
+fn keys_die_an_hour_after_a_missed_rekey() {
+    let mut world = World::pair();
+    world.tcp_blocked = true;
+    world.run(600.0 + 3590.0);
+    assert!(world.carries(CLOUD, OFFICE));
+    world.run(15.0);
+    assert!([world.peer(OFFICE, CLOUD), world.peer(CLOUD, OFFICE)].iter().all(|end| end.unwrap().receiving.is_empty()));
+    world.tcp_blocked = false;
+    world.run(7.0);
+    assert!(world.carries(CLOUD, OFFICE));
+}
+
+#[test]
+fn any_mix_of_changes_and_breaks_loses_nothing() {
+    for seed in 0..4 {
+        let (mut random, mut world) =
+            (fastrand::Rng::with_seed(seed), World::with_lifetime(&["office"], 9, 60).running());
+        for _ in 0..25 {
+            match random.u8(..5) {
+                0 => rekey_due(&mut world, random.usize(..2)),
+                1 => {
+                    world.break_at =
+                        random.choice(["offer", "answer", "finish", "done", "switched", "stance", "granted"])
+                }
+                2 => world.set_table(WITH_VOICE),
+                3 => world.set_table(&format!(r#"[{{"name": "data", "lanes": {}}}]"#, random.u8(1..4))),
+                _ => world.reload(OFFICE, |office| office.settings.peers[0].paths[0].metered ^= true),
+            }
+            assert_eq!(world.losses(CLOUD, OFFICE, random.f64() * 0.3), NONE, "seed {seed} at {:?}", world.elapsed);
+        }
+    }
+}

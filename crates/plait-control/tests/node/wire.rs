@@ -1,0 +1,77 @@
+//! The messages as they travel.
+
+use plait_control::message::{MAX_FIRST_MESSAGE, Message};
+use plait_data::Event;
+use serde_json::Value;
+
+use crate::world::{CLOUD, OFFICE, World};
+
+/// One of each message of the first release. Never edit a line: every later release must read them all.
+const FROZEN: &str = include_str!("messages-1.jsonl");
+
+#[test]
+fn the_first_releases_messages_are_read_and_written_unchanged() {
+    for line in FROZEN.lines() {
+        let message = Message::decode(line.as_bytes()).unwrap();
+        let written: Value = serde_json::from_slice(&message.encode()[4..]).unwrap();
+        assert_eq!(written, serde_json::from_str::<Value>(line).unwrap());
+    }
+}
+
+#[test]
+fn a_later_releases_fields_and_messages_are_ignored() {
+    for line in FROZEN.lines() {
+        let extended = line.replacen('{', r#"{"colour": ["red"], "#, 1);
+        assert_eq!(
+            Message::decode(extended.as_bytes()).unwrap().encode(),
+            Message::decode(line.as_bytes()).unwrap().encode()
+        );
+    }
+    assert!(matches!(Message::decode(br#"{"type": "weather", "rain": true}"#), Ok(Message::Unknown)));
+}
+
+#[test]
+fn a_peers_words_cannot_steer_a_terminal() {
+    let json = format!(r#"{{"type": "denied", "reason": "a\n\u001b[2Jb{}"}}"#, "c".repeat(1000));
+    let Ok(Message::Denied { reason }) = Message::decode(json.as_bytes()) else { panic!() };
+    assert!(reason.0.starts_with("a[2Jbc") && reason.0.len() == 300);
+}
+
+#[tokio::test]
+async fn a_frame_is_read_exactly_and_an_oversized_one_is_refused_unread() {
+    let bytes = [Message::Redial.encode(), b"rest".to_vec()].concat();
+    let mut reader = bytes.as_slice();
+    assert!(matches!(Message::read(&mut reader, MAX_FIRST_MESSAGE).await, Ok(Message::Redial)));
+    let refusal = Message::read(&mut reader, MAX_FIRST_MESSAGE).await.unwrap_err();
+    assert!(refusal.to_string().contains("the limit is 65536"), "{refusal}");
+    assert!(Message::read(&mut &bytes[..10], MAX_FIRST_MESSAGE).await.is_err());
+}
+
+/// Real messages, damaged and out of turn, at any point of a round.
+#[test]
+fn no_message_from_a_peer_panics_a_site_or_harms_it_for_long() {
+    let (mut random, mut world) = (fastrand::Rng::with_seed(7), World::pair());
+    let real = world.transcript.iter().map(|(_, json)| json.as_str());
+    let samples: Vec<_> = real.chain(FROZEN.lines()).map(|json| json.as_bytes().to_vec()).collect();
+    let mut delivered = 0;
+    while delivered < 150 {
+        let mut json = random.choice(&samples).unwrap().clone();
+        for _ in 0..random.u8(..3) {
+            let at = random.usize(..json.len());
+            json[at] = if random.bool() { random.u8(..) } else { random.u8(b'0'..=b'9') };
+        }
+        let (site, Ok(message)) = (random.usize(..2), Message::decode(&json)) else { continue };
+        if let Ok(link) = world.node(site).link(world.id(site, 1 - site).unwrap()) {
+            world.input(site, |node, now| node.handle_message(link, message, now));
+            delivered += 1;
+        }
+        if random.u8(..8) == 0 {
+            world.event(OFFICE, CLOUD, |peer| Event::RekeyDue { peer, channel: "data".into() });
+        }
+        world.run(random.f64() * 0.05);
+    }
+    world.kill(OFFICE);
+    world.start(OFFICE);
+    world.run(1.0);
+    assert!(world.carries(CLOUD, OFFICE));
+}

@@ -1,0 +1,70 @@
+//! Turns the file into what the control plane takes.
+
+use anyhow::Result;
+use ipnet::IpNet;
+use plait_control::{
+    keeper::Charter,
+    settings::{PathSettings, PeerSettings, Settings, Way},
+};
+
+use crate::{
+    config::{Config, Peer, PeerPath},
+    failure,
+};
+
+pub fn settings(config: &Config) -> Result<Settings> {
+    let site = &config.site;
+    let addresses = site.address.iter().map(|address| IpNet::from(address.addr()));
+    Ok(Settings {
+        local: addresses.chain(site.routes.iter().copied()).collect(),
+        transit: site.transit,
+        rate: site.rate,
+        failback_after: site.failback_after,
+        rekey_after: site.rekey_after,
+        min_cipher: site.min_cipher,
+        peers: config.peers.iter().map(peer).collect::<Result<_>>()?,
+    })
+}
+
+fn peer(peer: &Peer) -> Result<PeerSettings> {
+    Ok(PeerSettings {
+        name: peer.name.to_string(),
+        routes: peer.routes.clone(),
+        learn: peer.learn.clone(),
+        preference: peer.preference,
+        paths: peer.paths.iter().map(path).collect::<Result<_>>()?,
+    })
+}
+
+fn path(path: &PeerPath) -> Result<PathSettings> {
+    let proxy = path.proxy.as_deref().map(str::parse).transpose().map_err(failure::usage)?;
+    Ok(PathSettings {
+        name: path.name.to_string(),
+        way: Way { endpoint: path.endpoint.to_string(), bind: path.bind.clone(), proxy },
+        transport: path.transport,
+        up: path.rate.up,
+        down: path.rate.down,
+        channels: path.channels.as_ref().map(|names| names.iter().map(ToString::to_string).collect()),
+        metered: path.metered,
+    })
+}
+
+/// `None` on every site but the authority.
+pub fn charter(config: &Config) -> Option<Charter> {
+    config.table.clone().map(|table| Charter { policy: config.policy(), table })
+}
+
+/// The keys that differ from what the site started with, and that only a start can apply.
+pub fn needs_restart(first: &Config, new: &Config) -> Vec<String> {
+    let keys = [
+        ("site.interface", first.site.interface != new.site.interface),
+        ("site.listen", first.site.listen != new.site.listen),
+        ("site.workers", first.site.workers != new.site.workers),
+        ("site.offload", first.site.offload != new.site.offload),
+        ("site.metrics", first.site.metrics != new.site.metrics),
+        ("engine.backend", first.engine.backend != new.engine.backend),
+        ("engine.provider", first.engine.provider != new.engine.provider),
+        ("engine.reserve_cores", first.engine.reserve_cores != new.engine.reserve_cores),
+    ];
+    keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key.to_owned()).collect()
+}

@@ -1,0 +1,105 @@
+//! The daemon's end of the control socket.
+
+use std::{
+    convert::Infallible,
+    fs::{self, Permissions},
+    io::{self, ErrorKind},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use socket2::{Domain, SockAddr, Type};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{UnixListener, UnixStream},
+    time::{sleep, timeout},
+};
+
+use super::{
+    Daemon,
+    api::{Answer, MAX_REQUEST, Request, Way, by_short_name, line},
+};
+use crate::failure::Usage;
+
+/// How long a command may take to send its request, and to read the answer.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A lack of descriptors or memory passes, so it is waited out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const BACKLOG: i32 = 1024;
+
+/// Its file goes when it is dropped.
+pub struct Socket {
+    listener: UnixListener,
+    path: PathBuf,
+}
+
+impl Socket {
+    /// Replaces the socket of a daemon that was killed, so the caller must hold the site's lock.
+    pub fn bind(path: PathBuf) -> Result<Self> {
+        let listener = listen(&path).with_context(|| format!("cannot make the control socket {}", path.display()))?;
+        Ok(Self { listener, path })
+    }
+
+    pub async fn serve(&self, daemon: &Arc<Daemon>) -> Infallible {
+        loop {
+            match self.listener.accept().await {
+                Ok((connection, _)) => drop(tokio::spawn(converse(daemon.clone(), connection))),
+                Err(_) => sleep(ACCEPT_PAUSE).await,
+            }
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.path);
+    }
+}
+
+/// Nobody can connect before `listen`, and by then the mode is set.
+fn listen(path: &Path) -> io::Result<UnixListener> {
+    fs::remove_file(path).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
+    let socket = socket2::Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    by_short_name(path, |name| socket.bind(&SockAddr::unix(name)?))?;
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    socket.listen(BACKLOG)?;
+    UnixListener::from_std(socket.into())
+}
+
+async fn converse(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::Result<()> {
+    let mut text = Vec::new();
+    let mut reader = BufReader::new((&mut connection).take(MAX_REQUEST as u64));
+    timeout(PATIENCE, reader.read_until(b'\n', &mut text)).await??;
+    let reply = match serde_json::from_slice(&text).context("the running site does not know this request; restart it") {
+        Err(error) => answer::<()>(Err(error)),
+        Ok(Request::Status) => answer(Ok(daemon.status().await)),
+        Ok(Request::Flows) => answer(Ok(daemon.plane.snapshot().await.flows)),
+        Ok(Request::Reload) => answer(daemon.reload().await),
+        Ok(Request::Refresh) => answer(daemon.control.refresh().await.map_err(Into::into)),
+        Ok(Request::Explain { protocol, source, destination }) => {
+            let way = daemon.plane.explain(protocol, source, destination).await.and_then(|found| {
+                let plait_data::Explanation { peer, route, channel, rule, paths, source_is_ours } = found;
+                Some(Way { peer: daemon.control.name_of(peer)?, route, channel, rule, paths, source_is_ours })
+            });
+            answer(Ok(way))
+        }
+        Ok(Request::Stream) => {
+            connection.write_all(&answer(Ok(()))).await?;
+            daemon.streams.serve_local(connection).await;
+            return Ok(());
+        }
+    };
+    timeout(PATIENCE, connection.write_all(&reply)).await?
+}
+
+fn answer<T: Serialize>(outcome: Result<T>) -> Vec<u8> {
+    line(&match outcome {
+        Ok(value) => Answer::Ok(value),
+        Err(error) if error.chain().any(|cause| cause.is::<Usage>()) => Answer::BadConfig(format!("{error:#}")),
+        Err(error) => Answer::Failed(format!("{error:#}")),
+    })
+}

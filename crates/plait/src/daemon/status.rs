@@ -1,0 +1,183 @@
+//! Puts the two planes' reports together, for `status` and the metrics.
+
+use std::time::{Duration, SystemTime};
+
+use humantime::format_rfc3339_seconds as date;
+use plait_control::node::{PeerReport, SiteReport};
+use plait_core::table::{Channel, Table};
+use plait_data::{ChannelSnapshot, PeerSnapshot};
+use plait_pki::{Certificate, Refusal};
+use plait_stream::http::Monitored;
+
+use super::{
+    Daemon,
+    api::{ChannelStatus, PeerStatus, Status, Warning},
+};
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const CA_NOTICE: Duration = DAY.saturating_mul(365);
+const STALE_AFTER: Duration = DAY.saturating_mul(7);
+/// Certificates are backdated five minutes, so this leaves some margin.
+const MAX_SKEW_MS: u64 = 60_000;
+
+impl Daemon {
+    pub(super) async fn status(&self) -> Status {
+        let (report, mut snapshot) = (self.control.report(), self.plane.snapshot().await);
+        // After the report, so that a peer shown as up has its routes.
+        let routes = self.router.settled().await.into_iter().map(|message| warning("route", message));
+        let keys = self.needs_restart.borrow().clone();
+        let restart = (!keys.is_empty()).then(|| warning("restart", restart_warning(&keys)));
+        let warnings = warnings(&report, SystemTime::now()).into_iter().chain(routes).chain(restart).collect();
+        let cert_expiry = unix(first_to_expire(&report).expires());
+        let SiteReport { credentials, table, peers, .. } = report;
+        let describe = |peer: PeerReport| {
+            let seen = snapshot.peers.remove(&peer.id).unwrap_or_default();
+            describe(peer, seen, table.as_deref())
+        };
+        Status {
+            site: credentials.site().to_string(),
+            authority: credentials.authority().to_string(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            uptime_s: self.started.elapsed().as_secs(),
+            interface: self.first.site.interface.clone(),
+            cert_expiry,
+            ca_expiry: unix(credentials.ca_expires()),
+            table_number: credentials.table().map_or(0, |table| table.number()),
+            crl_number: credentials.revocations().first().map_or(0, |list| list.number()),
+            crl_next_update: unix(credentials.revocations_issued() + STALE_AFTER),
+            warnings,
+            card: self.engine.card().and_then(|card| serde_json::to_value(card).ok()),
+            peers: peers.into_iter().map(describe).collect(),
+            plane: snapshot.site,
+        }
+    }
+}
+
+impl Monitored for Daemon {
+    async fn metrics(&self) -> String {
+        crate::metrics::render(&self.status().await)
+    }
+
+    /// One dead branch must not take a hub out of its load balancer.
+    async fn health(&self) -> Result<(), String> {
+        let peers: Vec<_> = self.status().await.peers.into_iter().filter(|peer| !peer.revoked).collect();
+        if peers.is_empty() || peers.iter().any(|peer| peer.up) { Ok(()) } else { Err("no peer is up".into()) }
+    }
+}
+
+fn describe(mut peer: PeerReport, mut seen: PeerSnapshot, table: Option<&Table>) -> PeerStatus {
+    let describe = |channel: &Channel| {
+        let found = seen.channels.iter().position(|state| state.name == channel.name);
+        let state = found.map(|index| seen.channels.swap_remove(index)).unwrap_or_else(|| ChannelSnapshot {
+            name: channel.name.clone(),
+            cipher: channel.cipher.to_string(),
+            priority: channel.priority,
+            limited_by: "none".into(),
+            ..ChannelSnapshot::default()
+        });
+        ChannelStatus { state, refused: peer.refused.remove(&channel.name) }
+    };
+    let channels: Vec<_> = table.iter().flat_map(|table| table.channels()).map(describe).collect();
+    for path in seen.paths.iter_mut().filter(|path| !path.up) {
+        path.last_error = peer.path_errors.remove(&path.name).or(path.last_error.take());
+    }
+    PeerStatus {
+        up: peer.reachable && channels.iter().all(|channel| channel.state.keyed || channel.refused.is_some()),
+        name: peer.name,
+        dials: peer.dials,
+        linked: peer.linked,
+        revoked: peer.revoked,
+        last_error: peer.last_error,
+        version: peer.release,
+        clock_skew_s: peer.skew_ms.map(|skew| skew as f64 / 1000.0),
+        cert_expiry: peer.expires.map(unix),
+        preference: peer.preference,
+        routes: peer.routes,
+        learned: peer.learned,
+        paths: seen.paths,
+        channels,
+    }
+}
+
+/// Of the certificates that are in use, and so should be renewed.
+fn first_to_expire(report: &SiteReport) -> &Certificate {
+    let (credentials, site) = (&report.credentials, report.credentials.certificate());
+    let channels = report.table.iter().flat_map(|table| table.channels()).map(|channel| channel.name.as_str());
+    let held = channels.filter(|name| !credentials.is_revoked(site, name));
+    let held = held.filter_map(|name| credentials.channel_certificate(name));
+    held.chain([site]).min_by_key(|certificate| certificate.expires()).unwrap_or(site)
+}
+
+fn warnings(report: &SiteReport, now: SystemTime) -> Vec<Warning> {
+    let (credentials, mut warnings) = (&report.credentials, Vec::new());
+    let mut warn = |kind, message| warnings.push(warning(kind, message));
+    let (site, authority, first) = (credentials.site(), credentials.authority(), first_to_expire(report));
+    let (expires, issued) = (first.expires(), first.issued());
+    // Renewal is due after a day or a third of the lifetime, so by now it has failed for a while.
+    let overdue = issued + (first.lifetime() * 2 / 3).min(7 * DAY);
+    match credentials.recheck(first, now) {
+        Err(Refusal::Revoked(_)) => {
+            warn(
+                "revoked",
+                format!("this site is revoked; to admit it again, run `plait invite {site} --replace` on {authority}"),
+            );
+        }
+        Err(Refusal::NotYetValid(_)) => {
+            warn(
+                "clock",
+                format!("this site's certificate was issued at {}: correct this machine's clock", date(issued)),
+            );
+        }
+        Err(Refusal::Expired(_)) => warn(
+            "cert_expiry",
+            format!(
+                "this site's certificate expired at {}; check the clock and the link to {authority}, and past \
+                 renew_grace run `plait invite {site} --replace` there",
+                date(expires)
+            ),
+        ),
+        _ if now > overdue => warn(
+            "cert_expiry",
+            format!(
+                "this site's certificate expires at {} and is not being renewed; check the link to {authority}",
+                date(expires)
+            ),
+        ),
+        _ => {}
+    }
+    if now + CA_NOTICE > credentials.ca_expires() {
+        let expires = date(credentials.ca_expires());
+        warn("ca_expiry", format!("the network's CA expires at {expires}; make a new network before then"));
+    }
+    if credentials.revocations_are_stale(now) {
+        let issued = date(credentials.revocations_issued());
+        warn(
+            "crl_stale",
+            format!(
+                "the revocation list dates from {issued}, so later revocations are unknown here; check the link to {authority}"
+            ),
+        );
+    }
+    if report.table_unreadable {
+        warn("table", "the channel table is from a later release; upgrade this site".into());
+    }
+    for peer in report.peers.iter().filter(|peer| peer.linked) {
+        if let Some(skew) = peer.skew_ms.filter(|skew| skew.unsigned_abs() > MAX_SKEW_MS) {
+            let (seconds, way) = (skew.unsigned_abs() / 1000, if skew > 0 { "ahead of" } else { "behind" });
+            warn("clock", format!("the clock of {} is {seconds} s {way} this site's; run NTP on both", peer.name));
+        }
+    }
+    warnings
+}
+
+pub fn restart_warning(keys: &[String]) -> String {
+    format!("the file is applied, except for what needs a restart: {}", keys.join(", "))
+}
+
+fn warning(kind: &str, message: String) -> Warning {
+    Warning { kind: kind.into(), message }
+}
+
+fn unix(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs().cast_signed()
+}

@@ -1,0 +1,105 @@
+//! The daemon as a service manager and a crash treat it.
+
+use std::{net::Ipv4Addr, os::unix::net::UnixDatagram, process::Command};
+
+use anyhow::Result;
+use plait_lab::{CLOUD_WAN, Echo, Host, PATIENCE, Pair, Signal, Site, eventually, needs};
+
+use crate::{ECHO, PLAIT, ip, reaches};
+
+#[test]
+fn systemd_hears_of_the_start_the_watchdog_a_reload_and_the_stop() -> Result<()> {
+    let site = Site::new(PLAIT, &Host::local("cloud")?)?;
+    site.init("127.0.0.1:7443", "--no-interface")?;
+    site.remove("site.listen")?;
+    let path = site.folder().join("notify");
+    let systemd = UnixDatagram::bind(&path)?;
+    systemd.set_read_timeout(Some(PATIENCE))?;
+    let hears = |wanted: &str| {
+        let mut message = [0; 256];
+        eventually(wanted, || {
+            systemd.recv(&mut message).map(|n| message[..n].starts_with(wanted.as_bytes())).map_err(Into::into)
+        })
+    };
+    // The shell learns the process id, which systemd passes along with the interval.
+    let (up, mut shell) = (site.command(["up"]), Command::new("sh"));
+    shell.args(["-c", r#"WATCHDOG_PID=$$ exec "$@""#, "sh"]).arg(up.get_program()).args(up.get_args());
+    shell.env("NOTIFY_SOCKET", &path).env("WATCHDOG_USEC", "1500000");
+    let daemon = site.host.spawn(shell)?;
+    hears("READY=1")?;
+    hears("WATCHDOG=1")?;
+    hears("WATCHDOG=1")?;
+    daemon.signal(Signal::HUP)?;
+    hears("RELOADING=1\nMONOTONIC_USEC=")?;
+    hears("READY=1")?;
+
+    let second = site.attempt("up")?;
+    assert!(second.status.code() == Some(1) && String::from_utf8(second.stderr)?.contains("running already"));
+    daemon.signal(Signal::TERM)?;
+    hears("STOPPING=1")?;
+    assert!(daemon.wait(PATIENCE)?.success());
+    Ok(())
+}
+
+#[test]
+fn a_killed_site_leaks_nothing_and_its_next_start_tidies_up() -> Result<()> {
+    if !needs::root() || !needs::program("ip") {
+        return Ok(());
+    }
+    let mut pair = Pair::cabled(PLAIT)?;
+    pair.enrol("--route 10.20.0.0/16 --route 10.21.0.0/16", "")?;
+    let office = pair.office.host.clone();
+    office.add_route("0.0.0.0/0", &CLOUD_WAN.to_string())?;
+    let state = || Ok::<_, anyhow::Error>([ip(&office, "-4 rule")?, ip(&office, "-4 route show table all")?]);
+    let before = state()?;
+    pair.up()?;
+    assert!(ip(&office, "route get 10.20.0.9")?.contains("dev plait0"));
+
+    pair.office.kill()?;
+    eventually("the interface goes", || Ok(ip(&office, "link show plait0").is_err()))?;
+    assert!(ip(&office, "route get 10.20.0.9").is_err(), "it is unreachable, not sent to the default route");
+    pair.office.set("peer.cloud", "routes = ['10.213.0.1/32', '10.21.0.0/16']")?;
+    pair.office.up()?;
+    pair.office.wait()?;
+    assert!(ip(&office, "route get 10.20.0.9")?.contains("dev wan0"));
+    assert!(ip(&office, "route get 10.21.0.9")?.contains("dev plait0"));
+    pair.office.stop()?;
+    assert_eq!(state()?, before);
+    Ok(())
+}
+
+#[test]
+fn a_reload_moves_the_sites_address() -> Result<()> {
+    if !needs::root() || !needs::program("ip") {
+        return Ok(());
+    }
+    let mut pair = Pair::cabled(PLAIT)?;
+    pair.enrol("", "")?;
+    pair.up()?;
+    let _echo = Echo::start(&pair.office.host, ECHO)?;
+    pair.office.set("site", "address = ['10.213.0.77/16']")?;
+    pair.cloud.set("peer.office", "routes = ['10.213.0.77/32']")?;
+    pair.office.run("reload")?;
+    pair.cloud.run("reload")?;
+    assert_eq!(ip(&pair.office.host, "-o address show plait0")?.lines().count(), 1);
+    reaches(&pair.cloud.host, Ipv4Addr::new(10, 213, 0, 77))
+}
+
+#[test]
+fn two_sites_share_a_host_and_one_stops_without_harming_the_other() -> Result<()> {
+    if !needs::root() {
+        return Ok(());
+    }
+    let mut pair = Pair::cabled(PLAIT)?;
+    pair.enrol("", "")?;
+    pair.up()?;
+    let mut other = Site::new(PLAIT, &pair.office.host)?;
+    other.init("192.0.2.2:7444", "--address 10.214.0.1/16")?;
+    other.run("invite branch")?;
+    assert!(other.up().is_err() && other.log().contains("an `interface` of its own"), "{}", other.log());
+    other.set("site", "interface = 'plait1'")?;
+    other.up()?;
+    other.stop()?;
+    let _echo = Echo::start(&pair.cloud.host, ECHO)?;
+    reaches(&pair.office.host, plait_lab::CLOUD)
+}
