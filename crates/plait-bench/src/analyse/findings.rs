@@ -76,7 +76,7 @@ fn contest(cases: &Cases, axis: &str, value: &str, metric: &Metric) -> Option<Fi
         (!these.is_empty()).then(|| format!("{} in {}{span}", verdict.describe(metric), these.len()))
     };
     let parts: Vec<_> = verdicts.into_iter().filter_map(part).collect();
-    let never = if bad { String::new() } else { format!("; {} in none", Verdict::Worse.describe(metric)) };
+    let never = if bad { String::new() } else { format!("; clearly {} in none", Verdict::Worse.describe(metric)) };
     let mut losses: Vec<_> = all.iter().filter(|comparison| comparison.verdict.is_bad()).collect();
     losses.sort_by(|a, b| b.change.offset().value.abs().total_cmp(&a.change.offset().value.abs()));
     let loss = |one: &Comparison| format!("{}: {}", one.verdict.describe(metric), detail(cases, axis, one, metric));

@@ -11,8 +11,8 @@ use crate::tools::{Better, Metric};
 /// The colours that can be told apart.
 pub const MOST_SERIES: usize = 10;
 const BARS_ON_A_PAGE: usize = 36;
-/// A larger test gets an overview; its tables have every case.
-const MOST_PAGES: usize = 4;
+/// The report's tables have every case, however many there are.
+const MOST_PAGES: usize = 20;
 const MOST_TIMELINES: usize = 2;
 
 pub struct Chart {
@@ -98,7 +98,7 @@ fn bars(test: &Test, metric: &Metric, records: &[(&Record, Estimate)]) -> Vec<Ch
         }
         chart
     };
-    pages.enumerate().take(if test.baselines.is_empty() { 5 * MOST_PAGES } else { MOST_PAGES }).map(page).collect()
+    pages.enumerate().take(MOST_PAGES).map(page).collect()
 }
 
 /// `place` gives a record's series, and its row or step.

@@ -63,6 +63,7 @@ fn bars(area: &Area, chart: &Chart, rows: &[String], even: Option<f64>) -> Resul
         .axis_desc_style((FONT, SIZE));
     mesh.x_desc(clip(&chart.quantity, 90)).x_label_formatter(&|&value| tick(value)).draw()?;
 
+    let last_label = range.end - 0.12 * (range.end - range.start);
     let thickness = 1.0 / (chart.series.len() as f64 + 0.67);
     for (index, series) in chart.series.iter().enumerate() {
         for &(row, mean) in &series.points {
@@ -71,13 +72,13 @@ fn bars(area: &Area, chart: &Chart, rows: &[String], even: Option<f64>) -> Resul
             plot.draw_series([Rectangle::new(corners, colour(index).filled())])?;
             let mut end = mean.value.max(0.0);
             if let Some((low, high)) = mean.interval {
-                let (low, high) = (low.max(range.start), high.min(range.end));
+                let (low, high) = (low.max(range.start), high.min(last_label));
                 plot.draw_series([PathElement::new([(low, y), (high, y)], INK)])?;
                 let cap = |x| PathElement::new([(x, y - thickness / 5.0), (x, y + thickness / 5.0)], INK);
                 plot.draw_series([low, high].map(cap))?;
                 end = end.max(high);
             }
-            let at = (end.min(range.end - 0.1 * (range.end - range.start)), y);
+            let at = (end, y);
             plot.draw_series([
                 EmptyElement::at(at) + Text::new(words::number(mean.value), (6, 0), text(SIZE, HPos::Left))
             ])?;

@@ -107,7 +107,10 @@ fn list(findings: &[Finding], most_unfolded: usize) -> Markup {
 }
 
 fn section(results: &Results, test: &Test, pictures: &[Picture]) -> Markup {
-    let (cases, leading) = (Cases::of(results, test), Cases::of(results, test).leading());
+    let cases = Cases::of(results, test);
+    let leading = cases.leading();
+    let pictures: Vec<_> = pictures.iter().filter(|picture| picture.test == test.name).collect();
+    let (first, rest) = pictures.split_at(pictures.len().min(leading.len() + 1));
     let fixed = test.matrix.iter().filter(|(_, values)| values.len() == 1);
     let others: Vec<_> =
         cases.measured_metrics().filter(|metric| leading.iter().all(|lead| lead.name != metric.name)).collect();
@@ -118,13 +121,20 @@ fn section(results: &Results, test: &Test, pictures: &[Picture]) -> Markup {
             (words::count(test.repeat as usize, "run")) " each; duration " (format_duration(test.duration))
             ", warm-up " (format_duration(test.warmup)) "."
         }
-        @for picture in pictures.iter().filter(|picture| picture.test == test.name) {
-            img alt=(picture.title) src={ "data:image/png;base64," (BASE64_STANDARD.encode(&picture.png)) };
-        }
+        (images(first))
+        @if !rest.is_empty() { details { summary { "More charts" } (images(rest)) } }
         @if !cases.records.is_empty() {
             details open[cases.records.len() <= 2 * SHORT] { summary { "Every case" } (table(&cases, &leading, true)) }
         }
         @if !others.is_empty() { details { summary { "Other metrics" } (table(&cases, &others, false)) } }
+    }
+}
+
+fn images(pictures: &[&Picture]) -> Markup {
+    html! {
+        @for picture in pictures {
+            img alt=(picture.title) src={ "data:image/png;base64," (BASE64_STANDARD.encode(&picture.png)) };
+        }
     }
 }
 
@@ -171,7 +181,7 @@ fn sparkline(record: &Record) -> Markup {
         cores.entry(&reading.line).or_default().push_str(&point);
     }
     html! {
-        @if !cores.is_empty() {
+        @if readings().count() > cores.len() {
             svg width="160" height="24" { @for (core, points) in &cores { polyline points=(points) { title { (core) } } } }
         }
     }

@@ -8,7 +8,7 @@ use crate::{Desk, SCORE, assert_says, printed};
 fn setups_warm_up_and_take_turns_over_the_whole_matrix() -> Result<()> {
     let desk = Desk::new(&SCORE.replace("warmup = \"0s\"", ""))?;
     assert_says(&desk.expect(0, "check plan.toml")?, "plan: 4 cases, about");
-    assert_says(&desk.run(0, "")?, "card against plain, in 2 cases: better in 2 (3.00×); worse in none.");
+    assert_says(&desk.run(0, "")?, "card against plain, in 2 cases: better in 2 (3.00×); clearly worse in none.");
     let turns = "1/10 3/10 1/10 3/10 3/10 1/10 1/20 3/20 1/20 3/20 3/20 1/20 ";
     assert_eq!(desk.read("calls").replace('\n', " "), turns);
     assert!(
