@@ -76,6 +76,7 @@ impl Agent {
             arch: std::env::consts::ARCH.to_owned(),
             root: rustix::process::geteuid().is_root(),
             confined: fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.trim_end().ends_with(" 1")),
+            tun: OpenOptions::new().read(true).write(true).open("/dev/net/tun").is_ok(),
             boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id")?,
         };
         let (children, at_exit) = Default::default();

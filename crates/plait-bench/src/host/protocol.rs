@@ -23,6 +23,8 @@ pub struct Facts {
     pub root: bool,
     /// Root only of a user namespace, which has no other user.
     pub confined: bool,
+    /// Whether it may open /dev/net/tun.
+    pub tun: bool,
     /// The same for all hosts on one running kernel.
     pub boot_id: String,
 }

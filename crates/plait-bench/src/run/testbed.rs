@@ -95,6 +95,9 @@ impl<'a> Testbed<'a> {
         let known = self.beds.borrow().get(&(wire, mtu)).cloned();
         let bed = match (known.filter(|bed| !bed.server.is_lost() && !bed.client.is_lost()), self.remote) {
             (Some(bed), _) => bed,
+            (None, None) if wire != Wire::default() && !server.facts().tun => {
+                return skip("a simulated link needs /dev/net/tun");
+            }
             (None, None) => Rc::new(Bed::in_namespaces(wire, mtu)?),
             (None, Some(_)) if wire != Wire::default() => {
                 return skip("a link can be simulated only between namespaces, and the plan names hosts");

@@ -206,8 +206,8 @@ fn ends(bed: &Bed) -> [(Side, &Host); 2] {
 }
 
 fn require_root(bed: &Bed) -> Result<()> {
-    match ends(bed).into_iter().find(|(_, host)| !host.facts().root) {
-        Some((_, host)) => super::skip(format!("a tunnel needs root on the {}", host.role())),
+    match ends(bed).into_iter().find(|(_, host)| !host.facts().root || !host.facts().tun) {
+        Some((_, host)) => super::skip(format!("a tunnel needs root and /dev/net/tun on the {}", host.role())),
         None => Ok(()),
     }
 }
