@@ -18,6 +18,7 @@ mod job;
 mod known_answers;
 pub mod measure;
 pub mod sealed;
+pub mod tls;
 mod settings;
 mod workload;
 

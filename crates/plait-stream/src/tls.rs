@@ -5,6 +5,7 @@
 use std::cell::RefCell;
 use std::io::{self, BufRead, IoSlice, Write};
 use std::pin::Pin;
+use std::sync::Once;
 use std::task::{Context, Poll, ready};
 
 use rustls::Connection;
@@ -43,8 +44,16 @@ impl<S> From<tokio_rustls::TlsStream<S>> for TlsStream<S> {
             }
         };
         tls.set_buffer_limit(None);
+        keep_freed_memory();
         Self { socket, tls, backlog: Vec::new(), failure: None, needs_close_notify: true }
     }
+}
+
+/// rustls allocates each record. glibc would return a batch of them to the kernel when they are freed, and fault the
+/// pages in again for the next. Freeing one large block raises its threshold for that; see mallopt(3).
+fn keep_freed_memory() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| drop(std::hint::black_box(Vec::<u8>::with_capacity(8 * BATCH))));
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {

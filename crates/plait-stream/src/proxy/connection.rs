@@ -9,12 +9,12 @@ use rustls::HandshakeKind;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 
 use super::certificates::{Certificates, Expiry};
 use super::metrics::{Counters, Failure, Metrics};
-use super::{Error, Settings, header, tls_config};
+use super::tls_config::Acceptor;
+use super::{Error, Settings, header};
 use crate::backend;
 use crate::relay::{Idle, relay};
 use crate::tls::TlsStream;
@@ -26,7 +26,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Service {
     pub settings: Settings,
     pub expiries: Vec<Expiry>,
-    acceptor: TlsAcceptor,
+    acceptor: Acceptor,
     counters: Counters,
     warned: Mutex<Option<Instant>>,
 }
@@ -34,7 +34,7 @@ pub struct Service {
 impl Service {
     pub fn new(settings: Settings, metrics: &Metrics) -> Result<Self, Error> {
         let (certificates, expiries) = Certificates::load(&settings.certs)?;
-        let acceptor = Arc::new(tls_config::build(&settings, certificates)?).into();
+        let acceptor = Acceptor::new(&settings, certificates)?;
         Ok(Self { counters: metrics.listener(settings.listen), settings, expiries, acceptor, warned: Mutex::default() })
     }
 

@@ -1,11 +1,16 @@
 //! Turns one table's settings into rustls's.
 
+use std::io;
 use std::sync::Arc;
 
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::crypto::aws_lc_rs::{self, kx_group};
+use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, ServerSessionMemoryCache, WebPkiClientVerifier};
-use rustls::{RootCertStore, ServerConfig, SupportedCipherSuite, version};
+use rustls::{NamedGroup, RootCertStore, ServerConfig, SupportedCipherSuite, version};
+use tokio::net::TcpStream;
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::server::TlsStream;
 
 use super::certificates::{Certificates, problem, read_all};
 use super::{Error, Settings, TlsVersion};
@@ -13,11 +18,36 @@ use super::{Error, Settings, TlsVersion};
 /// For TLS 1.2 clients that resume by session ID. Tickets need no memory here.
 const CACHED_SESSIONS: usize = 4096;
 
-/// Ticket keys and cached sessions are new each time, so no session outlives the `client_ca` that admitted it.
-pub fn build(settings: &Settings, certificates: Certificates) -> Result<ServerConfig, Error> {
+/// P-384 costs as much CPU as all the rest of a handshake, and rustls picks it whenever both sides have it. So it is
+/// kept for the clients that have none of these.
+const USUAL_GROUPS: [&dyn SupportedKxGroup; 3] = [kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1];
+const LAST_RESORT_GROUPS: [&dyn SupportedKxGroup; 2] = [kx_group::X25519MLKEM768, kx_group::SECP384R1];
+
+/// Ticket keys and cached sessions are new for each one, so no session outlives the `client_ca` that admitted it.
+pub struct Acceptor {
+    usual: Arc<ServerConfig>,
+    last_resort: Arc<ServerConfig>,
+}
+
+impl Acceptor {
+    pub fn new(settings: &Settings, certificates: Certificates) -> Result<Self, Error> {
+        let certificates = Arc::new(certificates);
+        let build = |groups| build(settings, certificates.clone(), groups).map(Arc::new);
+        Ok(Self { usual: build(&USUAL_GROUPS)?, last_resort: build(&LAST_RESORT_GROUPS)? })
+    }
+
+    pub async fn accept(&self, client: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+        let started = LazyConfigAcceptor::new(Default::default(), client).await?;
+        let is_usual = |group: &NamedGroup| matches!(group, NamedGroup::X25519 | NamedGroup::secp256r1);
+        let usual = started.client_hello().named_groups().is_none_or(|groups| groups.iter().any(is_usual));
+        started.into_stream(if usual { &self.usual } else { &self.last_resort }.clone()).await
+    }
+}
+
+fn build(settings: &Settings, certificates: Arc<Certificates>, groups: &[&'static dyn SupportedKxGroup]) -> Result<ServerConfig, Error> {
     let refuse = |problem: String| Error::Settings { listen: settings.listen, problem };
     let cipher_suites = cipher_suites(&settings.ciphers).map_err(refuse)?;
-    let provider = Arc::new(CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() });
+    let provider = Arc::new(CryptoProvider { cipher_suites, kx_groups: groups.to_vec(), ..aws_lc_rs::default_provider() });
     let versions: &[_] = match settings.min_tls {
         TlsVersion::V1_2 => &[&version::TLS13, &version::TLS12],
         TlsVersion::V1_3 => &[&version::TLS13],
@@ -26,7 +56,7 @@ pub fn build(settings: &Settings, certificates: Certificates) -> Result<ServerCo
         .with_protocol_versions(versions)
         .map_err(|_| refuse("min_tls is 1.3, but `ciphers` names no TLS 1.3 suite".into()))?
         .with_client_cert_verifier(client_verifier(settings, provider)?)
-        .with_cert_resolver(Arc::new(certificates));
+        .with_cert_resolver(certificates);
     config.ignore_client_order = true;
     config.alpn_protocols = settings.alpn.iter().map(|name| name.as_bytes().to_vec()).collect();
     if settings.resumption {
@@ -40,7 +70,7 @@ pub fn build(settings: &Settings, certificates: Certificates) -> Result<ServerCo
 }
 
 fn cipher_suites(names: &[String]) -> Result<Vec<SupportedCipherSuite>, String> {
-    let mut all = aws_lc_rs::ALL_CIPHER_SUITES.to_vec();
+    let mut all: Vec<_> = aws_lc_rs::ALL_CIPHER_SUITES.iter().copied().map(plait_crypto::tls::fastest).collect();
     if names.is_empty() {
         all.sort_by_key(|suite| !iana_name(suite).contains("AES_128"));
         return Ok(all);

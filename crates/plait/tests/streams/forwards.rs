@@ -1,0 +1,139 @@
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
+use std::time::Duration;
+
+use anyhow::Result;
+use plait_lab::{Bulk, Load, Pair, Site, eventually, listen};
+
+use crate::{PLAIT, assert_fails};
+
+const ENTRANCE: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 14_000));
+
+/// Two sites with no interface. Each offers `db` to the other, and forwards to the other's.
+fn pair() -> Result<Pair> {
+    let mut pair = Pair::cabled(PLAIT)?;
+    pair.enrol_at(&format!("{}:{}", plait_lab::CLOUD_WAN, plait_lab::PORT), "--no-interface", "", "--no-interface")?;
+    for (site, peer) in [(&pair.cloud, "office"), (&pair.office, "cloud")] {
+        site.append(&format!(
+            "[[service]]\nname = 'db'\ntarget = '127.0.0.1:4000'\nchannel = 'sync'\nallow = ['{peer}']\n\
+             [[forward]]\nlisten = '{ENTRANCE}'\nto = '{peer}/db'\n"
+        ))?;
+    }
+    Ok(pair)
+}
+
+fn target(site: &Site) -> Result<TcpListener> {
+    listen(&site.host, ([127, 0, 0, 1], 4000))
+}
+
+fn enter(site: &Site) -> Result<TcpStream> {
+    let client = site.host.enter(|| Ok(TcpStream::connect(ENTRANCE)?))?;
+    client.set_read_timeout(Some(Duration::from_secs(60)))?;
+    Ok(client)
+}
+
+/// Both ends of a connection through the office's forward.
+fn connect(pair: &Pair, target: &TcpListener) -> Result<[TcpStream; 2]> {
+    let (mut client, mut server) = (enter(&pair.office)?, None);
+    target.set_nonblocking(true)?;
+    eventually("the target is reached", || Ok(server.replace(target.accept()?.0).is_none()))?;
+    let mut server = server.expect("it was just accepted");
+    server.set_read_timeout(Some(Duration::from_secs(60)))?;
+    pass(&mut server, &mut client)?;
+    Ok([client, server])
+}
+
+fn pass(from: &mut TcpStream, to: &mut TcpStream) -> io::Result<()> {
+    from.write_all(b"x")?;
+    to.read_exact(&mut [0])
+}
+
+#[track_caller]
+fn assert_reset(mut end: TcpStream) {
+    assert_eq!(end.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+}
+
+#[test]
+fn either_side_forwards_through_rekeys_and_the_bytes_are_counted() -> Result<()> {
+    require_root!();
+    let mut pair = pair()?;
+    pair.set_both("rekey_after = '1s'")?;
+    pair.cloud.set("channel.sync", "max_rate = '20mbit'")?;
+    pair.up()?;
+    for (client, server) in [(&pair.office, &pair.cloud), (&pair.cloud, &pair.office)] {
+        let bulk = Bulk::start_through(&client.host, ENTRANCE, &target(server)?, Load::default())?;
+        let rekeys = || anyhow::Ok(client.peer()?.channel("sync")?.rekeys);
+        let before = rekeys()?;
+        eventually("two rekeys pass", || Ok(rekeys()? >= before + 2))?;
+        bulk.wait_for(100_000)?;
+        let sent = bulk.finish()?.bytes;
+        eventually("both sides count it", || {
+            Ok(client.peer()?.channel("sync")?.tx_bytes >= sent && server.peer()?.channel("sync")?.rx_bytes >= sent)
+        })?;
+        assert!(client.peer()?.channel("data")?.tx_bytes < 1000);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_reload_cuts_only_the_connections_that_it_forbids() -> Result<()> {
+    require_root!();
+    let mut pair = pair()?;
+    pair.up()?;
+    let target = target(&pair.cloud)?;
+    let [mut client, mut server] = connect(&pair, &target)?;
+
+    pair.cloud.set("service.db", "channel = 'ops'")?;
+    pair.cloud.run("reload")?;
+    pair.office.run("reload")?;
+    connect(&pair, &target)?;
+    pass(&mut client, &mut server)?;
+
+    pair.cloud.set("service.db", "allow = []")?;
+    pair.cloud.run("reload")?;
+    assert_reset(client);
+    assert_reset(server);
+    assert_reset(enter(&pair.office)?);
+    eventually("the log gives the cause", || Ok(pair.office.log().contains("whose `allow` names office")))
+}
+
+#[test]
+fn a_forward_whose_port_is_taken_fails_the_reload() -> Result<()> {
+    require_root!();
+    let mut pair = pair()?;
+    pair.up()?;
+    let _taken = target(&pair.office)?;
+    pair.office.append("[[forward]]\nlisten = '127.0.0.1:4000'\nto = 'cloud/db'\n")?;
+    let refused = pair.office.attempt("reload")?;
+    let status = refused.status.code().filter(|&code| code != 0).unwrap_or(1);
+    assert_fails(refused, status, "cannot listen on 127.0.0.1:4000");
+    connect(&pair, &target(&pair.cloud)?).map(drop)
+}
+
+#[test]
+fn revoking_the_channel_cuts_its_streams() -> Result<()> {
+    require_root!();
+    let mut pair = pair()?;
+    pair.up()?;
+    let ends = connect(&pair, &target(&pair.cloud)?)?;
+    pair.cloud.run("revoke office --channel sync")?;
+    ends.into_iter().for_each(assert_reset);
+    assert_reset(enter(&pair.office)?);
+    Ok(())
+}
+
+#[test]
+fn the_speed_test_sees_a_channels_cap() -> Result<()> {
+    require_root!();
+    let mut pair = pair()?;
+    pair.cloud.set("channel.sync", "max_rate = '5mbit'")?;
+    pair.up()?;
+    let found: serde_json::Value = serde_json::from_str(&pair.cloud.run("speedtest office --channel sync --json")?)?;
+    for direction in ["up_bps", "down_bps"] {
+        // A loaded machine may be far slower than the cap, and may deliver a backlog late.
+        assert!((1..10_000_000).contains(&found[direction].as_u64().unwrap()), "{found}");
+    }
+    assert_fails(pair.cloud.attempt("speedtest office --channel none")?, 1, "none");
+    assert_fails(pair.cloud.attempt("speedtest nobody")?, 1, "nobody");
+    Ok(())
+}

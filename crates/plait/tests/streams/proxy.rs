@@ -1,0 +1,104 @@
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+use plait_lab::{Host, Signal, Site, needs};
+
+use crate::{PLAIT, assert_fails};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn openssl(site: &Site, line: &str) -> Command {
+    let mut command = Command::new("openssl");
+    command.args(line.split(' ')).current_dir(site.folder());
+    command
+}
+
+fn certificate(site: &Site, name: &str, make_key: &str) -> Result<()> {
+    site.host.run(openssl(site, make_key))?;
+    site.host.run(openssl(site, &format!("req -x509 -key key.pem -subj /CN={name} -out cert.pem"))).map(drop)
+}
+
+fn get(site: &Site, page: &str) -> Result<String> {
+    let (mut socket, mut response) = (site.host.enter(|| Ok(TcpStream::connect("127.0.0.1:9000")?))?, String::new());
+    write!(socket, "GET {page} HTTP/1.1\r\n\r\n")?;
+    socket.read_to_string(&mut response)?;
+    Ok(response)
+}
+
+#[test]
+fn the_proxy_serves_openssl_reloads_drains_and_tells_systemd() -> Result<()> {
+    require_root!();
+    if !needs::program("openssl") {
+        return Ok(());
+    }
+    let site = Site::new(PLAIT, &Host::new("web")?)?;
+    certificate(&site, "sec1", "ecparam -name prime256v1 -genkey -out key.pem")?;
+    let table = "[[proxy]]\nlisten = '127.0.0.1:443'\nto = 'unix:web'\nmetrics = '127.0.0.1:9000'\n\
+        proxy_protocol = 'v1'\ncerts = [{ cert = 'cert.pem', key = 'key.pem' }]\n";
+    fs::write(site.file(), table)?;
+    let web = UnixListener::bind(site.folder().join("web"))?;
+    let systemd = UnixDatagram::bind(site.folder().join("notify"))?;
+    systemd.set_read_timeout(Some(PATIENCE))?;
+    let hear = |state: &str| loop {
+        let mut message = [0; 256];
+        systemd.recv(&mut message)?;
+        if String::from_utf8_lossy(&message).contains(state) {
+            return anyhow::Ok(());
+        }
+    };
+    let mut command = Command::new("sh");
+    command.args(["-c", r#"WATCHDOG_PID=$$ exec "$0" --dir "$1" proxy"#, PLAIT]).arg(site.folder());
+    command.env("NOTIFY_SOCKET", site.folder().join("notify")).env("WATCHDOG_USEC", "3000000");
+    let proxy = site.host.spawn(command)?;
+    hear("READY=1")?;
+    hear("WATCHDOG=1")?;
+    let connect = || {
+        let client = site.host.spawn(openssl(&site, "s_client -ign_eof -connect 127.0.0.1:443"))?;
+        let (mut server, mut header) = (web.accept()?.0, [0; 20]);
+        server.read_exact(&mut header)?;
+        assert_eq!(&header, b"PROXY TCP4 127.0.0.1");
+        anyhow::Ok((client, server))
+    };
+    let old = connect()?;
+
+    certificate(&site, "pkcs1", "genrsa -traditional -out key.pem 2048")?;
+    proxy.signal(Signal::HUP)?;
+    hear("RELOADING=1")?;
+    hear("READY=1")?;
+    let new = connect()?;
+    assert!(get(&site, "/metrics")?.contains("plait_proxy_open_connections{listen=\"127.0.0.1:443\"} 2\n"));
+    assert!(get(&site, "/healthz")?.starts_with("HTTP/1.1 200"));
+
+    proxy.signal(Signal::TERM)?;
+    hear("STOPPING=1")?;
+    assert!(get(&site, "/healthz")?.starts_with("HTTP/1.1 503"));
+    for ((client, mut server), name) in [(old, "sec1"), (new, "pkcs1")] {
+        server.write_all(b"the last words")?;
+        server.shutdown(std::net::Shutdown::Write)?;
+        let shown = String::from_utf8(client.finish(PATIENCE)?.stdout)?;
+        assert!(shown.contains("the last words") && shown.contains(name), "{shown}");
+    }
+    assert!(proxy.wait(PATIENCE)?.success());
+    Ok(())
+}
+
+#[test]
+fn a_proxy_that_cannot_serve_says_why() -> Result<()> {
+    let site = Site::new(PLAIT, &Host::local("web")?)?;
+    fs::write(site.file(), "")?;
+    for (flags, message) in [
+        ("", "[[proxy]]"),
+        ("--listen 127.0.0.1:0", "--cert"),
+        ("--listen 127.0.0.1:0 --to web --cert a", "HOST:PORT"),
+        ("--listen 127.0.0.1:0 --to web:80 --cert missing.pem", "missing.pem: No such file"),
+        ("--listen 127.0.0.1:0 --to web:80 --cert a --cert b --key a", "one --key for each"),
+    ] {
+        assert_fails(site.attempt(format!("proxy {flags}").trim())?, 2, message);
+    }
+    Ok(())
+}
