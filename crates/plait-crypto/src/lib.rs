@@ -18,8 +18,8 @@ mod job;
 mod known_answers;
 pub mod measure;
 pub mod sealed;
-pub mod tls;
 mod settings;
+pub mod tls;
 mod workload;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

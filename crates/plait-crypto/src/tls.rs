@@ -85,7 +85,8 @@ impl MessageEncrypter for RecordKey {
         let mut record = PrefixedPayload::with_capacity(length);
         record.extend_from_chunks(&plain.payload);
         record.extend_from_slice(&[plain.typ.into()]);
-        let sealed = self.key.seal_in_place_append_tag(self.nonce(sequence), Aad::from(make_tls13_aad(length)), &mut record);
+        let sealed =
+            self.key.seal_in_place_append_tag(self.nonce(sequence), Aad::from(make_tls13_aad(length)), &mut record);
         sealed.map_err(|_| Error::EncryptError)?;
         Ok(OutboundOpaqueMessage::new(ContentType::ApplicationData, ProtocolVersion::TLSv1_2, record))
     }
@@ -96,7 +97,11 @@ impl MessageEncrypter for RecordKey {
 }
 
 impl MessageDecrypter for RecordKey {
-    fn decrypt<'a>(&mut self, mut record: InboundOpaqueMessage<'a>, sequence: u64) -> Result<InboundPlainMessage<'a>, Error> {
+    fn decrypt<'a>(
+        &mut self,
+        mut record: InboundOpaqueMessage<'a>,
+        sequence: u64,
+    ) -> Result<InboundPlainMessage<'a>, Error> {
         let header = Aad::from(make_tls13_aad(record.payload.len()));
         let opened = self.key.open_in_place(self.nonce(sequence), header, &mut record.payload);
         let length = opened.map_err(|_| Error::DecryptError)?.len();
@@ -120,7 +125,8 @@ mod tests {
                 aead.encrypter([1; 32].into(), iv()).encrypt(plain, 0).unwrap().encode()
             };
             let open = |mut record: Vec<u8>, sequence| {
-                let record = InboundOpaqueMessage::new(ContentType::ApplicationData, ProtocolVersion::TLSv1_2, &mut record[5..]);
+                let record =
+                    InboundOpaqueMessage::new(ContentType::ApplicationData, ProtocolVersion::TLSv1_2, &mut record[5..]);
                 ours.decrypter([1; 32].into(), iv()).decrypt(record, sequence).map(|plain| plain.payload.to_vec())
             };
             assert_eq!(seal(ours), seal(stock));

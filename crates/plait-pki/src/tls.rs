@@ -162,7 +162,9 @@ fn provider() -> CryptoProvider {
             cipher_suite::TLS13_AES_256_GCM_SHA384,
             cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
             cipher_suite::TLS13_AES_128_GCM_SHA256,
-        ].map(plait_crypto::tls::fastest).to_vec(),
+        ]
+        .map(plait_crypto::tls::fastest)
+        .to_vec(),
         kx_groups: vec![kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1],
         ..default_provider()
     }

@@ -44,10 +44,15 @@ impl Acceptor {
     }
 }
 
-fn build(settings: &Settings, certificates: Arc<Certificates>, groups: &[&'static dyn SupportedKxGroup]) -> Result<ServerConfig, Error> {
+fn build(
+    settings: &Settings,
+    certificates: Arc<Certificates>,
+    groups: &[&'static dyn SupportedKxGroup],
+) -> Result<ServerConfig, Error> {
     let refuse = |problem: String| Error::Settings { listen: settings.listen, problem };
     let cipher_suites = cipher_suites(&settings.ciphers).map_err(refuse)?;
-    let provider = Arc::new(CryptoProvider { cipher_suites, kx_groups: groups.to_vec(), ..aws_lc_rs::default_provider() });
+    let provider =
+        Arc::new(CryptoProvider { cipher_suites, kx_groups: groups.to_vec(), ..aws_lc_rs::default_provider() });
     let versions: &[_] = match settings.min_tls {
         TlsVersion::V1_2 => &[&version::TLS13, &version::TLS12],
         TlsVersion::V1_3 => &[&version::TLS13],

@@ -248,7 +248,8 @@ async fn a_partial_file_that_is_deleted_is_begun_again() {
     share.write("big", 6 * MB);
     let mut folder = Some(share.path("share"));
     share.tap(move |_, total| {
-        let entries = folder.take_if(|_| total > MB as u64).into_iter().flat_map(|folder| fs::read_dir(folder).unwrap());
+        let entries =
+            folder.take_if(|_| total > MB as u64).into_iter().flat_map(|folder| fs::read_dir(folder).unwrap());
         entries.for_each(|entry| fs::remove_file(entry.unwrap().path()).unwrap());
         true
     });

@@ -45,7 +45,8 @@ impl Web {
 
     /// One file with the authority, the key and then the certificate: the least convenient order.
     fn issue(&self, name: &str, algorithm: &'static SignatureAlgorithm) -> CertificateFiles {
-        let (key, mut params) = (KeyPair::generate_for(algorithm).unwrap(), CertificateParams::new([name.into()]).unwrap());
+        let (key, mut params) =
+            (KeyPair::generate_for(algorithm).unwrap(), CertificateParams::new([name.into()]).unwrap());
         params.distinguished_name.push(DnType::CommonName, name);
         let certificate = params.signed_by(&key, &self.authority).unwrap();
         let text = [self.authority.pem(), key.serialize_pem(), certificate.pem()].concat().replace('\n', "\r\n");
@@ -66,7 +67,12 @@ impl Web {
         self.client_of(default_provider(), version, identity)
     }
 
-    fn client_of(&self, provider: CryptoProvider, version: &'static SupportedProtocolVersion, identity: Option<&CertificateFiles>) -> ClientConfig {
+    fn client_of(
+        &self,
+        provider: CryptoProvider,
+        version: &'static SupportedProtocolVersion,
+        identity: Option<&CertificateFiles>,
+    ) -> ClientConfig {
         let mut roots = RootCertStore::empty();
         roots.add(self.authority.der().clone()).unwrap();
         let builder = ClientConfig::builder_with_provider(provider.into());
@@ -79,7 +85,12 @@ impl Web {
         TcpStream::connect(proxy.bound(self.table.listen).unwrap()).await.unwrap()
     }
 
-    async fn connect(&self, proxy: &Proxy, name: &'static str, config: &ClientConfig) -> io::Result<TlsStream<TcpStream>> {
+    async fn connect(
+        &self,
+        proxy: &Proxy,
+        name: &'static str,
+        config: &ClientConfig,
+    ) -> io::Result<TlsStream<TcpStream>> {
         TlsConnector::from(Arc::new(config.clone())).connect(name.try_into().unwrap(), self.plain(proxy).await).await
     }
 }
@@ -122,7 +133,10 @@ async fn both_versions_carry_data_negotiate_alpn_and_resume() {
             config.alpn_protocols = vec![b"http/1.1".to_vec(), b"h2".to_vec()];
             assert!(finish(&mut web.connect(&proxy, "a.test", &config).await.unwrap(), &data).await.unwrap() == data);
             let again = web.connect(&proxy, "a.test", &config).await.unwrap();
-            assert_eq!((again.get_ref().1.handshake_kind(), again.get_ref().1.alpn_protocol()), (Some(second), Some(&b"h2"[..])));
+            assert_eq!(
+                (again.get_ref().1.handshake_kind(), again.get_ref().1.alpn_protocol()),
+                (Some(second), Some(&b"h2"[..]))
+            );
         }
         assert_eq!(counted(&proxy, "tx_bytes_total", "").await, 6_000_000);
     }
@@ -132,7 +146,8 @@ async fn both_versions_carry_data_negotiate_alpn_and_resume() {
 async fn the_certificate_fits_the_name_and_the_clients_algorithms() {
     let mut web = Web::new().await;
     let ecdsa = &rcgen::PKCS_ECDSA_P256_SHA256;
-    let more = [web.issue("*.b.test", ecdsa), web.issue("x.b.test", ecdsa), web.issue("a.test", &rcgen::PKCS_RSA_SHA256)];
+    let more =
+        [web.issue("*.b.test", ecdsa), web.issue("x.b.test", ecdsa), web.issue("a.test", &rcgen::PKCS_RSA_SHA256)];
     web.table.certs.extend(more);
     let (proxy, config) = (web.start(), web.client(&version::TLS13, None));
     for (name, index) in [("a.test", 0), ("Y.B.test", 1), ("x.b.test", 2)] {
@@ -168,13 +183,16 @@ async fn only_known_clients_pass_and_the_back_end_learns_their_name() {
     web.table.client_ca = Some(web.save("ca", &web.authority.pem()));
     (web.table.proxy_protocol, web.table.min_tls) = (Some(ProxyProtocol::V2Tls), TlsVersion::V1_3);
     let (proxy, known) = (web.start(), web.issue("laptop", &rcgen::PKCS_ED25519));
-    let attempt = async |version, identity| finish(&mut web.connect(&proxy, "a.test", &web.client(version, identity)).await?, b"").await;
+    let attempt = async |version, identity| {
+        finish(&mut web.connect(&proxy, "a.test", &web.client(version, identity)).await?, b"").await
+    };
     assert!(attempt(&version::TLS13, None).await.is_err());
     assert!(attempt(&version::TLS13, Some(&other.table.certs[0])).await.is_err());
     assert!(attempt(&version::TLS12, Some(&known)).await.is_err());
     let header = attempt(&version::TLS13, Some(&known)).await.unwrap();
     assert_eq!(usize::from(header[15]) + 16, header.len());
-    let fields = b"\x02\0\x06a.test\x20\0\x31\x07\0\0\0\0\x21\0\x07TLSv1.3\x22\0\x06laptop\x23\0\x16TLS_AES_128_GCM_SHA256";
+    let fields =
+        b"\x02\0\x06a.test\x20\0\x31\x07\0\0\0\0\x21\0\x07TLSv1.3\x22\0\x06laptop\x23\0\x16TLS_AES_128_GCM_SHA256";
     assert_eq!(header[28..].escape_ascii().to_string(), fields.escape_ascii().to_string());
 }
 

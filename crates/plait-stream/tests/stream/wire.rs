@@ -70,11 +70,13 @@ async fn an_overlong_or_unknown_opening_is_refused_at_once() {
 async fn mutated_requests_are_answered_or_refused_and_stay_inside() {
     let (share, mut random) = (Share::new(), fastrand::Rng::with_seed(6));
     let requests: Vec<_> = SAMPLE.lines().step_by(2).map(|line| &line[2..]).collect();
-    let values = ["18446744073709551615", "9223372036854775807", "262144", "-1", "\"..\"", "\"/\"", "\"\"", "[]", "null"];
+    let values =
+        ["18446744073709551615", "9223372036854775807", "262144", "-1", "\"..\"", "\"/\"", "\"\"", "[]", "null"];
     let (mut answered, mut refused) = (0, 0);
     for _ in 0..1500 {
         let mut request = random.choice(&requests).unwrap().as_bytes().to_vec();
-        let starts: Vec<_> = (8..request.len()).filter(|&at| request[at - 1] == b':' && !b"{[".contains(&request[at])).collect();
+        let starts: Vec<_> =
+            (8..request.len()).filter(|&at| request[at - 1] == b':' && !b"{[".contains(&request[at])).collect();
         let start = *random.choice(&starts).unwrap();
         let end = start + request[start..].iter().position(|byte| b",}".contains(byte)).unwrap();
         match random.u8(..4) {
@@ -94,15 +96,12 @@ async fn mutated_requests_are_answered_or_refused_and_stay_inside() {
 
 #[tokio::test]
 async fn a_download_refuses_a_listing_that_climbs_or_repeats_a_name() {
-    let entry = |name: &str, kind: &str| {
-        json!({"name": name, "kind": kind, "mode": 493, "size": 0, "modified": [0, 0], "changed": [0, 0], "target": ".."})
-    };
-    for entries in [
-        vec![entry("..", "folder")],
-        vec![entry("../escaped", "link")],
-        vec![entry("a", "link"), entry("a", "folder")],
-    ] {
-        let responses = [json!({"entry": entry("root", "folder")}), json!({"page": {"entries": entries, "more": false}})];
+    let entry = |name: &str, kind: &str| json!({"name": name, "kind": kind, "mode": 493, "size": 0, "modified": [0, 0], "changed": [0, 0], "target": ".."});
+    for entries in
+        [vec![entry("..", "folder")], vec![entry("../escaped", "link")], vec![entry("a", "link"), entry("a", "folder")]]
+    {
+        let responses =
+            [json!({"entry": entry("root", "folder")}), json!({"page": {"entries": entries, "more": false}})];
         let dial: Dial = Arc::new(move || {
             let ((client, mut server), responses) = (duplex(65_536), responses.clone());
             tokio::spawn(async move {
