@@ -15,6 +15,8 @@ use rustls::crypto::cipher::{
 };
 use rustls::{ConnectionTrafficSecrets, ContentType, Error, ProtocolVersion, SupportedCipherSuite, Tls13CipherSuite};
 
+use crate::backend::ring::RingKey;
+
 static ON_RING: LazyLock<[Tls13CipherSuite; 2]> = LazyLock::new(|| {
     static AEADS: [RingGcm; 2] = [RingGcm(&AES_128_GCM), RingGcm(&AES_256_GCM)];
     [(TLS13_AES_128_GCM_SHA256, &AEADS[0]), (TLS13_AES_256_GCM_SHA384, &AEADS[1])].map(|(suite, aead_alg)| {
@@ -45,7 +47,7 @@ struct RingGcm(&'static Algorithm);
 impl RingGcm {
     fn keyed(&self, key: &AeadKey, iv: Iv) -> Box<RecordKey> {
         let key = UnboundKey::new(self.0, key.as_ref()).expect("rustls derives a key of `key_len` bytes");
-        Box::new(RecordKey { key: LessSafeKey::new(key), iv })
+        Box::new(RecordKey { key: RingKey(LessSafeKey::new(key)), iv })
     }
 }
 
@@ -69,7 +71,7 @@ impl Tls13AeadAlgorithm for RingGcm {
 
 /// Protects one direction's records (RFC 8446, section 5.2). rustls owns the sequence number.
 struct RecordKey {
-    key: LessSafeKey,
+    key: RingKey,
     iv: Iv,
 }
 
@@ -86,7 +88,7 @@ impl MessageEncrypter for RecordKey {
         record.extend_from_chunks(&plain.payload);
         record.extend_from_slice(&[plain.typ.into()]);
         let sealed =
-            self.key.seal_in_place_append_tag(self.nonce(sequence), Aad::from(make_tls13_aad(length)), &mut record);
+            self.key.0.seal_in_place_append_tag(self.nonce(sequence), Aad::from(make_tls13_aad(length)), &mut record);
         sealed.map_err(|_| Error::EncryptError)?;
         Ok(OutboundOpaqueMessage::new(ContentType::ApplicationData, ProtocolVersion::TLSv1_2, record))
     }
@@ -103,7 +105,7 @@ impl MessageDecrypter for RecordKey {
         sequence: u64,
     ) -> Result<InboundPlainMessage<'a>, Error> {
         let header = Aad::from(make_tls13_aad(record.payload.len()));
-        let opened = self.key.open_in_place(self.nonce(sequence), header, &mut record.payload);
+        let opened = self.key.0.open_in_place(self.nonce(sequence), header, &mut record.payload);
         let length = opened.map_err(|_| Error::DecryptError)?.len();
         record.payload.truncate(length);
         record.into_tls13_unpadded_message()

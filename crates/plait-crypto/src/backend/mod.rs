@@ -3,7 +3,7 @@
 mod aws_lc;
 #[cfg(target_arch = "x86_64")]
 mod ipsec_mb;
-mod ring;
+pub(crate) mod ring;
 
 use std::sync::OnceLock;
 

@@ -29,7 +29,7 @@ fn expand(algorithm: &'static Algorithm, secret: &[u8]) -> Option<LessSafeKey> {
     UnboundKey::new(algorithm, secret).ok().map(LessSafeKey::new)
 }
 
-struct RingKey(LessSafeKey);
+pub(crate) struct RingKey(pub LessSafeKey);
 
 impl Aead for RingKey {
     #[inline]

@@ -18,30 +18,32 @@ use super::{Error, Settings, TlsVersion};
 /// For TLS 1.2 clients that resume by session ID. Tickets need no memory here.
 const CACHED_SESSIONS: usize = 4096;
 
-/// P-384 costs as much CPU as all the rest of a handshake, and rustls picks it whenever both sides have it. So it is
-/// kept for the clients that have none of these.
-const USUAL_GROUPS: [&dyn SupportedKxGroup; 3] = [kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1];
-const LAST_RESORT_GROUPS: [&dyn SupportedKxGroup; 2] = [kx_group::X25519MLKEM768, kx_group::SECP384R1];
+/// For clients without the post-quantum group, cheapest first. rustls would pick P-384 whenever both sides have it, and
+/// that costs as much CPU as all the rest of a handshake. So each has a configuration to itself.
+const CURVES: [&dyn SupportedKxGroup; 3] = [kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
 
 /// Ticket keys and cached sessions are new for each one, so no session outlives the `client_ca` that admitted it.
-pub struct Acceptor {
-    usual: Arc<ServerConfig>,
-    last_resort: Arc<ServerConfig>,
-}
+pub struct Acceptor([Arc<ServerConfig>; CURVES.len()]);
 
 impl Acceptor {
     pub fn new(settings: &Settings, certificates: Certificates) -> Result<Self, Error> {
         let certificates = Arc::new(certificates);
-        let build = |groups| build(settings, certificates.clone(), groups).map(Arc::new);
-        Ok(Self { usual: build(&USUAL_GROUPS)?, last_resort: build(&LAST_RESORT_GROUPS)? })
+        let build = |curve| build(settings, certificates.clone(), &[kx_group::X25519MLKEM768, curve]).map(Arc::new);
+        let [x25519, p256, p384] = CURVES.map(build);
+        Ok(Self([x25519?, p256?, p384?]))
     }
 
     pub async fn accept(&self, client: TcpStream) -> io::Result<TlsStream<TcpStream>> {
         let started = LazyConfigAcceptor::new(Default::default(), client).await?;
-        let is_usual = |group: &NamedGroup| matches!(group, NamedGroup::X25519 | NamedGroup::secp256r1);
-        let usual = started.client_hello().named_groups().is_none_or(|groups| groups.iter().any(is_usual));
-        started.into_stream(if usual { &self.usual } else { &self.last_resort }.clone()).await
+        let curve = choose_curve(started.client_hello().named_groups().unwrap_or_default());
+        started.into_stream(self.0[curve].clone()).await
     }
+}
+
+/// A client's first group is the one for which it has sent a key, so taking P-256 there saves a round trip.
+fn choose_curve(offered: &[NamedGroup]) -> usize {
+    let offered = if offered.first() == Some(&NamedGroup::secp256r1) { &offered[..1] } else { offered };
+    CURVES.iter().position(|curve| offered.contains(&curve.name())).unwrap_or(0)
 }
 
 fn build(

@@ -8,7 +8,7 @@ use plait_stream::proxy::{self, Backend, CertificateFiles, Proxy, ProxyProtocol,
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SignatureAlgorithm};
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::default_provider;
-use rustls::crypto::aws_lc_rs::kx_group::{SECP384R1, X25519, X25519MLKEM768};
+use rustls::crypto::aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
 use rustls::{ClientConfig, HandshakeKind, RootCertStore, SupportedProtocolVersion, version};
 use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
@@ -167,7 +167,8 @@ async fn p_384_serves_only_clients_that_have_nothing_cheaper() {
     let web = Web::new().await;
     let proxy = web.start();
     for (offered, chosen) in [
-        (vec![SECP384R1, X25519], X25519),
+        (vec![SECP384R1, SECP256R1, X25519], X25519),
+        (vec![SECP256R1, X25519], SECP256R1),
         (vec![SECP384R1], SECP384R1),
         (vec![X25519, X25519MLKEM768], X25519MLKEM768),
     ] {
