@@ -31,7 +31,7 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    /// How far a sender may catch up after it was idle, or woken late.
+    /// How far a sender may catch up after it was idle, woken late or kept waiting; at least one packet.
     const SLACK: Duration = Duration::from_millis(2);
 
     /// Changes the rate, in bits per second, and keeps any debt.
@@ -49,7 +49,8 @@ impl Pacer {
     }
 
     pub fn charge(&mut self, bytes: usize, now: Instant) {
-        let start = self.free_at.max(now.checked_sub(Self::SLACK).unwrap_or(now));
+        let slack = Self::SLACK.max(Duration::from_secs_f64(PACKET / self.rate));
+        let start = self.free_at.max(now.checked_sub(slack).unwrap_or(now));
         self.free_at = start + Duration::from_secs_f64(bytes as f64 / self.rate);
     }
 }
@@ -222,9 +223,9 @@ impl Scheduler {
             Some(least) => least.rate + least.fraction * 125e6,
             None => class.channel.weight.into(),
         };
-        path.clocks[rank] = slot.start(rank, &path.clocks);
-        slot.finish[Slot::clock(rank)] = path.clocks[rank] + amount / weight;
-        slot.floor = (slot.floor - amount).max(0.0);
+        let mut earliest = slot.start(rank, &path.clocks);
+        slot.finish[Slot::clock(rank)] = earliest + amount / weight;
+        slot.floor = (slot.floor - amount).max(-(MAX_TURN as f64));
         for allowance in [&mut slot.least, &mut slot.priority].into_iter().flatten() {
             // What was sent without the allowance is not owed to it.
             allowance.bytes -= if allowance.bytes > 0.0 { amount } else { 0.0 };
@@ -233,7 +234,9 @@ impl Scheduler {
         for index in members(waiting) {
             let (class, slot) = (&mut self.classes[index], &mut path.slots[index]);
             slot.floor = (slot.floor + FLOOR * amount).min(MAX_TURN as f64);
-            if slot.rank(&class.channel) > rank && index != channel {
+            if slot.rank(&class.channel) == rank {
+                earliest = earliest.min(slot.start(rank, &path.clocks));
+            } else if slot.rank(&class.channel) > rank && index != channel {
                 class.overtaken = (class.overtaken + amount).min(memory.max(class.overtaken));
                 class.limit = class
                     .limit
@@ -241,6 +244,8 @@ impl Scheduler {
                     .or(Some((Limit::Priority, now)));
             }
         }
+        // A turn from the floor is out of order, and must not carry the clock past those that wait.
+        path.clocks[rank] = earliest;
         path.earn(0.0, amount);
     }
 
