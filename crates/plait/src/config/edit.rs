@@ -126,7 +126,7 @@ impl Draft {
 
     fn channel_index(&self, name: &str) -> anyhow::Result<usize> {
         let names = (0..).map_while(|index| self.document.get("channel")?.get(index)?.get("name")?.as_str());
-        names.clone().position(|known| known == name).ok_or_else(|| usage(no_such("channel", name, names)))
+        names.clone().position(|known| known.trim() == name).ok_or_else(|| usage(no_such("channel", name, names)))
     }
 }
 

@@ -91,7 +91,7 @@ struct File {
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table, written [site]")]
+#[serde(deny_unknown_fields)]
 pub struct Site {
     pub name: Name,
     /// Each an address with its network's length.
@@ -168,7 +168,7 @@ pub struct PeerPath {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table, written [engine]")]
+#[serde(default, deny_unknown_fields)]
 struct Engine {
     backend: Option<String>,
     provider: Option<String>,
@@ -273,3 +273,6 @@ fn seconds<const N: u64>() -> Duration {
 fn days<const N: u32>() -> Duration {
     DAY * N
 }
+
+#[cfg(test)]
+mod tests;

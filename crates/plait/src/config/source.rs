@@ -63,9 +63,13 @@ impl Source {
 
     pub fn contents(&self) -> Result<Contents, Error> {
         let document = self.document()?;
+        self.check_single_tables(&document)?;
         self.check_channel_keys(&document)?;
-        let file = File::deserialize(toml_edit::de::Deserializer::from(document))
+        let mut file = File::deserialize(toml_edit::de::Deserializer::from(document))
             .map_err(|error| self.error(error.span(), &reword(error.message())))?;
+        for channel in &mut file.channel {
+            channel.paths.iter_mut().chain([&mut channel.name]).for_each(|name| *name = name.trim().to_owned());
+        }
         let table = check::file(&file).map_err(|fault| self.locate(&fault))?;
         let path = path::absolute(&self.path).map_err(|error| self.error(None, &error.to_string()))?;
         Ok(file.finish(table, path.parent().unwrap_or(&path)))
@@ -73,6 +77,15 @@ impl Source {
 
     fn document(&self) -> Result<Document<&str>, Error> {
         Document::parse(self.text.as_str()).map_err(|error| self.error(error.span(), error.message()))
+    }
+
+    /// serde would read a list as a table whose values come in order, and complain of something else.
+    fn check_single_tables(&self, document: &Document<&str>) -> Result<(), Error> {
+        let mut tables = ["site", "engine"].into_iter().filter_map(|key| Some((key, document.get(key)?)));
+        match tables.find(|(_, item)| !item.is_table_like()) {
+            Some((key, item)) => Err(self.error(item.span(), &format!("this is one table, written [{key}]"))),
+            None => Ok(()),
+        }
     }
 
     /// A channel's own reader skips unknown keys, because it also reads tables that come from later releases.

@@ -20,8 +20,8 @@ pub fn draw(frame: &mut Frame, model: &Model) {
     let peers = &model.status.peers;
     let chosen = peers.get(model.selected);
     let height = |rows: usize| Length(if rows == 0 { 0 } else { rows as u16 + 2 });
-    let [title, graphs, peer_area, path_area, channel_area, flow_area] = frame.area().layout(&Layout::vertical([
-        Length(1),
+    let [title, body] = frame.area().layout(&Layout::vertical([Length(1), Fill(1)]));
+    let [graphs, peer_area, path_area, channel_area, flow_area] = body.layout(&Layout::vertical([
         Length(if frame.area().height >= 20 { 4 } else { 0 }),
         height(peers.len().min(MAX_PEER_ROWS).min(usize::from(frame.area().height / 6))),
         height(chosen.map_or(0, |peer| peer.paths.len())),

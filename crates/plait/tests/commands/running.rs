@@ -1,0 +1,113 @@
+//! Commands against running sites, on loopback.
+
+use anyhow::Result;
+use plait_lab::{Site, eventually};
+use serde_json::json;
+
+use crate::{authority, json, refused, site, text};
+
+fn linked() -> Result<(Site, Site)> {
+    let (mut cloud, mut office) = (authority("--route 10.20.0.0/16")?, site("office")?);
+    cloud.up()?;
+    cloud.admit(&office, "--route 192.168.1.0/24", "--no-interface")?;
+    office.up()?;
+    office.wait()?;
+    cloud.wait()?;
+    Ok((cloud, office))
+}
+
+#[test]
+fn a_failed_join_blocks_nothing_and_a_good_one_can_be_repeated() -> Result<()> {
+    let (mut cloud, office) = (authority("--route 10.20.0.0/16")?, site("office")?);
+    let [wrong, join] = ["north", "office --route 192.168.1.0/24"]
+        .map(|invite| format!("join {}", cloud.run(&format!("invite {invite}")).unwrap().trim()));
+    refused(&office, &wrong, 1, "cannot join cloud")?;
+    cloud.up()?;
+    office.run(&join)?;
+    let file: toml::Table = text(&office)?.parse()?;
+    let file = serde_json::to_value(file)?;
+    assert_eq!(file["site"], json!({"name": "office", "address": ["10.213.0.3/16"], "routes": ["192.168.1.0/24"]}));
+    assert_eq!(file["peer"][0]["routes"], json!(["10.213.0.1/32", "10.20.0.0/16"]));
+    office.run("check")?;
+
+    refused(&site("thief")?, &join, 1, "already been used")?;
+    refused(&cloud, "invite office", 2, "--replace")?;
+    refused(&cloud, &wrong, 2, "--dir")?;
+    cloud.stop()?;
+    refused(&office, &join, 0, "already joined")?;
+    refused(&office, &wrong, 2, "--dir")?;
+    refused(&office, "init office --endpoint a:1", 2, "--dir")?;
+    refused(&office, "invite north", 2, "run it on cloud")?;
+    office.append("[[channel]]\nname = 'mine'")?;
+    refused(&office, "check", 2, "channels are set on the authority")
+}
+
+#[test]
+fn a_peer_declared_by_hand_joins_with_what_the_file_says() -> Result<()> {
+    let (mut cloud, office) = (authority("")?, site("office")?);
+    cloud.append("[[peer]]\nname = 'office'\nroutes = ['192.168.7.0/24', '10.213.4.4']")?;
+    cloud.up()?;
+    let before = text(&cloud)?;
+    cloud.admit(&office, "", "")?;
+    assert_eq!(text(&cloud)?, before);
+    let file = text(&office)?;
+    assert!(
+        file.contains(r#"address = ["10.213.4.4/16"]"#) && file.contains(r#"routes = ["192.168.7.0/24"]"#),
+        "{file}"
+    );
+    Ok(())
+}
+
+#[test]
+fn status_shows_the_link_and_waits_for_it() -> Result<()> {
+    let (cloud, office) = linked()?;
+    let shown = office.run("status")?;
+    let row = |first: &str| {
+        shown.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()).find(|row| row.first() == Some(&first))
+    };
+    assert!(shown.starts_with("office: member of cloud") && shown.contains("cloud: up"), "{shown}");
+    assert_eq!(row("main").unwrap()[1], "up");
+    assert_eq!(row("sync").unwrap()[1..5], ["up", "aes-256-gcm", "1", "main"]);
+
+    for absent in ["a", "b", "c", "d"] {
+        cloud.run(&format!("invite {absent}"))?;
+    }
+    assert!(cloud.run("status")?.contains("1 of 5 peers up"));
+    refused(&cloud, "status --wait 1s", 1, "a, b, c, d")?;
+    refused(&cloud, "status ofice", 2, "did you mean office")?;
+    cloud.run("status office --wait 15s")?;
+    assert_eq!(json(&cloud, "sites --json")?["sites"][5]["up"], true);
+    Ok(())
+}
+
+#[test]
+fn set_and_explain_agree_across_the_network() -> Result<()> {
+    let (cloud, office) = linked()?;
+    let explain = "explain udp 192.168.1.9 10.20.0.5:5060 --json";
+    assert_eq!(json(&office, explain)?["channel"], "data");
+    cloud.run("set voice match=udp/5060 priority=0")?;
+    eventually("the new channel is used", || {
+        let way = json(&office, explain)?;
+        Ok([&way["channel"], &way["rule"], &way["paths"][0]] == ["voice", "udp/5060", "main"])
+    })?;
+    refused(&office, "explain tcp 192.168.1.9 203.0.113.1:80", 1, "no peer has a route")?;
+    refused(&office, "explain tcp 172.16.0.1 10.20.0.5:80", 1, "cloud would drop")?;
+    refused(&office, "explain tcp 192.168.1.9 10.20.0.5", 2, "needs a port")?;
+    refused(&office, "top", 2, "terminal")?;
+
+    office.set("site", "rekey_afer = '1m'")?;
+    refused(&office, "reload", 2, "did you mean `rekey_after`")?;
+    office.wait()
+}
+
+#[test]
+fn a_revoked_site_joins_again_in_place_while_it_runs() -> Result<()> {
+    let (cloud, office) = linked()?;
+    cloud.run("revoke office")?;
+    eventually("the link is gone", || Ok(!cloud.peer()?.up))?;
+    let before = text(&office)?;
+    cloud.admit(&office, "--replace", "")?;
+    assert_eq!(text(&office)?, before);
+    cloud.wait()?;
+    office.wait()
+}

@@ -1,0 +1,35 @@
+# promtool test rules alerts.test.yml
+rule_files: [alerts.yml]
+
+tests:
+  - name: an outage raises one alert, and what was revoked raises none
+    interval: 1m
+    input_series:
+      - {series: 'plait_peer_up{peer="dead"}', values: 0x20}
+      - {series: 'plait_path_up{peer="dead",path="main"}', values: 0x20}
+      - {series: 'plait_channel_up{peer="dead",channel="data"}', values: 0x20}
+      - {series: 'plait_peer_up{peer="revoked"}', values: 0x20}
+      - {series: 'plait_peer_revoked{peer="revoked"}', values: 1x20}
+      - {series: 'plait_peer_up{peer="limping"}', values: 1x20}
+      - {series: 'plait_path_up{peer="limping",path="main"}', values: 0x20}
+      - {series: 'plait_channel_up{peer="limping",channel="data"}', values: 0x20}
+      - {series: 'plait_channel_up{peer="limping",channel="sync"}', values: 0x20}
+      - {series: 'plait_channel_refused{peer="limping",channel="sync"}', values: 1x20}
+    promql_expr_test:
+      - expr: count by (alertname, peer, channel) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="PlaitPeerDown",peer="dead"}', value: 1}
+          - {labels: '{alertname="PlaitPathDown",peer="limping"}', value: 1}
+          - {labels: '{alertname="PlaitChannelDown",peer="limping",channel="data"}', value: 1}
+
+  - name: a certificate with 29 days left raises an alert, and one with 89 does not
+    interval: 1m
+    input_series:
+      - {series: 'plait_cert_expiry_timestamp_seconds{instance="late"}', values: 2505600x90}
+      - {series: 'plait_cert_expiry_timestamp_seconds{instance="well"}', values: 7689600x90}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 70m
+        exp_samples:
+          - {labels: '{alertname="PlaitCertificateExpires",instance="late"}', value: 1}

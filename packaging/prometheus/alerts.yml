@@ -1,0 +1,101 @@
+groups:
+  - name: plait
+    rules:
+      - alert: PlaitDown
+        expr: up{job=~"plait.*"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer; run `plait doctor` there"
+
+      - alert: PlaitPeerDown
+        expr: plait_peer_up == 0 unless plait_peer_revoked == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach {{ $labels.peer }}; run `plait doctor`"
+
+      - alert: PlaitChannelDown
+        expr: (plait_channel_up == 0 unless plait_channel_refused == 1) and ignoring (channel) plait_peer_up == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Channel {{ $labels.channel }} to {{ $labels.peer }} has no path, and its traffic is dropped"
+
+      - alert: PlaitPathDown
+        expr: plait_path_up == 0 and ignoring (path) plait_peer_up == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Path {{ $labels.path }} to {{ $labels.peer }} is down, and another carries its traffic"
+
+      - alert: PlaitPathOverTcp
+        expr: plait_path_tcp == 1 and plait_path_up == 1
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "Path {{ $labels.path }} to {{ $labels.peer }} runs over TCP; unless that is meant, UDP is blocked"
+
+      - alert: PlaitPathLossy
+        expr: avg_over_time(plait_path_loss_ratio[5m]) > 0.02 and plait_path_up == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Path {{ $labels.path }} to {{ $labels.peer }} loses {{ $value | humanizePercentage }} of packets"
+
+      - alert: PlaitUrgentTrafficWaits
+        expr: plait_channel_queue_delay_seconds > 0.05 and plait_channel_priority <= 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Channel {{ $labels.channel }} to {{ $labels.peer }} has a standing queue; see `plait top`"
+
+      - alert: PlaitPacketsRefused
+        expr: rate(plait_drops_total{reason=~"auth|source|destination|channel"}[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Packets from {{ $labels.peer }} are refused ({{ $labels.reason }}): wrong routes, or tampering"
+
+      # Certificates are renewed daily. With a cert_lifetime under 45 days, lower this limit.
+      - alert: PlaitCertificateExpires
+        expr: plait_cert_expiry_timestamp_seconds - time() < 30 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.instance }} is not being renewed; check its link to the authority"
+
+      - alert: PlaitCaExpires
+        expr: plait_ca_expiry_timestamp_seconds - time() < 365 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "The network's CA expires within a year"
+
+      - alert: PlaitRevocationsStale
+        expr: plait_crl_stale_timestamp_seconds < time()
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has had no revocation list for a week; check its link to the authority"
+
+      - alert: PlaitClockSkew
+        expr: abs(plait_peer_clock_skew_seconds) > 60
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The clocks of {{ $labels.instance }} and {{ $labels.peer }} differ; run NTP on both"
+
+  - name: plait-proxy
+    rules:
+      - alert: PlaitProxyCertificateExpires
+        expr: plait_proxy_cert_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "A certificate of {{ $labels.instance }} expires within two weeks; renew it, and reload the proxy"
+
+      - alert: PlaitProxyReloadFailed
+        expr: plait_proxy_reload_ok == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused its last reload, and serves its old settings"
