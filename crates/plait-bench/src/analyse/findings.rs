@@ -1,5 +1,8 @@
 //! What a run found, in plain sentences. Where the contender loses is always spelt out.
 
+use std::collections::HashSet;
+use std::ptr;
+
 use indexmap::IndexMap;
 
 use super::statistics::Estimate;
@@ -89,10 +92,11 @@ fn side_effects(cases: &Cases, axis: &str, value: &str) -> Option<Finding> {
     let leading = cases.leading();
     let losses =
         |metric| cases.against_baseline(axis, value, metric).into_iter().filter(|one| one.verdict == Verdict::Worse);
-    let lost: Vec<_> = leading.iter().flat_map(|metric| losses(metric)).map(|one| &one.record.point).collect();
+    let lost: HashSet<_> =
+        leading.iter().flat_map(|metric| losses(metric)).map(|one| ptr::from_ref(one.record)).collect();
     let (mut names, mut details) = (indexmap::IndexSet::new(), Vec::new());
     for metric in cases.measured_metrics() {
-        for one in losses(metric).filter(|one| !lost.contains(&&one.record.point)) {
+        for one in losses(metric).filter(|one| !lost.contains(&ptr::from_ref(one.record))) {
             names.insert(&*metric.name);
             details.push(format!("{}: {}", metric.name, detail(cases, axis, &one, metric)));
         }

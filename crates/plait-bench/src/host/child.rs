@@ -97,7 +97,7 @@ impl Child {
         for usage in group.filter_map(usage_of) {
             total.cpu += usage.cpu;
             total.peak_bytes += usage.peak_bytes;
-            total.threads += usage.threads;
+            total.catches_interrupt |= usage.catches_interrupt;
         }
         Ok(total)
     }
@@ -124,11 +124,11 @@ fn usage_of(pid: unistd::Pid) -> Option<Usage> {
     let ticks: f64 = fields.skip(13).take(2).filter_map(|field| field.parse::<f64>().ok()).sum();
     let reaped = Duration::from_secs_f64(ticks / rustix::param::clock_ticks_per_second() as f64);
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let number = |name| {
-        let number = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
-        number.unwrap_or(0_u64)
-    };
-    Some(Usage { cpu: Duration::from(own) + reaped, peak_bytes: number("VmHWM:") * 1024, threads: number("Threads:") })
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+    let peak_bytes = 1024 * field("VmHWM:").and_then(|kib| kib.parse().ok()).unwrap_or(0);
+    let caught = field("SigCgt:").and_then(|mask| u64::from_str_radix(mask, 16).ok()).unwrap_or(0);
+    let catches_interrupt = caught & (1 << (Signal::INT.as_raw() - 1)) != 0;
+    Some(Usage { cpu: Duration::from(own) + reaped, peak_bytes, catches_interrupt })
 }
 
 /// Finds a command's program. Unless the command sets PATH itself, `plait` is the one beside this program.

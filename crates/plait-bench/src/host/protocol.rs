@@ -103,7 +103,8 @@ pub struct Output {
 pub struct Usage {
     pub cpu: Duration,
     pub peak_bytes: u64,
-    pub threads: u64,
+    /// Whether one of them has a handler for SIGINT yet.
+    pub catches_interrupt: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]

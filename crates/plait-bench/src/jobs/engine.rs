@@ -125,9 +125,9 @@ pub fn time(work: &Work, duration: Duration) -> Result<Speed> {
 
     let simulated = work.card.as_ref().is_some_and(|card| matches!(card.device, Device::Simulated(_)));
     let status = engine.card();
-    let on_card = |requests: u64| {
-        100.0 * (requests as f64 * work.size as f64 / (bytes_per_second * elapsed.as_secs_f64())).min(1.0)
-    };
+    // Each thread also seals one batch before it starts its clock.
+    let all = bytes_per_second * duration.as_secs_f64() / work.size as f64 + (threads * load.batch) as f64;
+    let on_card = |requests: u64| 100.0 * (requests as f64 / all).min(1.0);
     Ok(Speed {
         bytes_per_second,
         cpu_percent: (!simulated).then(|| 100.0 * cpu.div_duration_f64(elapsed)),

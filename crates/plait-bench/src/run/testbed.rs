@@ -42,6 +42,8 @@ pub struct Wire {
 
 /// A server and a client that reaches it.
 pub struct Bed {
+    /// No other bed has had it.
+    pub id: u32,
     pub server: Host,
     pub client: Host,
     pub address: IpAddr,
@@ -98,13 +100,13 @@ impl<'a> Testbed<'a> {
             (None, None) if wire != Wire::default() && !server.facts().tun => {
                 return skip("a simulated link needs /dev/net/tun");
             }
-            (None, None) => Rc::new(Bed::in_namespaces(wire, mtu)?),
+            (None, None) => Rc::new(Bed::in_namespaces(self.serial(), wire, mtu)?),
             (None, Some(_)) if wire != Wire::default() => {
                 return skip("a link can be simulated only between namespaces, and the plan names hosts");
             }
             (None, Some(remote)) => {
                 let address = remote.server.address.expect("the plan was checked");
-                Rc::new(Bed { server, client, address, mtu, real: true, _link: None })
+                Rc::new(Bed { id: self.serial(), server, client, address, mtu, real: true, _link: None })
             }
         };
         self.beds.borrow_mut().insert((wire, mtu), Rc::clone(&bed));
@@ -122,9 +124,10 @@ impl<'a> Testbed<'a> {
         Ok(made)
     }
 
-    /// Ends the shared things that no case holds.
+    /// Ends the shared things and the beds that no case holds.
     pub fn sweep(&self) {
         self.shared.borrow_mut().retain(|_, thing| Rc::strong_count(thing) > 1);
+        self.beds.borrow_mut().retain(|_, bed| Rc::strong_count(bed) > 1);
     }
 
     /// Offers nothing that is running now to later cases.
@@ -139,7 +142,7 @@ impl<'a> Testbed<'a> {
 }
 
 impl Bed {
-    fn in_namespaces(wire: Wire, mtu: Option<u64>) -> Result<Self> {
+    fn in_namespaces(id: u32, wire: Wire, mtu: Option<u64>) -> Result<Self> {
         let (server, client) = match (plait_lab::Host::new("server"), plait_lab::Host::new("client")) {
             (Ok(server), Ok(client)) => (server, client),
             (Err(error), _) | (_, Err(error)) => return skip(format!("{error:#}; run as root, or name two [hosts]")),
@@ -156,7 +159,7 @@ impl Bed {
             client.set_mtu(INTERFACE, mtu.try_into()?)?;
         }
         let (server, client) = (Host::local("server", Some(&server))?, Host::local("client", Some(&client))?);
-        Ok(Self { server, client, address: SERVER.into(), mtu: None, real: false, _link: link })
+        Ok(Self { id, server, client, address: SERVER.into(), mtu: None, real: false, _link: link })
     }
 
     pub fn endpoint(&self, port: u16) -> SocketAddr {

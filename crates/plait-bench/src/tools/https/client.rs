@@ -41,8 +41,11 @@ pub fn configure(bed: &Bed, suite: &Suite) -> Result<String> {
     let (cipher, protocol) = (&suite.cipher, suite.protocol());
     let key = if suite.is_tls13() { "Ciphersuites" } else { "CipherString" };
     // In TLS 1.2 the client must also offer the curve of the server's certificate.
-    let curve =
-        suite.cert.strip_prefix("ecdsa-p").map(|bits| format!("P-{bits}")).filter(|curve| *curve != suite.group);
+    let curve = suite
+        .cert
+        .strip_prefix("ecdsa-p")
+        .map(|bits| format!("P-{bits}"))
+        .filter(|curve| !suite.is_tls13() && *curve != suite.group);
     let groups = curve.map_or(suite.group.clone(), |curve| format!("{}:{curve}", suite.group));
     let text = format!(
         "openssl_conf = init\n[init]\nssl_conf = ssl\n[ssl]\nsystem_default = pinned\n[pinned]\n\
@@ -89,7 +92,7 @@ pub fn load(bed: &Bed, server: &Server, load: &Load, duration: Duration) -> Resu
     let wrk = bed.client.spawn(wrk)?;
     if duration.subsec_nanos() > 0 {
         // wrk takes whole seconds, but on SIGINT it ends at its next 100 ms tick and reports the time that it ran.
-        wrk.until("start", || Ok(wrk.usage()?.threads > load.threads() as u64))?;
+        wrk.until("start", || Ok(wrk.usage()?.catches_interrupt))?;
         wrk.interrupt_after(duration.saturating_sub(Duration::from_millis(40)).max(Duration::from_millis(20)))?;
     }
     let finished = wrk.finish(duration + PATIENCE)?;

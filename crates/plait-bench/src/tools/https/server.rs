@@ -28,7 +28,7 @@ pub struct Origin {
 }
 
 /// Starts a server and checks it, or finds one that an earlier case has left running.
-pub fn start(context: &Context, bed: &Rc<Bed>, suite: &Suite, cores: &[usize]) -> Result<Rc<Server>> {
+pub fn start(context: &Context, bed: &Bed, suite: &Suite, cores: &[usize]) -> Result<Rc<Server>> {
     let (settings, host) = (&context.settings, &bed.server);
     let (program, direct) = (settings.text("server"), settings.text("topology") == "direct");
     let page = (program == "haproxy" && direct).then(|| settings.number("size"));
@@ -42,7 +42,7 @@ pub fn start(context: &Context, bed: &Rc<Bed>, suite: &Suite, cores: &[usize]) -
         return skip("plait proxy offers only suites with ECDHE, and GCM or ChaCha20");
     }
 
-    let key = format!("{:?}", (program, direct, page, suite, cores, &context.env, Rc::as_ptr(bed)));
+    let key = format!("{:?}", (program, direct, page, suite, cores, &context.env, bed.id));
     context.testbed.shared(key, || {
         let origin = if direct { None } else { Some(origin(context, bed, cores)?) };
         let endpoint = bed.endpoint(host.free_port()?);
@@ -62,10 +62,10 @@ pub fn start(context: &Context, bed: &Rc<Bed>, suite: &Suite, cores: &[usize]) -
 }
 
 /// It runs without the setup's variables, and on other cores than the proxy's if there are any.
-fn origin(context: &Context, bed: &Rc<Bed>, taken: &[usize]) -> Result<Rc<Origin>> {
+fn origin(context: &Context, bed: &Bed, taken: &[usize]) -> Result<Rc<Origin>> {
     let host = &bed.server;
     let cores: Vec<_> = host.facts().cores.iter().copied().filter(|core| !taken.contains(core)).collect();
-    context.testbed.shared(format!("origin {:?}", (&cores, Rc::as_ptr(bed))), || {
+    context.testbed.shared(format!("origin {:?}", (&cores, bed.id)), || {
         let endpoint = SocketAddr::from((Ipv4Addr::LOCALHOST, host.free_port()?));
         let http =
             format!("sendfile on; server {{ listen {endpoint} backlog=4096; root {:?}; }}", host.memory_path(""));

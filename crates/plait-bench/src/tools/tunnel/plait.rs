@@ -19,7 +19,7 @@ pub const SERVER: &str = "server";
 /// How the sites differ from what `init` and `join` write.
 #[derive(Default)]
 pub struct Changes {
-    /// For every channel.
+    /// For the channel that takes what no rule matches.
     pub cipher: Option<Cipher>,
     /// Arrays of tables that replace those of the same name in the server's file.
     pub server_tables: String,
@@ -52,7 +52,7 @@ pub fn start(context: &Context, bed: Rc<Bed>, changes: &Changes) -> Result<(Tunn
         }
     };
 
-    let endpoint = bed.endpoint(names.port);
+    let (endpoint, mut changed) = (bed.endpoint(names.port), None);
     server.run(command!["init", SERVER, "--endpoint", endpoint, "--address", own].args(no_interface))?;
     server.edit(|file| {
         interface(file, Side::Server);
@@ -62,8 +62,11 @@ pub fn start(context: &Context, bed: Rc<Bed>, changes: &Changes) -> Result<(Tunn
             file[name] = tables.clone();
         }
         let channels = file["channel"].as_array_of_tables_mut().context("init wrote no channels")?;
-        for (channel, cipher) in channels.iter_mut().zip(changes.cipher.iter().cycle()) {
-            channel["cipher"] = value(cipher.name());
+        let rest = channels.iter_mut().find(|channel| !channel.contains_key("match"));
+        let rest = rest.context("no channel takes the rest")?;
+        if let Some(cipher) = changes.cipher {
+            rest["cipher"] = value(cipher.name());
+            changed = rest["name"].as_str().map(|name| (name.to_owned(), cipher));
         }
         permit(file, changes.cipher);
         Ok(())
@@ -88,7 +91,9 @@ pub fn start(context: &Context, bed: Rc<Bed>, changes: &Changes) -> Result<(Tunn
         daemons.iter().try_for_each(|daemon| daemon.check_alive())?;
         let status: Value = serde_json::from_str(&status?)?;
         for channel in status["peers"][0]["channels"].as_array().context("status lists no channels")? {
-            let agreed = changes.cipher.is_none_or(|cipher| channel["cipher"] == cipher.name());
+            let agreed = changed
+                .as_ref()
+                .is_none_or(|(name, cipher)| channel["name"] != **name || channel["cipher"] == cipher.name());
             ensure!(channel["up"] == true && agreed, "invalid: a channel is down or has another cipher: {channel}");
         }
     }
