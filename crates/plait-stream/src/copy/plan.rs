@@ -118,6 +118,9 @@ impl Copy<'_> {
         if self.several || to.names_a_parent() || !is_folder && self.kind_of(&to).await? == Some(Kind::Folder) {
             to = to.join(&self.source.name()?)?;
         }
+        if is_folder && self.source.holds(&to) {
+            return Err(Fault::other("a folder cannot be copied into itself"));
+        }
         // The destination's own check would miss a device behind a symlink, such as /dev/stdout.
         if matches!(to, Location::Local(_)) && self.kind_of(&to).await? == Some(Kind::Special) {
             return Err(Fault::other("the destination is a special file"));
@@ -207,6 +210,15 @@ impl Location {
                 matches!(path.as_os_str().as_bytes().rsplit(|&b| b == b'/').next(), Some(b"" | b"." | b".."))
             }
             Self::Remote { ends_in_slash, .. } => *ends_in_slash,
+        }
+    }
+
+    fn holds(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Remote { site, share, path, .. }, Self::Remote { site: s, share: h, path: inner, .. }) => {
+                (site, share) == (s, h) && path.names().eq(inner.names().take(path.names().count()))
+            }
+            _ => false,
         }
     }
 

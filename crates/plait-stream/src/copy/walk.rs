@@ -17,7 +17,7 @@ use crate::frame::Buffer;
 /// Each job spends most of its time waiting for a round trip.
 const RUNNING_JOBS: usize = 256;
 /// Listings wait while this many jobs do.
-const WAITING_JOBS: usize = 1024;
+const WAITING_JOBS: usize = 256;
 const PREPARED_AT_ONCE: usize = 256;
 const PREPARED_WEIGHT: usize = 1 << 20;
 

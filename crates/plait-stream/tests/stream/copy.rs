@@ -96,6 +96,7 @@ async fn the_destination_names_the_copy_unless_it_ends_in_a_slash() {
         share.cp(from, to).await.ok();
         assert!(share.path(made).is_file(), "{from} {to}");
     }
+    share.cp(":named", ":named/inner").await.fails("into itself");
     share.cp_with(&["b", "missing", "tree", "tree/a"], ":many", Options::default()).await.fails("copy it with -r");
     assert_eq!(share.names("share/many"), ["a", "b"]);
 }
