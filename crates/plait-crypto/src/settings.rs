@@ -81,7 +81,7 @@ pub struct Tuning {
     pub spot_check: bool,
     /// The threads that drive the card. `None` searches for the fewest that keep it busy.
     pub staffing: Option<Staffing>,
-    /// What the card gets, of every cipher. `None` measures it.
+    /// What the card gets, of every cipher. `None` measures it, and lets the share follow the load.
     pub plan: Option<Plan>,
     /// The longest that a completion waits for the rest of its group.
     pub coalesce_deadline: Duration,

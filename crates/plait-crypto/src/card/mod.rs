@@ -13,6 +13,7 @@ mod crew;
 mod driver;
 mod openssl;
 mod search;
+mod share;
 mod split;
 
 use std::path::PathBuf;
@@ -29,6 +30,7 @@ pub use self::crew::Staffing;
 use self::openssl::Provider;
 use self::search::Probe;
 pub use self::search::{Calibration, Trial};
+use self::share::Shares;
 pub use self::split::Plan;
 use self::split::Split;
 use crate::cpu::{Cpu, CpuKey};
@@ -50,6 +52,7 @@ pub(crate) struct Card {
     cache: Option<PathBuf>,
     /// For each cipher, the smallest message that the card takes now. It spares small ones the lock.
     thresholds: [AtomicUsize; Cipher::ALL.len()],
+    shares: Shares,
     state: Mutex<State>,
     tally: Arc<Tally>,
 }
@@ -72,6 +75,7 @@ impl Card {
             cores: settings.cores(),
             cache: settings.cache.clone(),
             thresholds: [const { AtomicUsize::new(usize::MAX) }; _],
+            shares: Shares::default(),
             state: Mutex::new(State {
                 crew: None,
                 calibration: None,
@@ -102,7 +106,16 @@ impl Card {
         let Some((crew, plan)) = wanted.then(|| self.service(secret.cipher)).flatten() else {
             return cpu.run(direction, buffer, jobs);
         };
-        let split = Split { crew: &crew, plan, tuning: &self.tuning, secret, cpu, direction };
+        let follow = self.tuning.plan.is_none() && self.tuning.overflow && self.tuning.aggregate;
+        let split = Split {
+            crew: &crew,
+            plan,
+            shares: follow.then_some(&self.shares),
+            tuning: &self.tuning,
+            secret,
+            cpu,
+            direction,
+        };
         if let Err(fault) = split.run(buffer, jobs) {
             let mut state = self.state();
             // Every caller that was waiting meets the same fault, perhaps after the card is back.

@@ -189,7 +189,7 @@ impl Probe {
 
     pub fn seal(&self, buffer: &mut [u8], jobs: &mut [Job]) {
         let Self { crew, plan, tuning, secret, cpu, fault } = self;
-        let split = Split { crew, plan: *plan, tuning, secret, cpu, direction: Direction::Seal };
+        let split = Split { crew, plan: *plan, shares: None, tuning, secret, cpu, direction: Direction::Seal };
         if fault.get().is_some() {
             self.seal_on_cpu(buffer, jobs);
         } else if let Err(met) = split.run(buffer, jobs) {

@@ -7,10 +7,12 @@
 use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 use super::crew::Crew;
+use super::share::Shares;
 use super::{Fault, Secret};
 use crate::cpu::CpuKey;
 use crate::job::{Batch, Direction};
@@ -26,30 +28,31 @@ pub struct Plan {
     pub min_size: usize,
     /// A batch with fewer bytes in such messages stays on the CPU.
     pub min_batch_bytes: usize,
-    /// The card's share of those messages. The caller does the rest while it waits.
+    /// The card's share of those messages. The caller does the rest while it waits. A calibrated
+    /// share is only the first: it then follows the load.
     pub percent: usize,
 }
 
 impl Plan {
     pub const EVERYTHING: Self = Self { min_size: 0, min_batch_bytes: 0, percent: 100 };
 
-    /// The places of the jobs that the card should get.
-    fn select(&self, buffer: &mut [u8], jobs: &[Job]) -> Vec<usize> {
+    /// The places of the jobs that are worth giving to the card.
+    fn filter(&self, buffer: &mut [u8], jobs: &[Job]) -> Vec<usize> {
         let suits = |&place: &usize| {
             let job = &jobs[place];
             (self.min_size..=LARGEST_MESSAGE).contains(&job.size()) && job.split(buffer).is_some()
         };
-        let mut places: Vec<usize> = (0..jobs.len()).filter(suits).collect();
+        let places: Vec<usize> = (0..jobs.len()).filter(suits).collect();
         let bytes: usize = places.iter().map(|&place| jobs[place].size()).sum();
-        let percent = if bytes < self.min_batch_bytes { 0 } else { self.percent.min(100) };
-        places.truncate((places.len() * percent).div_ceil(100));
-        places
+        if bytes < self.min_batch_bytes { Vec::new() } else { places }
     }
 }
 
 pub(super) struct Split<'a> {
     pub crew: &'a Crew,
     pub plan: Plan,
+    /// `None` keeps the plan's share fixed.
+    pub shares: Option<&'a Shares>,
     pub tuning: &'a Tuning,
     pub secret: &'a Arc<Secret>,
     pub cpu: &'a CpuKey,
@@ -59,7 +62,13 @@ pub(super) struct Split<'a> {
 impl Split<'_> {
     /// Does every job, even when it returns the card's fault.
     pub fn run(&self, buffer: &mut [u8], jobs: &mut [Job]) -> Result<(), Fault> {
-        let selected = self.plan.select(buffer, jobs);
+        let mut selected = self.plan.filter(buffer, jobs);
+        let share = self
+            .shares
+            .zip(selected.first())
+            .map(|(shares, &first)| shares.get(self.secret.cipher, jobs[first].size()));
+        let percent = share.map_or(self.plan.percent, |share| share.percent_or(self.plan.percent)).min(100);
+        selected.truncate((selected.len() * percent).div_ceil(100));
         let mut own: Vec<usize> = (0..jobs.len()).filter(|place| selected.binary_search(place).is_err()).collect();
         let (mut waiting, mut result) = (&selected[..], Ok(()));
 
@@ -79,11 +88,17 @@ impl Split<'_> {
             }
             let witness = check.then(|| fastrand::usize(..group.len()));
             let copy = self.copy(buffer, jobs, group, witness);
+            let submitted = Instant::now();
             let pending = room.submit(self.secret, self.direction, copy);
 
             own.extend(witness.map(|witness| group[witness]));
             self.on_cpu(buffer, jobs, own.drain(..));
-            result = self.accept(pending.wait(), buffer, jobs, group, witness);
+            let worked = submitted.elapsed();
+            let answer = pending.wait();
+            if let Some(share) = share {
+                share.learn(percent, worked, submitted.elapsed().saturating_sub(worked));
+            }
+            result = self.accept(answer, buffer, jobs, group, witness);
         }
         if result.is_ok() {
             self.crew.tally.overflowed.fetch_add(waiting.len() as u64, Relaxed);

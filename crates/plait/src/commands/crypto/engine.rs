@@ -133,7 +133,7 @@ impl Report {
                 None => writeln!(out, "  {cipher}: never used, since the CPU alone is as fast")?,
                 Some(plan) => writeln!(
                     out,
-                    "  {cipher}: takes {}% of the messages from {} bytes, in batches from {} bytes",
+                    "  {cipher}: starts with {}% of the messages from {} bytes, in batches from {} bytes",
                     plan.percent, plan.min_size, plan.min_batch_bytes
                 )?,
             }
