@@ -64,7 +64,7 @@ impl<'a> Tls<'a> {
 
     /// Permits only this TLS 1.3 suite.
     pub fn suite(mut self, suite: SupportedCipherSuite) -> Self {
-        self.provider.cipher_suites = vec![suite];
+        self.provider.cipher_suites = vec![plait_crypto::tls::fastest(suite)];
         self
     }
 
