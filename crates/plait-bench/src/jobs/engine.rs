@@ -18,6 +18,8 @@ use crate::tools::{Skip, skip};
 
 /// Large messages go in smaller batches, so that a batch stays in the cache as a real one would.
 const BATCH_BYTES: usize = 2 << 20;
+/// A new engine takes some twenty batches to find the card's share.
+const SETTLING: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Work {
@@ -118,6 +120,10 @@ pub fn time(work: &Work, duration: Duration) -> Result<Speed> {
         _ => engine.workers(),
     };
     let load = Load { cipher: work.cipher, size: work.size, batch: batch(work), threads, duration };
+    if work.card.as_ref().is_some_and(|card| card.mode == Mode::Both) {
+        measure::throughput(&engine, &Load { duration: SETTLING, ..load });
+    }
+    let requests_before = engine.card().map_or(0, |card| card.counters.requests);
     let (started, cpu_before) = (Instant::now(), cpu_time());
     let bytes_per_second = measure::throughput(&engine, &load);
     let (elapsed, cpu) = (started.elapsed(), cpu_time() - cpu_before);
@@ -131,7 +137,7 @@ pub fn time(work: &Work, duration: Duration) -> Result<Speed> {
     Ok(Speed {
         bytes_per_second,
         cpu_percent: (!simulated).then(|| 100.0 * cpu.div_duration_f64(elapsed)),
-        card_percent: status.as_ref().map(|status| on_card(status.counters.requests)),
+        card_percent: status.as_ref().map(|status| on_card(status.counters.requests - requests_before)),
         staffing: status.and_then(|status| Some(status.calibration?.staffing)),
     })
 }
