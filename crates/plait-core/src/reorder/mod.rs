@@ -112,7 +112,7 @@ impl Reorder {
         }
         while let Some(&(number, at)) = self.arrivals.front() {
             let full = self.bytes > CHANNEL_BYTES || self.site_bytes.load(Relaxed) > SITE_BYTES;
-            if number >= self.next && !full && now < at + self.patience() {
+            if number >= self.next && !full && now < self.deadline(number, at) {
                 break;
             }
             self.arrivals.pop_front();
@@ -121,11 +121,13 @@ impl Reorder {
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.arrivals.front().map(|(_, at)| *at + self.patience())
+        self.arrivals.front().map(|(number, at)| self.deadline(*number, *at))
     }
 
-    fn patience(&self) -> Duration {
-        (self.hold + self.extra.0).min(MAX_HOLD)
+    /// A lane that is behind but still delivering has a queue, and the missing packets may be in it.
+    fn deadline(&self, number: u64, arrived: Instant) -> Instant {
+        let behind = self.lanes.iter().filter(|lane| lane.last < number).map(|lane| lane.at);
+        (behind.fold(arrived, Instant::max) + self.hold + self.extra.0).min(arrived + MAX_HOLD)
     }
 
     fn note_lane(&mut self, id: u64, last: u64, at: Instant) {

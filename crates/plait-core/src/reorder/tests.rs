@@ -97,3 +97,11 @@ fn a_full_buffer_gives_its_gap_up() {
     }
     assert_eq!(bench.delivered, (2..7000).collect::<Vec<_>>());
 }
+
+#[test]
+fn a_lane_with_a_queue_is_waited_for_while_it_delivers() {
+    let mut bench = Bench::new(1);
+    bench.push(6, 0, 0).unwrap();
+    (1..=5).for_each(|order| bench.push(order, 1, 40 * u64::from(order)).unwrap());
+    assert_eq!(bench.delivered, [1, 2, 3, 4, 5, 6]);
+}

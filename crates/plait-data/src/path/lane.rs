@@ -41,6 +41,8 @@ pub struct Lane {
     challenge: Option<Challenge>,
     /// The ticket of the next batch for a worker.
     pub tickets: u64,
+    /// The bytes by which it is ahead of its channel's other lanes.
+    pub lead: usize,
     pub last_sent: Instant,
     pub last_data: Option<Instant>,
     last_probe: Instant,
@@ -86,6 +88,7 @@ impl Lane {
             origin: None,
             challenge: None,
             tickets: 0,
+            lead: 0,
             last_sent: now,
             last_data: None,
             last_probe: now,

@@ -82,8 +82,6 @@ struct Lanes {
     keyed: Vec<usize>,
     /// Those that data takes over UDP.
     open: Vec<usize>,
-    /// Under `bond`, the lane whose turn it is, and the bytes that it has had.
-    stripe: (usize, usize),
 }
 
 /// The path over one transport.

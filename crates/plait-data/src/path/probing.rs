@@ -287,7 +287,7 @@ impl Path {
                 self.probe(Purpose::SIZE, len as u32, Errand { len, ..errand }, cx, now);
             }
             if round.batch && cx.offload {
-                self.probe(Purpose::BATCH, 0, Errand { len: 200, copies: 2, ..errand }, cx, now);
+                self.probe(Purpose::BATCH, 0, Errand { len: self.sizer.mtu(), copies: 2, ..errand }, cx, now);
             } else if round.batch {
                 self.sizer.handle_batch_echo();
             }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use plait_core::{drops::Dropped, esp, frame::Probe, segment::Packet};
+use plait_core::{drops::Dropped, esp, frame::Probe, schedule::MAX_TURN, segment::Packet};
 use plait_sys::udp::Origin;
 
 use super::Path;
@@ -86,20 +86,19 @@ impl Path {
         if self.over_tcp { 1 } else { self.channels[channel].open.len() }
     }
 
-    /// The lane of a channel that is ready. A flow keeps to one, unless `stripe` gives a packet's bytes and a lane's turn.
-    pub fn pick_lane(&mut self, channel: usize, flow: u32, stripe: Option<(usize, usize)>) -> usize {
-        let lanes = &mut self.channels[channel];
-        if self.over_tcp {
-            return lanes.keyed[0];
-        }
-        let Some((bytes, turn)) = stripe else { return lanes.open[(flow >> 16) as usize % lanes.open.len()] };
-        let (place, used) = &mut lanes.stripe;
-        if *used + bytes / 2 > turn {
-            (*place, *used) = (*place + 1, 0);
-        }
-        *used += bytes;
-        *place %= lanes.open.len();
-        lanes.open[*place]
+    /// The lane of a flow, on a channel that is ready.
+    pub fn lane_of(&self, channel: usize, flow: u32) -> usize {
+        let lanes = &self.channels[channel];
+        if self.over_tcp { lanes.keyed[0] } else { lanes.open[(flow >> 16) as usize % lanes.open.len()] }
+    }
+
+    /// The open lane that has carried least. Any drift between lanes would stand in their queues as a difference in delay.
+    pub fn next_stripe(&mut self, channel: usize) -> Option<usize> {
+        let open = &self.channels[channel].open;
+        let next = open.iter().copied().min_by_key(|lane| self.lanes[*lane].lead)?;
+        let least = self.lanes[next].lead;
+        open.iter().for_each(|lane| self.lanes[*lane].lead = (self.lanes[*lane].lead - least).min(2 * MAX_TURN));
+        Some(next)
     }
 
     /// Returns the outer bytes.
@@ -118,6 +117,7 @@ impl Path {
         };
         let bytes = sealed + count * outer_header(lane.origin.as_ref().filter(|_| !tcp));
         (lane.last_sent, lane.last_data) = if tcp { (lane.last_sent, None) } else { (now, Some(now)) };
+        lane.lead = lane.lead.saturating_add(bytes);
         let mut batch = Batch { permit, packets, mtu, order, part_id, dscp };
         match (target, &mut cx.workers) {
             (Some(target), Some(workers)) => {

@@ -134,6 +134,7 @@ impl Peer {
         let mtu = if mode.is_ordered() { channel.mtu } else { self.paths[path].mtu() };
         let header = outer_header(self.paths[path].origin().as_ref());
         let striped = mode == Multipath::Bond && self.paths[path].lane_count(turn.channel) > 1;
+        let stripe = striped.then(|| self.paths[path].next_stripe(turn.channel)).flatten();
         let budget = if striped { turn.bytes.min(channel.stripe.max(1)) } else { turn.bytes };
         let mut serving = Serving { bytes: budget, quantum: turn.bytes.max(mtu), mtu, rtt: channel.rtt, now };
         channel.last_served = now;
@@ -154,8 +155,7 @@ impl Peer {
             channel.shared.tx_bytes.fetch_add(packet.total_len() as u64, Relaxed);
             let (count, sealed) = measure(&packet, mtu);
             (packets, bytes) = (packets + count, bytes + sealed + count * header);
-            let lane =
-                self.paths[path].pick_lane(turn.channel, packet.flow, striped.then_some((sealed, budget.max(mtu))));
+            let lane = stripe.unwrap_or_else(|| self.paths[path].lane_of(turn.channel, packet.flow));
             if let Some(full) = parcel.take_if(|parcel| parcel.lane != lane) {
                 copied += self.send(full, turn.channel, path, cx, now);
             }
@@ -179,7 +179,7 @@ impl Peer {
         let (mut copied, mut woke) = (0, false);
         for other in active.iter().copied().filter(|other| spec.multipath == Multipath::Duplicate && *other != path) {
             if self.paths[other].is_ready(index) && self.scheduler.backlog(other, now) < COPY_BACKLOG {
-                let copy = parcel.duplicate(self.paths[other].pick_lane(index, parcel.flow(), None), cx);
+                let copy = parcel.duplicate(self.paths[other].lane_of(index, parcel.flow()), cx);
                 woke |= !self.paths[other].is_busy();
                 let bytes = self.paths[other].send(copy, cx, now);
                 self.scheduler.charge_path(other, bytes, now);
