@@ -46,18 +46,24 @@ pub struct Plan {
 }
 
 impl Routing {
-    /// `attached` are the networks of the host's other interfaces.
+    /// `attached` are the addresses of the host's other interfaces, each with its network's length.
     pub fn plan(&self, attached: &[IpNet]) -> Plan {
         let mut plan = Plan::default();
         for (name, peer) in &self.peers {
             let stated = peer.routes.iter().map(|route| (route.trunc(), true));
             for (route, stated) in stated.chain(peer.learned.iter().map(|route| (*route, false))) {
-                match attached.iter().find(|lan| lan.contains(&route)) {
-                    Some(lan) if *lan == route || !stated => plan.warnings.push(format!(
-                        "the route {route} of peer {name} is not installed, because it would capture this host's own \
-                         network {lan}; renumber one of the two"
-                    )),
-                    _ => *plan.tunnelled.entry(route).or_default() |= peer.up,
+                let lan = attached.iter().find(|lan| lan.contains(&route));
+                // The file may mean a part of a wide, flat network, but never the part that this host is in.
+                let refused = lan.is_some_and(|lan| !stated || route.contains(&lan.addr()));
+                if !refused {
+                    *plan.tunnelled.entry(route).or_default() |= peer.up;
+                }
+                if let Some(lan) = lan.filter(|_| refused || route.prefix_len() < route.max_prefix_len()) {
+                    let fate = if refused { "is not installed, because it would capture" } else { "captures part of" };
+                    let lan = lan.trunc();
+                    plan.warnings.push(format!(
+                        "the route {route} of peer {name} {fate} this host's own network {lan}; renumber one of the two"
+                    ));
                 }
                 plan.spare_dns |= route.prefix_len() <= 1 && peer.named && !peer.up;
             }
@@ -114,11 +120,12 @@ mod tests {
     }
 
     #[test]
-    fn only_the_file_can_send_part_of_an_attached_network_into_the_tunnel() {
-        let routing = routing("192.168.1.0/24 192.168.1.64/26", "192.168.1.128/26", true);
-        let plan = routing.plan(&nets::<Vec<_>>("192.168.1.0/24"));
-        assert_eq!(plan.tunnelled.into_keys().collect::<Vec<_>>(), nets::<Vec<_>>("192.168.1.64/26"));
-        assert_eq!(plan.warnings.len(), 2);
+    fn no_route_captures_the_part_of_a_lan_that_this_host_is_in() {
+        let stated = "192.168.1.0/24 192.168.1.0/25 192.168.1.128/26 192.168.1.7/32";
+        let plan = routing(stated, "192.168.1.192/26", true).plan(&nets::<Vec<_>>("192.168.1.1/24"));
+        assert_eq!(plan.tunnelled.into_keys().collect::<Vec<_>>(), nets::<Vec<_>>("192.168.1.7/32 192.168.1.128/26"));
+        let refusals: Vec<_> = plan.warnings.iter().map(|warning| warning.contains("not installed")).collect();
+        assert_eq!(refusals, [true, true, false, true]);
     }
 
     #[test]

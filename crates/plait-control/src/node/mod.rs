@@ -49,6 +49,7 @@ const TICK: Duration = Duration::from_secs(1);
 const JUMP: Duration = Duration::from_secs(2);
 /// Added to the preference of a learnt route, so that a route in the file comes first.
 const LEARNT: u32 = 1 << 31;
+const STOPPING: &str = "it is stopping";
 
 pub struct Node {
     site: Site,
@@ -59,6 +60,7 @@ pub struct Node {
     renewal: Renewal,
     /// When the clocks were last compared.
     ticked: Now,
+    stopping: bool,
 }
 
 /// Timers run on the monotonic clock, and certificates on the wall clock.
@@ -157,6 +159,7 @@ impl Node {
             deadlines: BTreeSet::new(),
             renewal: Renewal::new(now),
             ticked: now,
+            stopping: false,
         };
         node.adopt_peers(&settings);
         for (name, routes) in learned {
@@ -210,6 +213,7 @@ impl Node {
     /// Makes `candidate` the link to its peer, or says why not.
     pub fn handle_link(&mut self, candidate: Candidate, now: Now) -> Result<LinkId, String> {
         let name = match &candidate.caller {
+            _ if self.stopping => return Err(STOPPING.into()),
             Caller::Member(member) => member.site().to_string(),
             Caller::Lapsed(lapsed) => lapsed.site().to_string(),
             Caller::Stranger => return Err("a link needs a certificate".into()),
@@ -271,9 +275,9 @@ impl Node {
 
     /// Tells every peer that this site is going, so that they need not wait to find out.
     pub fn handle_stop(&mut self, now: Now) {
-        self.site.now = now;
+        (self.site.now, self.stopping) = (now, true);
         for (_, mut peer) in mem::take(&mut self.peers) {
-            peer.dismiss("it is stopping", &mut self.site);
+            peer.dismiss(STOPPING, &mut self.site);
         }
         self.names.clear();
         self.deadlines.clear();

@@ -32,9 +32,10 @@ fn a_restarted_site_is_back_within_a_second_and_a_half_however_long_it_was_away(
 fn a_site_that_stops_is_down_at_once() {
     let mut world = World::pair();
     world.input(CLOUD, Node::handle_stop);
-    world.kill(CLOUD);
     world.run(0.03);
     assert!(!world.report(OFFICE, CLOUD).reachable);
+    world.run(0.3);
+    assert!(world.dials.len() > 1 && world.report(OFFICE, CLOUD).last_error.unwrap().ends_with("it is stopping"));
 }
 
 #[test]

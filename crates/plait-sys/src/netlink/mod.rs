@@ -6,7 +6,7 @@
 //! 32700  fwmark 0x70                              goto 32702
 //! 32700  iif lo ipproto udp sport 7443            goto 32702     (and so on, for each `Bypass`)
 //! 32701  lookup 7443
-//! 32702  nop
+//! 32702  ipproto udp                              nop
 //! ```
 //!
 //! Everything carries Plait's protocol number and its table's, so what a killed daemon left can be found again.

@@ -102,6 +102,8 @@ impl Netlink {
             RuleAttribute::Table(self.table),
             RuleAttribute::Protocol(PROTOCOL.into()),
         ]);
+        // The reverse-path filter looks at ports only if some rule without `iif lo` does. This one does nothing else.
+        attributes.extend((rule == Rule::Landing(Family::V4)).then_some(RuleAttribute::IpProtocol(IpProtocol::Udp)));
         let Rule::Bypass(_, bypass) = rule else { return message };
         attributes.push(RuleAttribute::Goto(LANDING));
         let only = |port| RulePortRange { start: port, end: port };

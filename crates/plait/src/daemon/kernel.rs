@@ -15,7 +15,7 @@ pub struct Kernel {
     port: Option<u16>,
     /// The tunnel's addresses that are this site's to remove. Any that the user adds are left alone.
     addresses: Vec<IpNet>,
-    /// The networks of the host's other interfaces.
+    /// The addresses of the host's other interfaces.
     attached: Vec<IpNet>,
     routes: BTreeSet<Route>,
     rules: BTreeSet<Rule>,
@@ -52,8 +52,7 @@ impl Kernel {
             }
         }
         // The host's own addresses are in the local table, which comes first anyway.
-        let networks = found.others.iter().filter(|own| own.prefix_len() < own.max_prefix_len());
-        self.attached = networks.map(IpNet::trunc).collect();
+        self.attached = found.others.into_iter().filter(|own| own.prefix_len() < own.max_prefix_len()).collect();
         (self.routes, self.rules) = (self.netlink.routes().await?, self.netlink.rules().await?);
         Ok(())
     }
