@@ -54,7 +54,11 @@ impl Browser {
     }
 
     pub fn click(&self, selector: &str) -> Result<()> {
-        eventually(selector, || self.on(selector, "POST", "click", json!({})).map(|_| true))
+        eventually(selector, || self.click_once(selector).map(|()| true))
+    }
+
+    pub fn click_once(&self, selector: &str) -> Result<()> {
+        self.on(selector, "POST", "click", json!({})).map(drop)
     }
 
     pub fn fill(&self, selector: &str, text: &str) -> Result<()> {
