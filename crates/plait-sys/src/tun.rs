@@ -26,12 +26,11 @@ pub struct Tun {
 impl Tun {
     /// Makes the device and brings it up, with no addresses. If the kernel refuses offloads, it goes without.
     pub fn create(name: &str, offload: bool) -> io::Result<Self> {
-        let build =
-            |offload| DeviceBuilder::new().name(name).mtu(MTU).offload(offload).build_sync();
+        let build = |offload| DeviceBuilder::new().name(name).mtu(MTU).offload(offload).build_sync();
         let device = build(offload).or_else(|error| if offload { build(false) } else { Err(error) })?;
         // Only the initial user namespace may ask for this; elsewhere the default does.
-let _ = device.set_tx_queue_len(QUEUE);
-device.set_nonblocking(true)?;
+        let _ = device.set_tx_queue_len(QUEUE);
+        device.set_nonblocking(true)?;
         Ok(Self { index: device.if_index()?, device })
     }
 

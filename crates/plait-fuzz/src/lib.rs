@@ -1,0 +1,23 @@
+//! Fuzz targets. Each takes any bytes, and panics only on a fault of Plait's.
+
+#![forbid(unsafe_code)]
+
+mod messages;
+mod packets;
+
+pub struct Target {
+    pub name: &'static str,
+    pub run: fn(&[u8]),
+    /// Good inputs to start from.
+    pub seeds: fn() -> Vec<Vec<u8>>,
+}
+
+pub const TARGETS: [Target; 7] = [
+    Target { name: "packet", run: packets::packet, seeds: packets::packet_seeds },
+    Target { name: "probes", run: packets::probes, seeds: packets::probe_seeds },
+    Target { name: "reorder", run: packets::reorder, seeds: packets::reorder_seeds },
+    Target { name: "control", run: messages::control, seeds: messages::control_seeds },
+    Target { name: "identity", run: messages::identity, seeds: messages::identity_seeds },
+    Target { name: "stream", run: messages::stream, seeds: messages::stream_seeds },
+    Target { name: "sealed", run: messages::sealed, seeds: messages::sealed_seeds },
+];

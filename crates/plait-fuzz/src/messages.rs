@@ -1,0 +1,82 @@
+//! What the control plane, the streams and the commands read. The seeds are the other crates' frozen samples.
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use plait_control::{message::Message, proxy_answer};
+use plait_core::table::Table;
+use plait_crypto::{
+    Engine,
+    sealed::{self, FileKey, Input, Options},
+};
+use plait_pki::{Certificate, Token};
+use plait_stream::{
+    copy::{self, RelativePath},
+    http, open,
+};
+
+pub fn control(input: &[u8]) {
+    if let Ok(message) = Message::decode(input) {
+        Message::decode(&message.encode()[4..]).expect("a message that was read can be written");
+    }
+    if let Ok(table) = serde_json::from_slice::<Table>(input) {
+        serde_json::from_value::<Table>(serde_json::to_value(table).unwrap())
+            .expect("a table that was read can be written");
+    }
+    assert!(proxy_answer(input).is_none_or(|answer| answer.is_ok() || !answer.unwrap_err().contains(char::is_control)));
+}
+
+pub fn control_seeds() -> Vec<Vec<u8>> {
+    let messages = include_str!("../../plait-control/tests/node/messages-1.jsonl").lines();
+    messages.chain([crate::packets::TABLE, "HTTP/1.1 403 Forbidden\r\nVia: proxy\r\n\r\n"]).map(Vec::from).collect()
+}
+
+pub fn identity(input: &[u8]) {
+    if let Ok(token) = String::from_utf8_lossy(input).parse::<Token>() {
+        token.reveal().parse::<Token>().expect("a token that was read can be written");
+    }
+    if let Ok(certificate) = Certificate::from_der(input) {
+        assert!(
+            certificate.expires().duration_since(certificate.issued()).unwrap_or_default() <= certificate.lifetime()
+        );
+    }
+}
+
+pub fn identity_seeds() -> Vec<Vec<u8>> {
+    let grant: serde_json::Value =
+        serde_json::from_str(include_str!("../../plait-pki/tests/samples/v1/grant.json")).unwrap();
+    let certificates =
+        [&grant["site"], &grant["channels"][0]].map(|text| BASE64_STANDARD.decode(text.as_str().unwrap()).unwrap());
+    certificates.into_iter().chain([include_str!("../../plait-pki/tests/samples/v1/token.txt").into()]).collect()
+}
+
+pub fn stream(input: &[u8]) {
+    copy::decode(input);
+    http::Request::parse(input);
+    drop((serde_json::from_slice::<open::Purpose>(input), serde_json::from_slice::<open::Refusal>(input)));
+    for name in RelativePath::parse(input).iter().flat_map(RelativePath::names) {
+        assert!(!matches!(name.as_bytes(), b"" | b"." | b"..") && !name.as_bytes().contains(&b'/'));
+    }
+}
+
+pub fn stream_seeds() -> Vec<Vec<u8>> {
+    let headers =
+        include_str!("../../plait-stream/tests/stream/samples/copy-v1.txt").lines().filter_map(|line| line.get(2..));
+    headers
+        .chain(["GET /metrics HTTP/1.1\r\nAccept: text/plain\r\n\r\n", r#"{"share":"backups"}"#, "a/b/c"])
+        .map(Vec::from)
+        .collect()
+}
+
+const KEY: &str = "aes-128-gcm:000102030405060708090a0b0c0d0e0f\n";
+const SEALED: &[u8] = include_bytes!("../../plait-crypto/tests/engine/samples/aes-128-gcm.sealed");
+
+pub fn sealed(mut input: &[u8]) {
+    drop(String::from_utf8_lossy(input).parse::<FileKey>());
+    let (is_genuine, options) = (input == SEALED, Options { workers: Some(1), ..Options::default() });
+    let opened =
+        sealed::open(&Engine::software(), &KEY.parse().unwrap(), Input::Stream(&mut input), &mut Vec::new(), &options);
+    assert_eq!(opened.is_ok(), is_genuine);
+}
+
+pub fn sealed_seeds() -> Vec<Vec<u8>> {
+    vec![SEALED.into(), KEY.into()]
+}

@@ -1,0 +1,171 @@
+//! What the data plane reads. A peer holds the keys, so all that lies inside ESP is its to choose.
+
+use std::{
+    sync::{Arc, LazyLock, Mutex},
+    time::{Duration, Instant},
+};
+
+use plait_core::{
+    coalesce::Coalescer,
+    esp::{Opener, Opening},
+    frame::{Frame, Part, Probe, Purpose},
+    mtu::{FLOOR, Sizer},
+    parts::Joiner,
+    police::Police,
+    pool::Pool,
+    probe::{Arrival, BUSY_INTERVAL, Monitor, Watch},
+    rate::RateFinder,
+    reorder::Reorder,
+    route::{PeerId, Route, Routes},
+    segment::Packet,
+    table::Table,
+    virtio,
+};
+use plait_crypto::{Cipher, Engine};
+
+pub const TABLE: &str =
+    r#"[{"name": "ops", "match": ["icmp", "tcp/22 10.0.0.0/8", "dscp/46"], "min_rate": "10%"}, {"name": "data"}]"#;
+
+/// The input as a series, each item after a byte that gives its length.
+fn items(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let (len, rest) = input.split_first()?;
+        let (item, rest) = rest.split_at(rest.len().min((*len).into()));
+        input = rest;
+        Some(item)
+    })
+}
+
+fn series<T: AsRef<[u8]>>(items: impl IntoIterator<Item = T>) -> Vec<u8> {
+    items.into_iter().flat_map(|item| [&[item.as_ref().len() as u8], item.as_ref()].concat()).collect()
+}
+
+/// Each item as an outer packet, as an inner one from a peer, and as one from the LAN.
+pub fn packet(input: &[u8]) {
+    static SITE: LazyLock<(Table, Routes, Opener)> = LazyLock::new(|| {
+        let all = ["0.0.0.0/0", "::/0"].map(|network| network.parse().unwrap());
+        let routes = Routes::new(&all, &all.map(|network| Route { network, peer: PeerId(0), preference: 0 }), false);
+        (
+            serde_json::from_str(TABLE).unwrap(),
+            routes,
+            Opener::new(&Engine::software(), Cipher::Aes128Gcm, 256, &[0; 20]).unwrap(),
+        )
+    });
+    let ((table, routes, opener), now, fragments) = (&*SITE, Instant::now(), Mutex::default());
+    let (mut coalescer, mut pool, mut admitted, mut written) = (Coalescer::new(true, true), Pool::new(0), 0, 0);
+    let mut write = |frame: &[u8], _| Packet::unjoin(frame, |_| written += 1);
+    for item in items(input) {
+        opener.open(&mut item.to_vec(), std::iter::once(0..item.len()), &mut Opening::default(), |_| ());
+        let (mut inner, peer) = (item.to_vec(), PeerId(0));
+        let mut police = Police { routes, peer, table, channel: 1, fragments: &fragments, admitted: None };
+        if let Ok(headers) = police.check(&mut inner, item.len() as u8, now) {
+            coalescer.push(&inner, &headers, &mut write);
+            admitted += 1;
+        }
+        let mut frame = pool.take(virtio::LEN + item.len());
+        frame[..virtio::LEN].fill(0);
+        frame[virtio::LEN..][..item.len()].copy_from_slice(item);
+        if let Ok((mut packet, headers)) = Packet::read(&mut frame, virtio::LEN + item.len(), 0, &mut pool) {
+            packet.clamp_mss(&headers, FLOOR);
+            packet.fit(100);
+            assert_eq!(packet.headers().map(|headers| headers.ports), Ok(headers.ports));
+        }
+    }
+    coalescer.flush(&mut write);
+    assert_eq!(written, admitted);
+}
+
+pub fn packet_seeds() -> Vec<Vec<u8>> {
+    let seeds: [&[&str]; 4] = [
+        &["4500002100004000401126ca0a0000010a00000200010002000da5f8706c616974"; 3],
+        &["4500002c00000000400600000a0000010a0000020001000200000000000000006002010000000000020423 00"],
+        &[
+            "6000000000182c40fd000000000000000000000000000001fd0000000000000000000000000000021100000100000007 00010002001800000000000000000000",
+            "6000000000102c40fd000000000000000000000000000001fd0000000000000000000000000000021100001000000007 0000000000000000",
+        ],
+        &[
+            "4500003800000000400100000a0000010a000002 0304000000000000 4500002100004000401126ca0a0000010a00000200010002000da5f8",
+        ],
+    ];
+    seeds.map(|packets| series(packets.iter().map(|packet| hex::decode(packet.replace(' ', "")).unwrap()))).into()
+}
+
+/// Each item is a pause and a frame, for all that acts on frames.
+pub fn probes(input: &[u8]) {
+    let (mut now, second) = (Instant::now(), Duration::from_secs(1));
+    let watch = Watch { interval: BUSY_INTERVAL, retry: second, timeout: second, passive: false };
+    let (mut monitor, mut sizer, mut finder, mut joiner) =
+        (Monitor::new(0, now), Sizer::new(now), RateFinder::new(), Joiner::default());
+    for (index, (pause, frame)) in items(input).filter_map(<[u8]>::split_first).enumerate() {
+        monitor.count_sent(100, usize::from(*pause) << 12);
+        let id = monitor.start_probe(pause & 1 == 1, now);
+        now += Duration::from_millis((*pause).into());
+        match Frame::parse(frame) {
+            Some(Frame::Probe(probe)) if probe.purpose == Purpose::SIZE => sizer.handle_size_echo(probe.id as usize),
+            Some(Frame::Probe(probe)) if probe.purpose == Purpose::MARKER => sizer.handle_marker_echo(probe.id, now),
+            Some(Frame::Probe(probe)) => {
+                let arrival = Arrival { at: now, packets: index as u64, bytes: 0 };
+                monitor
+                    .handle_frame(&Probe { id, ..probe }, arrival)
+                    .into_iter()
+                    .for_each(|report| finder.handle_report(report, now));
+            }
+            Some(Frame::Part(part, bytes)) => {
+                assert!(joiner.push(part, bytes, |_| ()).is_none_or(|whole| whole.len() == usize::from(part.total)))
+            }
+            _ => sizer.handle_loss(),
+        }
+        monitor.handle_timeout(&watch, now);
+        let round = sizer.poll_round(|| 1438, BUSY_INTERVAL, second, now);
+        let sizes = round.into_iter().flat_map(|round| round.sizes).flatten();
+        assert!(sizes.chain([sizer.mtu(), sizer.hoped_mtu()]).all(|size| (FLOOR..=1438).contains(&size)));
+        assert!((0.0..=1.0).contains(&monitor.outward.loss()) && monitor.next_probe(&watch) <= now + second);
+        assert!(finder.rate() != Some(0) && finder.probe_interval() >= Duration::from_millis(1));
+    }
+}
+
+pub fn probe_seeds() -> Vec<Vec<u8>> {
+    let frame = |purpose, id, clock, received_bytes| {
+        let mut item = [20; 1 + Probe::LEN];
+        Probe {
+            is_echo: true,
+            purpose,
+            refresh: false,
+            id,
+            epoch: 1,
+            clock,
+            sent_packets: id,
+            received_packets: id * 99,
+            received_bytes,
+        }
+        .write(&mut item[1..]);
+        item.to_vec()
+    };
+    let part = |index| {
+        let mut item = [0; 1 + Part::LEN + 2];
+        Part { index, count: 2, id: 1, total: 4 }.write(&mut item[1..]);
+        item.to_vec()
+    };
+    // A queue that grows, and then stands.
+    let queue =
+        (0..60).map(|step: u64| frame(Purpose::PATH, step as u32, step * 20_000 + step.min(20) * 5_000, step * 60_000));
+    let search = (1..30).flat_map(|marker| [frame(Purpose::SIZE, 974, 0, 0), frame(Purpose::MARKER, marker, 0, 0)]);
+    vec![series(queue), series(search), series([part(1), part(0)])]
+}
+
+/// Each six bytes are an order number, a lane and a pause.
+pub fn reorder(input: &[u8]) {
+    let (mut reorder, mut now, mut fresh, mut delivered) = (Reorder::new(1, Arc::default()), Instant::now(), 0, 0);
+    for [order @ .., lane, pause] in input.as_chunks::<6>().0 {
+        now += Duration::from_millis((*pause).into());
+        fresh += usize::from(
+            reorder.push(u32::from_be_bytes(*order), (*lane).into(), order, now, &mut |_| delivered += 1).is_ok(),
+        );
+    }
+    reorder.handle_timeout(now + Duration::from_secs(1), &mut |_| delivered += 1);
+    assert_eq!((delivered, reorder.poll_timeout()), (fresh, None));
+}
+
+pub fn reorder_seeds() -> Vec<Vec<u8>> {
+    vec![[1, 3, 2, 2, 6, 5].into_iter().flat_map(|order| [0, 0, 0, order, order % 2, 1]).collect()]
+}
