@@ -51,7 +51,7 @@ pub use traffic::{Times, listen};
 pub use wiring::{End, Switch, cable, lan};
 
 /// How long the lab waits for something that normally takes a moment. It is generous, for the sake of loaded machines.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Waits until `check` holds, for at most [`PATIENCE`].
 pub fn eventually(what: &str, check: impl FnMut() -> Result<bool>) -> Result<()> {

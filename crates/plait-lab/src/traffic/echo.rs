@@ -12,7 +12,7 @@ use crate::Host;
 
 const LARGEST_DATAGRAM: usize = 65_535;
 /// How long a probe waits for its last answers.
-const LINGER: Duration = Duration::from_secs(2);
+const LINGER: Duration = Duration::from_secs(3);
 const NUMBER_SIZE: usize = size_of::<u32>();
 
 /// Sends every datagram back.

@@ -38,7 +38,7 @@ impl Command {
             return loopback::run(&program);
         }
         let Some(obstacle) = find_obstacle(&program)? else { return namespaces::run(&program) };
-        say(format_args!("The full demo cannot run here: {obstacle}.\nThis one needs no privilege.\n"))?;
+        say(format_args!("The full demo cannot run here ({obstacle}).\nThis one needs no privilege.\n"))?;
         loopback::run(&program)?;
         say(format_args!("\nTo see a tunnel on a slow link, and what a plain queue does there, {}", remedy(&program)))
     }

@@ -1,9 +1,10 @@
 //! The full demo: a tunnel between two private hosts, over a link with a deep buffer.
 
+use std::fs::File;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use plait_lab::{CLOUD, CLOUD_WAN, Host, Link, PORT, Pair, Shape, listen};
 
 use super::report::{self, Chart, say};
@@ -16,6 +17,7 @@ const BUFFER_MS: u64 = 200;
 /// Makes one of everything that needs a privilege.
 pub fn rehearse() -> Result<()> {
     plait_lab::isolate()?;
+    File::options().read(true).write(true).open("/dev/net/tun").context("cannot open /dev/net/tun")?;
     Link::new("wan0", (&Host::new("cloud")?, "192.0.2.1/24"), (&Host::new("office")?, "192.0.2.2/24"), Shape::new())?;
     Ok(())
 }

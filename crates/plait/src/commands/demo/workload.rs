@@ -9,7 +9,7 @@ use plait_lab::{Bulk, Host, Load, Queries, Times, Transfer};
 
 const AT_REST: Duration = Duration::from_secs(1);
 /// Time for the backup to fill whatever queue it finds.
-const WARM_UP: Duration = Duration::from_secs(2);
+const WARM_UP: Duration = Duration::from_secs(3);
 const MEASUREMENT: Duration = Duration::from_secs(4);
 const BACKUP_CONNECTIONS: usize = 4;
 
