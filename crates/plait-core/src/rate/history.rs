@@ -59,8 +59,8 @@ pub struct History {
     base: f64,
     /// Since when we have sent too little to cause the delay, and the least delay since.
     idle: Option<(f64, f64)>,
-    /// When the delay last moved while that was so.
-    foreign_queue: Option<f64>,
+    /// When the delay last moved while that was so, and that least delay. Anything lower means that the queue has gone.
+    foreign_queue: Option<(f64, f64)>,
     jitter: f64,
     round_trip: f64,
     /// Fading sums of the bytes sent and received while there was no queue.
@@ -118,6 +118,7 @@ impl History {
     }
 
     fn track_idle_delay(&mut self, sample: Sample) {
+        self.foreign_queue.take_if(|(_, least)| sample.delay < *least - TOLERANCE / 2.0);
         let queue = sample.delay - self.base;
         if queue < TOLERANCE || queue.min(WINDOW) * self.send_rate() >= LEAST_BACKLOG / 8.0 {
             self.idle = None;
@@ -125,7 +126,7 @@ impl History {
         }
         let (since, least) = self.idle.get_or_insert((sample.sent, sample.delay));
         if (sample.delay - *least).abs() > TOLERANCE && sample.sent - *since >= FOREIGN_AGE {
-            self.foreign_queue = Some(sample.sent);
+            self.foreign_queue = Some((sample.sent, *least));
         }
         *least = least.min(sample.delay);
         if sample.sent - *since >= IDLE_REBASE {
@@ -135,7 +136,7 @@ impl History {
 
     /// Whether another host had a queue on the path just before our traffic began.
     pub fn was_crowded(&self) -> bool {
-        self.foreign_queue.is_some_and(|seen| self.latest() - seen < FOREIGN_MEMORY)
+        self.foreign_queue.is_some_and(|(seen, _)| self.latest() - seen < FOREIGN_MEMORY)
     }
 
     /// Takes the present delay for that of the empty path. Should that be wrong, the first lower delay corrects it.

@@ -222,6 +222,20 @@ fn steady_traffic_of_another_host_leaves_us_the_rest() {
 }
 
 #[test]
+fn another_hosts_queue_is_forgotten_as_soon_as_it_has_gone() {
+    for seconds in [2.0, 3.0, 5.0, 7.0, 10.0] {
+        let mut network = Network::new(50.0, 20.0).with(steady(0.02));
+        network.theirs = tcp(4);
+        network.run(seconds);
+        network.theirs.clear();
+        network.run(0.3);
+        network.ours = tcp(4);
+        network.run(1.0);
+        assert_full_and_quick(network.run(3.0));
+    }
+}
+
+#[test]
 fn light_traffic_is_not_paced_for_another_hosts_queue() {
     let mut network = Network::new(50.0, 20.0).with(steady(0.1));
     network.theirs = tcp(4);
