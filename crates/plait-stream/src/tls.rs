@@ -78,7 +78,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {
         while open && out.remaining() == room {
             open = ready!(RECEIVED.with_borrow_mut(|scratch| {
                 let mut received = ReadBuf::new(&mut scratch[..(room + RECORD).min(BATCH)]);
-                ready!(Pin::new(&mut self.socket).poll_read(cx, &mut received))?;
+                if Pin::new(&mut self.socket).poll_read(cx, &mut received)?.is_pending() {
+                    // rustls keeps room for its last record, up to 18 KiB, until it is asked to read again.
+                    let _ = self.tls.read_tls(&mut NothingYet);
+                    return Poll::Pending;
+                }
                 Poll::Ready(match received.filled() {
                     [] if self.needs_close_notify => {
                         Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was cut"))
@@ -168,6 +172,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TlsStream<S> {
         self.tls.send_close_notify();
         ready!(self.poll_send(cx))?;
         Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}
+
+struct NothingYet;
+
+impl io::Read for NothingYet {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::ErrorKind::WouldBlock.into())
     }
 }
 

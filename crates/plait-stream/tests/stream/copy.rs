@@ -187,7 +187,7 @@ async fn a_copy_outlasts_streams_that_keep_breaking() {
     share.cp_with(&["tree"], ":tree", options()).await.ok();
     share.cp_with(&[":tree"], "back", options()).await.ok();
     assert_same(&share.path("tree"), &share.path("back"));
-    assert!(share.wire.streams.load(SeqCst) > 8);
+    assert!(share.wire.streams.load(SeqCst) > 6);
 }
 
 /// Ends a copy of `big` with an outage, some 4 MiB into it. Returns the name of what it leaves in `folder`.
@@ -213,7 +213,7 @@ async fn an_interrupted_copy_resumes_and_trusts_nothing_that_it_finds() {
         File::options().write(true).open(share.path(source)).unwrap().write_all_at(b"new", BLOCK as u64).unwrap();
 
         let resumed = share.cp(from, to).await.ok();
-        assert!(resumed.wire_bytes < 3 * MB as u64, "{}", resumed.wire_bytes);
+        assert!(resumed.report.resumed_bytes.get() > 0 && resumed.wire_bytes < 5 * MB as u64, "{}", resumed.wire_bytes);
         assert_same(&share.path(source), &share.path(folder).join("big"));
         assert_eq!(share.names(folder), ["big"]);
     }

@@ -25,7 +25,13 @@ fn source(site: &Site, size: usize) -> Result<(String, Vec<u8>)> {
 }
 
 fn start_until_sent(pair: &Pair, file: &str, bytes: u64) -> Result<Process> {
-    let copy = pair.office.host.spawn(pair.office.command(["cp", "--streams", "2", file, "cloud:backups/big"]))?;
+    let copy = pair.office.host.spawn(pair.office.command([
+        "cp",
+        "--streams=2",
+        "--retry-for=5m",
+        file,
+        "cloud:backups/big",
+    ]))?;
     eventually("the copy is under way", || Ok(pair.cloud.peer()?.channel("data")?.rx_bytes > bytes))?;
     Ok(copy)
 }
@@ -85,11 +91,12 @@ fn a_running_copy_outlasts_a_restart_of_each_site() -> Result<()> {
 #[test]
 fn a_killed_copy_resumes() -> Result<()> {
     require_root!();
-    let (mut pair, _link) = Pair::linked(PLAIT, Shape::new().mbit(20))?;
+    let (mut pair, link) = Pair::linked(PLAIT, Shape::new().mbit(5))?;
     pair.enrol("", "")?;
     let (folder, (file, contents)) = (share(&pair.cloud, "write = ['office']")?, source(&pair.office, 12_000_000)?);
     pair.up()?;
-    start_until_sent(&pair, &file, 4_000_000)?.stop(Signal::KILL)?;
+    start_until_sent(&pair, &file, 2_500_000)?.stop(Signal::KILL)?;
+    link.set(|shape| *shape = Shape::new());
     let again = pair.office.attempt(&format!("cp {file} cloud:backups/big"))?;
     assert!(again.status.success() && String::from_utf8(again.stderr)?.contains("resumed"));
     assert!(fs::read(folder.join("big"))? == contents);

@@ -53,6 +53,15 @@ fn assert_reset(mut end: TcpStream) {
     assert_eq!(end.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
 }
 
+/// The reset may arrive before `connect` has returned.
+#[track_caller]
+fn assert_refused(site: &Site) {
+    match enter(site) {
+        Ok(client) => assert_reset(client),
+        Err(error) => assert_eq!(error.downcast_ref().map(io::Error::kind), Some(ErrorKind::ConnectionReset)),
+    }
+}
+
 #[test]
 fn either_side_forwards_through_rekeys_and_the_bytes_are_counted() -> Result<()> {
     require_root!();
@@ -93,7 +102,7 @@ fn a_reload_cuts_only_the_connections_that_it_forbids() -> Result<()> {
     pair.cloud.run("reload")?;
     assert_reset(client);
     assert_reset(server);
-    assert_reset(enter(&pair.office)?);
+    assert_refused(&pair.office);
     eventually("the log gives the cause", || Ok(pair.office.log().contains("whose `allow` names office")))
 }
 
@@ -118,7 +127,7 @@ fn revoking_the_channel_cuts_its_streams() -> Result<()> {
     let ends = connect(&pair, &target(&pair.cloud)?)?;
     pair.cloud.run("revoke office --channel sync")?;
     ends.into_iter().for_each(assert_reset);
-    assert_reset(enter(&pair.office)?);
+    assert_refused(&pair.office);
     Ok(())
 }
 

@@ -64,7 +64,6 @@ impl Site {
         let connect = async {
             let socket = tokio::task::spawn_blocking(move || client.stream()).await??;
             socket.set_nonblocking(true)?;
-            socket2::SockRef::from(&socket).set_send_buffer_size(1 << 20)?;
             anyhow::Ok(UnixStream::from_std(socket)?)
         };
         let failed =
