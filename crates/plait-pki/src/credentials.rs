@@ -103,11 +103,6 @@ impl Credentials {
         self.0.table.as_ref()
     }
 
-    /// Checks a table's signature without storing it.
-    pub fn verify_table(&self, document: Document) -> Result<Table, Refusal> {
-        Table::verify(document, &self.0.trust)
-    }
-
     /// To show to each peer when a link comes up, and whenever they change. Nearly always one document.
     pub fn revocations(&self) -> Vec<Document> {
         self.0.revocations.documents()
@@ -120,11 +115,6 @@ impl Credentials {
     /// Whether nothing has come from the authority for a week. That deserves a warning, and stops nothing.
     pub fn revocations_are_stale(&self, now: SystemTime) -> bool {
         self.0.revocations.is_stale(seconds(now))
-    }
-
-    /// Whether the token is for this very site in this very network.
-    pub fn is_named_in(&self, token: &Token) -> bool {
-        token.site == *self.site() && self.0.trust.roots().iter().any(|root| root.hash() == token.ca)
     }
 
     pub fn joined_with(&self, token: &Token) -> bool {

@@ -1,3 +1,4 @@
+use std::fs;
 use std::time::SystemTime;
 
 use plait_pki::{Caller, Error, Refusal};
@@ -111,4 +112,23 @@ fn no_certificate_outlives_the_ca() {
     assert_eq!(network.admit("office").load().unwrap().certificate().expires(), end);
     let late = network.cloud.authority().maintain(&network.policy, b"first", end + DAY);
     assert!(matches!(late, Err(Error::CaExpired(_))));
+}
+
+#[test]
+fn a_second_ca_reaches_members_by_renewal_and_can_then_take_over() {
+    let mut network = Network::new();
+    let (office, north) = (network.admit("office"), network.admit("north"));
+    let (key, mut params) = (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::default());
+    let uri = format!("spiffe://{}", office.load().unwrap().network());
+    params.subject_alt_names = vec![rcgen::SanType::URI(uri.try_into().unwrap())];
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Constrained(0));
+    let bundle = network.cloud.folder().join("trust.pem");
+    fs::write(&bundle, fs::read_to_string(&bundle).unwrap() + &params.self_signed(&key).unwrap().pem()).unwrap();
+    network.renew(&office).unwrap();
+
+    fs::write(network.cloud.folder().join("keys/ca.key"), key.serialize_pem()).unwrap();
+    network.pass(DAY);
+    network.link(&office, "cloud", &network.cloud).unwrap();
+    network.link(&network.admit("south"), "office", &office).unwrap();
+    assert!(network.link(&north, "cloud", &network.cloud).is_err(), "it never got the second CA");
 }

@@ -76,7 +76,16 @@ impl Source {
     }
 
     fn document(&self) -> Result<Document<&str>, Error> {
-        Document::parse(self.text.as_str()).map_err(|error| self.error(error.span(), error.message()))
+        Document::parse(self.text.as_str()).map_err(|error| {
+            // Text pasted from a web page or a word processor has characters that only look like TOML's.
+            let line = error.span().and_then(|span| {
+                let number = self.text.get(..span.start)?.matches('\n').count();
+                self.text.trim_start_matches('\u{feff}').lines().nth(number)?.split('#').next()
+            });
+            let odd = line.and_then(|line| line.chars().find(|c| !c.is_ascii()));
+            let hint = odd.map(|c| format!("; the line has U+{:04X}, which is not ASCII", u32::from(c)));
+            self.error(error.span(), &format!("{}{}", error.message().trim_end(), hint.unwrap_or_default()))
+        })
     }
 
     /// serde would read a list as a table whose values come in order, and complain of something else.

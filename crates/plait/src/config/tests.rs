@@ -80,6 +80,8 @@ fn each_mistake_is_named_and_pointed_at() {
         ("rekey_after", "Rekey-After", "did you mean `rekey_after`"),
         ("metered", "zzz", "the keys here are name, endpoint"),
         ("idle_timeout", "idle_time", "did you mean `idle_timeout`"),
+        ("lanes = 2", "lanes\u{a0}= 2", "U+00A0"),
+        ("\"plait1\"", "“plait1”", "U+201C"),
         ("[[service]]", "[[services]]", "did you mean `service`"),
         ("[[forward]]", "[forward]", "double brackets"),
         ("[engine]", "[[engine]]", "written [engine]"),

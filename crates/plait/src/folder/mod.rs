@@ -1,12 +1,12 @@
 //! Where a site keeps its files.
 
-use std::env;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{self, Path, PathBuf};
+use std::{env, io};
 
-use anyhow::Context;
 use plait_pki::{Store, files};
+use rustix::fs::Access;
 
 use crate::{Global, failure};
 
@@ -66,19 +66,31 @@ impl Folder {
         Store::new(self.state.join("pki"))
     }
 
-    /// Makes whichever of the folders are missing.
+    /// Makes whichever of the folders are missing, and checks that this process can write its state.
     pub fn make(&self) -> anyhow::Result<()> {
-        let failed = |folder: &Path| format!("cannot make {}", folder.display());
         for folder in [&self.config, &self.state, &self.run] {
             let make = |()| DirBuilder::new().recursive(true).mode(0o750).create(folder);
-            folder.parent().map_or(Ok(()), fs::create_dir_all).and_then(make).with_context(|| failed(folder))?;
+            folder.parent().map_or(Ok(()), fs::create_dir_all).and_then(make).map_err(unusable(folder))?;
         }
+        rustix::fs::access(&self.state, Access::WRITE_OK).map_err(io::Error::from).map_err(unusable(&self.state))?;
         // The package gives /var/lib/plait to the service's user, who must own the keys that root makes there.
         if *self == Self::system() {
             let store = self.store();
-            files::make_subfolder(store.folder(), 0o700).with_context(|| failed(store.folder()))?;
+            files::make_subfolder(store.folder(), 0o700).map_err(unusable(store.folder()))?;
         }
         Ok(())
+    }
+}
+
+fn unusable(folder: &Path) -> impl FnOnce(io::Error) -> anyhow::Error {
+    move |error| {
+        let hint = if error.kind() == io::ErrorKind::PermissionDenied && rustix::process::geteuid().is_root() {
+            "; a running site has no right to other users' files, even as root. \
+             Use a folder of root's own or, if the package is installed, `systemctl start plait`"
+        } else {
+            ""
+        };
+        anyhow::anyhow!("cannot use {}: {error}{hint}", folder.display())
     }
 }
 

@@ -106,7 +106,10 @@ fn blocked_udp_is_a_fault_unless_tcp_was_asked_for() -> Result<()> {
     pair.enrol("", "")?;
     shell(&pair.office, "nft 'table ip f { chain i { type filter hook input priority 0; udp sport 7443 drop; }; }'")?;
     pair.up()?;
-    assert_eq!(finding(&pair.office, "udp")?.context("no finding")?["severity"], "fault");
+    eventually(
+        "it is a fault",
+        || Ok(finding(&pair.office, "udp")?.is_some_and(|found| found["severity"] == "fault")),
+    )?;
     pair.office.set("peer.cloud.path.main", "transport = 'tcp'")?;
     assert_eq!(finding(&pair.office, "udp")?, None);
     Ok(())

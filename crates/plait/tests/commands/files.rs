@@ -171,7 +171,9 @@ fn root_leaves_a_services_files_with_the_service() -> Result<()> {
     [&store, &members, &cloud.file()].into_iter().try_for_each(|path| chown(path, Some(1), Some(1)))?;
     cloud.run("invite office")?;
     assert_eq!([members.metadata()?.uid(), cloud.file().metadata()?.uid()], [1, 1]);
-    Ok(())
+    chown(cloud.folder(), Some(1), Some(1))?;
+    fs::set_permissions(cloud.folder(), fs::Permissions::from_mode(0o755))?;
+    refused(&cloud, "up", 1, "even as root")
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The commands that set up and operate a site, run as a user runs them.
 
+mod cloud;
 mod doctor;
 mod files;
 mod running;

@@ -61,6 +61,7 @@ fn a_peer_declared_by_hand_joins_with_what_the_file_says() -> Result<()> {
 #[test]
 fn status_shows_the_link_and_waits_for_it() -> Result<()> {
     let (cloud, office) = linked()?;
+    eventually("every channel has its path", || Ok(!office.run("status")?.contains("down")))?;
     let shown = office.run("status")?;
     let row = |first: &str| {
         shown.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()).find(|row| row.first() == Some(&first))

@@ -1,7 +1,7 @@
 //! `plait status`.
 
 use std::fmt::{self, Write as _};
-use std::io::{Write, stdout};
+use std::io::{ErrorKind, Write, stdout};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -58,6 +58,8 @@ impl Status {
                     }
                 }
                 Err(api::Error::NotRunning) if !last => {}
+                // A site that is stopping, or failing to start, drops the connection.
+                Err(api::Error::Socket(_, error)) if !last && error.kind() != ErrorKind::PermissionDenied => {}
                 Err(error) => return Err(error.into()),
             }
             thread::sleep(POLL);

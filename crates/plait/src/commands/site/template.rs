@@ -29,7 +29,7 @@ impl Site<'_> {
             self.start(),
             "\n[[peer]]\n".into(),
             line("name", authority, "the authority, which sets the channels"),
-            line("routes", list(routes), "the networks behind it"),
+            format!("routes = {}\n", list(routes)),
             "# Routes to other sites that it announces are taken if they lie inside these.\n".into(),
             format!("learn = {}\n", list(PRIVATE_RANGES)),
             "\n# A way to reach it. Add one for each uplink, in order of preference.\n[[peer.path]]\n".into(),

@@ -8,16 +8,28 @@ use std::path::Path;
 use ipnet::IpNet;
 use plait_data::config::Bind;
 use plait_sys::netlink::MARK;
+use rustix::fs::Access;
+use rustix::io::Errno;
 use serde_json::Value;
 
 use super::{Report, ask, firewall};
 use crate::config::{Config, Peer, PeerPath};
 use crate::daemon::api::Status;
 
+const TUN: &str = "/dev/net/tun";
+
 /// What stops traffic.
 pub fn obstacles(report: &mut Report, config: &Config, status: Option<&Status>) {
-    if config.site.interface.is_some() && !Path::new("/dev/net/tun").exists() {
-        report.fault("tun", "there is no /dev/net/tun", "modprobe tun; give a container --device /dev/net/tun");
+    match rustix::fs::access(TUN, Access::READ_OK | Access::WRITE_OK) {
+        // A site that runs has its interface, whoever is asking.
+        _ if config.site.interface.is_none() || status.is_some() => {}
+        Ok(()) => {}
+        Err(Errno::NOENT) => {
+            report.fault("tun", format!("there is no {TUN}"), format!("modprobe tun; give a container --device {TUN}"));
+        }
+        Err(_) => {
+            report.fault("tun", format!("this user may not open {TUN}"), format!("chmod 666 {TUN}, as udev does"))
+        }
     }
     let forwarded = forwarded(config);
     if let Some(network) = forwarded.iter().find(|network| network.addr().is_ipv4()) {
