@@ -118,7 +118,8 @@ fn no_certificate_outlives_the_ca() {
 fn a_second_ca_reaches_members_by_renewal_and_can_then_take_over() {
     let mut network = Network::new();
     let (office, north) = (network.admit("office"), network.admit("north"));
-    let (key, mut params) = (rcgen::KeyPair::generate().unwrap(), rcgen::CertificateParams::default());
+    let (key, mut params) =
+        (rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap(), rcgen::CertificateParams::default());
     let uri = format!("spiffe://{}", office.load().unwrap().network());
     params.subject_alt_names = vec![rcgen::SanType::URI(uri.try_into().unwrap())];
     params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Constrained(0));
