@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::SystemTime};
 
-use plait_core::table::Table;
+use plait_core::policy::table::Table;
 use plait_pki::{Credentials, Document, Error, Grant, JoinRequest, Policy, Proof, Request, Standing, Store};
 
 pub struct Keeper {

@@ -8,8 +8,8 @@ use std::{
     slice,
 };
 
+use plait_core::api::Command;
 use plait_crypto::Cipher;
-use plait_data::Command;
 use zeroize::Zeroizing;
 
 pub struct KeyLog(File);

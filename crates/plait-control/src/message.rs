@@ -7,10 +7,9 @@ use std::{collections::BTreeMap, io};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ipnet::IpNet;
-use plait_core::units::Rate;
-use plait_data::{
-    OrderMark,
-    config::{PathConfig, Transport},
+use plait_core::{
+    api::{OrderMark, PathConfig, Transport},
+    units::Rate,
 };
 use plait_pki::{Document, Grant, JoinRequest, Request};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};

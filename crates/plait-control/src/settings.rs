@@ -5,9 +5,9 @@ use std::{fmt, str::FromStr, time::Duration};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
+use plait_core::api::{Bind, Transport};
 use plait_core::units::Rate;
 use plait_crypto::Cipher;
-use plait_data::config::{Bind, Transport};
 use url::Url;
 
 #[derive(Debug, Clone, PartialEq)]

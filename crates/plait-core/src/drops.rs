@@ -5,60 +5,56 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-macro_rules! reasons {
-    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-        pub enum Dropped {
-            $($(#[$doc])* $variant,)*
-        }
+use serde::{Deserialize, Serialize};
+use strum::{Display, VariantArray};
 
-        /// As `status` and the metrics show them.
-        const NAMES: &[&str] = &[$($name,)*];
-    };
-}
-
-reasons! {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Display, VariantArray, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Dropped {
     /// Its sequence number was seen before, or is too old to tell.
-    Replay = "replay",
+    Replay,
     /// Its tag is wrong.
-    Auth = "auth",
+    Auth,
     /// It does not come from the peer's routes.
-    Source = "source",
+    Source,
     /// It is not for this site.
-    Destination = "destination",
+    Destination,
     /// It belongs to another channel than it came on.
-    Channel = "channel",
+    Channel,
     /// It waited too long, or its queue was full.
-    Queue = "queue",
+    Queue,
     /// The channel has no keys, or no path that is up.
-    NoPath = "no_path",
+    NoPath,
     /// The local interface refused its size.
-    TooBig = "too_big",
-    Malformed = "malformed",
+    TooBig,
+    Malformed,
     /// A fragment whose first was not seen, or that would hide or rewrite the transport header.
-    Fragment = "fragment",
+    Fragment,
     /// A packet carried in parts lost one.
-    Incomplete = "incomplete",
+    Incomplete,
     /// The second copy under `duplicate`, which is expected.
-    Duplicate = "duplicate",
+    Duplicate,
     /// The network marked congestion on a packet whose sender would not understand the mark.
-    Ecn = "ecn",
+    Ecn,
     /// No peer has a route to its destination.
-    NoRoute = "no_route",
-    UnknownSpi = "unknown_spi",
+    NoRoute,
+    UnknownSpi,
+    /// A frame of a kind that this release does not know.
+    UnknownFrame,
     /// One of Plait's own outer packets was routed into the tunnel.
-    Loop = "loop",
+    Loop,
     /// The key has sealed all that it safely can, and the rekey has not come.
-    KeySpent = "key_spent",
+    KeySpent,
     /// The kernel refused to send it.
-    Send = "send",
+    Send,
     /// The kernel refused it on the tunnel's interface.
-    Interface = "interface",
+    Interface,
 }
 
 /// A count for each reason, shared between threads.
 #[derive(Debug, Default)]
-pub struct Drops([AtomicU64; NAMES.len()]);
+pub struct Drops([AtomicU64; Dropped::VARIANTS.len()]);
 
 impl Drops {
     pub fn add(&self, reason: Dropped, packets: usize) {
@@ -66,8 +62,8 @@ impl Drops {
     }
 
     /// The reasons that have occurred.
-    pub fn by_name(&self) -> BTreeMap<String, u64> {
-        let counts = NAMES.iter().zip(&self.0).map(|(name, count)| (*name, count.load(Relaxed)));
-        counts.filter(|(_, count)| *count > 0).map(|(name, count)| (name.to_owned(), count)).collect()
+    pub fn counts(&self) -> BTreeMap<Dropped, u64> {
+        let counts = Dropped::VARIANTS.iter().zip(&self.0).map(|(reason, count)| (*reason, count.load(Relaxed)));
+        counts.filter(|(_, count)| *count > 0).collect()
     }
 }

@@ -1,37 +1,19 @@
-//! Packet logic with no sockets, clock or threads.
+//! Every decision of the data plane, with no socket, thread, clock or global random number.
 //!
 //! ```text
 //! out:  TUN read -> classify -> queue -> schedule -> segment -> seal -> UDP send
-//! in:   UDP receive -> open -> police -> reorder -> coalesce -> TUN write
+//! in:   UDP receive -> open -> filter -> reorder -> coalesce -> TUN write
 //! ```
 
-pub mod balance;
-mod checksum;
-pub mod classify;
-pub mod coalesce;
+pub mod api;
 pub mod drops;
-pub mod esp;
-pub mod frame;
-pub mod headers;
-pub mod heavy;
-pub mod lineup;
-pub mod mtu;
-pub mod parts;
-pub mod police;
-pub mod pool;
-pub mod probe;
-pub mod queue;
-pub mod rate;
-pub mod reorder;
-pub mod replay;
-pub mod rewrite;
-pub mod route;
-pub mod rule;
-pub mod schedule;
-pub mod segment;
-pub mod table;
+pub mod path;
+pub mod policy;
+pub mod rx;
+pub mod top_flows;
+pub mod tx;
 pub mod units;
-pub mod virtio;
+pub mod wire;
 
 #[cfg(test)]
 mod testing;

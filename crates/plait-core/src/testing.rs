@@ -3,11 +3,11 @@
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::{
-    headers::ACK,
-    pool::Pool,
-    rule::{TCP, UDP},
-    segment::Packet,
-    virtio::{self, MAX_FRAME, Virtio},
+    tx::{pool::Pool, segment::Packet},
+    wire::{
+        headers::{ACK, TCP, UDP},
+        virtio::{self, MAX_FRAME, Virtio},
+    },
 };
 
 pub fn seeded() -> Config {

@@ -6,12 +6,13 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// What protects a channel or a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Cipher {
     /// AES-256-GMAC: AES-256-GCM with no text, and everything in the associated data.
     IntegrityOnly,
     Aes128Gcm,
     Aes192Gcm,
+    #[default]
     Aes256Gcm,
     ChaCha20Poly1305,
 }

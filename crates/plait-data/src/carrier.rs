@@ -2,14 +2,14 @@
 
 use std::{
     io::{self, ErrorKind::WouldBlock, Read, Write},
+    net::TcpStream,
     ops::Range,
     time::Instant,
 };
 
-use plait_core::route::{PeerId, Routes};
+use plait_core::policy::route::{PeerId, Routes};
 
 use crate::{
-    Carrier,
     poller::{Poller, Ready},
     receive::Line,
 };
@@ -21,6 +21,13 @@ const MAX_BACKLOG: usize = 256 << 10;
 /// Room for the longest packet, and for a read behind a part of it.
 const INBOX: usize = 2 * (2 + 65_535);
 const READS: usize = 32;
+
+/// A TLS connection whose handshake is done. From here on it holds only ESP packets, each after its 16-bit length.
+/// Bytes that `tls` has already buffered, in either direction, are kept.
+pub struct Carrier {
+    pub socket: TcpStream,
+    pub tls: rustls::Connection,
+}
 
 pub struct Connection {
     carrier: Box<Carrier>,

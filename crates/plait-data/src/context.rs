@@ -2,19 +2,16 @@
 
 use std::{io, net::SocketAddr, sync::Arc};
 
-use plait_core::{pool::Pool, segment::Packet, table::PRIORITIES};
+use plait_core::{
+    policy::table::PRIORITIES,
+    tx::{pool::Pool, segment::Packet},
+};
 use plait_crypto::Engine;
 use plait_sys::udp::{self, Udp};
 use tokio::sync::mpsc;
 
-use crate::{
-    Event, SOCKET_BUFFER,
-    config::{Bind, Setup, SiteConfig},
-    poller::Poller,
-    send::Outbox,
-    shared::Shared,
-    workers::Workers,
-};
+use crate::{SOCKET_BUFFER, Setup, poller::Poller, send::Outbox, shared::Shared, workers::Workers};
+use plait_core::api::{Bind, Event, SiteConfig};
 
 /// The memory of all outbound packets together. Past it, the largest queue loses its oldest.
 const POOL_BYTES: usize = 24 << 20;

@@ -13,8 +13,7 @@
 #![forbid(unsafe_code)]
 
 mod carrier;
-mod command;
-pub mod config;
+mod config;
 mod context;
 mod dispatcher;
 mod path;
@@ -24,13 +23,12 @@ mod poller;
 mod receive;
 mod send;
 mod shared;
-mod snapshot;
 mod stream;
 mod workers;
 
-pub use command::*;
+pub use carrier::Carrier;
+pub use config::*;
 pub use plane::Plane;
-pub use snapshot::*;
 pub use stream::StreamFlow;
 
 /// The size asked for each UDP socket's buffers.

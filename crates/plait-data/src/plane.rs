@@ -7,17 +7,17 @@ use std::{
     thread::JoinHandle,
 };
 
-use plait_core::route::PeerId;
+use plait_core::policy::route::PeerId;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    Command, Event, Explanation, OrderMark, Snapshot, StreamFlow,
-    config::{MAX_WORKERS, Setup},
+    MAX_WORKERS, Setup, StreamFlow,
     context::Context,
     dispatcher::Dispatcher,
     shared::{Input, Shared, lock, signal},
     workers::{Workers, spawn},
 };
+use plait_core::api::{Command, Event, Explanation, OrderMark, Snapshot};
 
 /// The inputs that may wait for the dispatcher; a sender of more waits too.
 const MAX_INPUTS: usize = 2048;
@@ -54,8 +54,22 @@ impl Plane {
         self.shared.send(Input::Command(command));
     }
 
+    /// Carries a channel's ESP packets on a path over this connection, in place of any earlier one.
+    pub fn carry(&self, peer: PeerId, path: String, channel: String, carrier: Box<crate::Carrier>) {
+        self.shared.send(Input::Call(Box::new(move |dispatcher| {
+            dispatcher.with_peer(peer, |peer, cx, now| peer.carry(&path, &channel, carrier, cx, now));
+        })));
+    }
+
+    /// Waits while the dispatcher is far behind. Whatever turns a peer's messages into commands calls this first.
+    pub async fn ready(&self) {
+        if self.shared.inputs.len() > MAX_INPUTS / 2 {
+            self.sync().await;
+        }
+    }
+
     /// Resolves once every earlier command has taken effect.
-    pub async fn settled(&self) {
+    pub async fn sync(&self) {
         self.call(|_| ()).await;
     }
 

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use plait_core::route::PeerId;
+use plait_core::policy::route::PeerId;
 use plait_sys::udp::Udp;
 use rustc_hash::FxHashMap;
 use rustix::{

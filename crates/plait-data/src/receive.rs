@@ -7,14 +7,15 @@ use std::{
 };
 
 use plait_core::{
-    coalesce::Coalescer,
     drops::Dropped,
-    esp::{self, Opened, Opening},
-    frame::{Frame, Probe},
-    headers::Headers,
-    police::Police,
-    route::Routes,
-    segment::Packet,
+    policy::{filter::IngressFilter, route::Routes},
+    rx::coalesce::Coalescer,
+    tx::segment::Packet,
+    wire::{
+        esp::{self, Opened, Opening},
+        frame::{Frame, Probe},
+        headers::Headers,
+    },
 };
 use plait_sys::{
     tun::Tun,
@@ -239,14 +240,21 @@ impl Line {
     }
 }
 
-fn police<'a>(inlet: &'a Inlet, routes: &'a Routes) -> Police<'a> {
+fn police<'a>(inlet: &'a Inlet, routes: &'a Routes) -> IngressFilter<'a> {
     let Inlet { lane, table, channel, .. } = inlet;
-    Police { routes, peer: lane.peer, table, channel: *channel, fragments: &lane.channel.fragments, admitted: None }
+    IngressFilter {
+        routes,
+        peer: lane.peer,
+        table,
+        channel: *channel,
+        fragments: &lane.channel.fragments,
+        admitted: None,
+    }
 }
 
 impl Exit {
     /// Takes a packet out of a reorder buffer.
-    fn release(&mut self, packet: &[u8], police: &mut Police<'_>, inlet: &Inlet, now: Instant) {
+    fn release(&mut self, packet: &[u8], police: &mut IngressFilter<'_>, inlet: &Inlet, now: Instant) {
         if packet.is_empty() {
             return;
         }

@@ -8,11 +8,12 @@ use std::{
 
 use plait_core::{
     drops::Dropped,
-    esp::{self, Permit, Unsealed},
-    frame::{Part, Probe},
-    parts,
-    reorder::order_after,
-    segment::Packet,
+    rx::{reassemble, reorder::order_after},
+    tx::segment::Packet,
+    wire::{
+        esp::{self, Permit, Unsealed},
+        frame::{Part, Probe},
+    },
 };
 use plait_sys::udp::{MAX_GSO_BYTES, MAX_GSO_SEGMENTS, Origin, Udp};
 use rustix::io::Errno;
@@ -43,7 +44,7 @@ pub struct Target {
 pub fn measure(packet: &Packet, mtu: usize) -> (usize, usize) {
     let one = |len| match len <= mtu {
         true => (1, esp::sealed_len(len)),
-        false => parts::split(len, mtu, 0)
+        false => reassemble::split(len, mtu, 0)
             .fold((0, 0), |(count, bytes), (_, range)| (count + 1, bytes + esp::sealed_len(Part::LEN + range.len()))),
     };
     let full = packet.segments() - 1;
@@ -86,7 +87,7 @@ impl Outbox {
                     let mut whole = std::mem::take(&mut self.oversized);
                     whole.resize(len, 0);
                     packet.write_segment(index, &mut whole);
-                    for (part, range) in parts::split(len, batch.mtu, part_id) {
+                    for (part, range) in reassemble::split(len, batch.mtu, part_id) {
                         self.push(&mut batch.permit, Part::LEN + range.len(), esp::NEXT_PLAIT, order, class, |out| {
                             part.write(out);
                             out[Part::LEN..].copy_from_slice(&whole[range]);

@@ -13,23 +13,24 @@ use std::{
 
 use crossbeam_channel::Sender;
 use plait_core::{
-    classify::Fragments,
     drops::Drops,
-    esp::Opener,
-    frame::Probe,
-    heavy::Heaviest,
-    parts::Joiner,
-    probe::Arrival,
-    queue::Credit,
-    reorder::Reorder,
-    route::{PeerId, Routes},
-    table::Table,
+    path::monitor::Arrival,
+    policy::{
+        classify::Fragments,
+        route::{PeerId, Routes},
+        table::Table,
+    },
+    rx::{reassemble::Reassembler, reorder::Reorder},
+    top_flows::TopFlows,
+    tx::queue::Credit,
+    wire::{esp::Opener, frame::Probe},
 };
 use plait_sys::udp::Origin;
 use rustc_hash::FxHashMap;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::{Command, dispatcher::Dispatcher};
+use crate::dispatcher::Dispatcher;
+use plait_core::api::Command;
 
 /// A panic on any of these threads stops them all, so a poisoned lock needs no care of its own.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -70,7 +71,7 @@ pub struct Shared {
     pub routes: RwLock<Arc<Routes>>,
     pub drops: Drops,
     pub reorder_bytes: Arc<AtomicUsize>,
-    pub inbound_flows: Mutex<Heaviest>,
+    pub inbound_flows: Mutex<TopFlows>,
     /// Keeps others from choosing flows that share a queue.
     pub seed: u32,
     /// Set once the kernel has refused a joined packet.
@@ -157,7 +158,7 @@ pub struct ChannelShared {
     pub hold_micros: AtomicU32,
     /// Whether streams must ask the scheduler.
     pub throttled: AtomicBool,
-    pub parts: Mutex<Joiner>,
+    pub parts: Mutex<Reassembler>,
     pub fragments: Mutex<Fragments>,
 }
 

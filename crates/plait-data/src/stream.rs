@@ -7,8 +7,8 @@ use std::{
 };
 
 use plait_core::{
-    queue::{Credit, Stream},
-    route::PeerId,
+    policy::route::PeerId,
+    tx::queue::{Credit, Stream},
 };
 
 use crate::shared::{ChannelShared, Input, PathShared, Shared, lock};

@@ -11,7 +11,7 @@ use std::{
 };
 
 use crossbeam_channel::{Receiver as Queue, Sender, bounded};
-use plait_core::segment::Packet;
+use plait_core::tx::segment::Packet;
 use plait_sys::tun::Tun;
 
 use crate::{

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use plait_control::{message::Message, proxy_answer};
-use plait_core::table::Table;
+use plait_core::policy::table::Table;
 use plait_crypto::{
     Engine,
     sealed::{self, FileKey, Input, Options},

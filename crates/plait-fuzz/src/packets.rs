@@ -6,20 +6,23 @@ use std::{
 };
 
 use plait_core::{
-    coalesce::Coalescer,
-    esp::{Opener, Opening},
-    frame::{Frame, Part, Probe, Purpose},
-    mtu::{FLOOR, Sizer},
-    parts::Joiner,
-    police::Police,
-    pool::Pool,
-    probe::{Arrival, BUSY_INTERVAL, Monitor, Watch},
-    rate::RateFinder,
-    reorder::Reorder,
-    route::{PeerId, Route, Routes},
-    segment::Packet,
-    table::Table,
-    virtio,
+    path::{
+        congestion::RateFinder,
+        monitor::{Arrival, BUSY_INTERVAL, Monitor, Watch},
+        mtu::{FLOOR, MtuProber},
+    },
+    policy::{
+        filter::IngressFilter,
+        route::{PeerId, Route, Routes},
+        table::Table,
+    },
+    rx::{coalesce::Coalescer, reassemble::Reassembler, reorder::Reorder},
+    tx::{pool::Pool, segment::Packet},
+    wire::{
+        esp::{Opener, Opening},
+        frame::{Frame, Part, Probe, Purpose},
+        virtio,
+    },
 };
 use plait_crypto::{Cipher, Engine};
 
@@ -57,7 +60,7 @@ pub fn packet(input: &[u8]) {
     for item in items(input) {
         opener.open(&mut item.to_vec(), std::iter::once(0..item.len()), &mut Opening::default(), |_| ());
         let (mut inner, peer) = (item.to_vec(), PeerId(0));
-        let mut police = Police { routes, peer, table, channel: 1, fragments: &fragments, admitted: None };
+        let mut police = IngressFilter { routes, peer, table, channel: 1, fragments: &fragments, admitted: None };
         if let Ok(headers) = police.check(&mut inner, item.len() as u8, now) {
             coalescer.push(&inner, &headers, &mut write);
             admitted += 1;
@@ -94,15 +97,15 @@ pub fn packet_seeds() -> Vec<Vec<u8>> {
 pub fn probes(input: &[u8]) {
     let (mut now, second) = (Instant::now(), Duration::from_secs(1));
     let watch = Watch { interval: BUSY_INTERVAL, retry: second, timeout: second, passive: false };
-    let (mut monitor, mut sizer, mut finder, mut joiner) =
-        (Monitor::new(0, now), Sizer::new(now), RateFinder::new(), Joiner::default());
+    let (mut monitor, mut prober, mut finder, mut reassembler) =
+        (Monitor::new(0, now), MtuProber::new(now), RateFinder::new(), Reassembler::default());
     for (index, (pause, frame)) in items(input).filter_map(<[u8]>::split_first).enumerate() {
         monitor.count_sent(100, usize::from(*pause) << 12);
         let id = monitor.start_probe(pause & 1 == 1, now);
         now += Duration::from_millis((*pause).into());
         match Frame::parse(frame) {
-            Some(Frame::Probe(probe)) if probe.purpose == Purpose::SIZE => sizer.handle_size_echo(probe.id as usize),
-            Some(Frame::Probe(probe)) if probe.purpose == Purpose::MARKER => sizer.handle_marker_echo(probe.id, now),
+            Some(Frame::Probe(probe)) if probe.purpose == Purpose::SIZE => prober.handle_size_echo(probe.id as usize),
+            Some(Frame::Probe(probe)) if probe.purpose == Purpose::MARKER => prober.handle_marker_echo(probe.id, now),
             Some(Frame::Probe(probe)) => {
                 let arrival = Arrival { at: now, packets: index as u64, bytes: 0 };
                 monitor
@@ -111,14 +114,16 @@ pub fn probes(input: &[u8]) {
                     .for_each(|report| finder.handle_report(report, now));
             }
             Some(Frame::Part(part, bytes)) => {
-                assert!(joiner.push(part, bytes, |_| ()).is_none_or(|whole| whole.len() == usize::from(part.total)))
+                assert!(
+                    reassembler.push(part, bytes, |_| ()).is_none_or(|whole| whole.len() == usize::from(part.total))
+                )
             }
-            _ => sizer.handle_loss(),
+            _ => prober.handle_loss(),
         }
         monitor.handle_timeout(&watch, now);
-        let round = sizer.poll_round(|| 1438, BUSY_INTERVAL, second, now);
+        let round = prober.poll_round(|| 1438, BUSY_INTERVAL, second, now);
         let sizes = round.into_iter().flat_map(|round| round.sizes).flatten();
-        assert!(sizes.chain([sizer.mtu(), sizer.hoped_mtu()]).all(|size| (FLOOR..=1438).contains(&size)));
+        assert!(sizes.chain([prober.mtu(), prober.hoped_mtu()]).all(|size| (FLOOR..=1438).contains(&size)));
         assert!((0.0..=1.0).contains(&monitor.outward.loss()) && monitor.next_probe(&watch) <= now + second);
         assert!(finder.rate() != Some(0) && finder.probe_interval() >= Duration::from_millis(1));
     }

@@ -85,14 +85,8 @@ fn enrol(hub: &Site, number: usize, store: &Store) -> Result<()> {
 fn start(number: usize, store: Store, runtime: &Runtime) -> Result<()> {
     let _inside = runtime.enter();
     let engine = Engine::software();
-    let (plane, mut events) = Plane::start(plait_data::config::Setup {
-        tun: None,
-        listen: None,
-        workers: 1,
-        offload: true,
-        mark: None,
-        engine,
-    })?;
+    let (plane, mut events) =
+        Plane::start(plait_data::Setup { tun: None, listen: None, workers: 1, offload: true, mark: None, engine })?;
     let way = Way { endpoint: format!("{CLOUD_WAN}:{PORT}"), bind: None, proxy: None };
     let paths = vec![PathSettings { name: "main".into(), way, ..PathSettings::default() }];
     let settings = Settings {

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use plait_data::{ChannelSnapshot, PathSnapshot};
+use plait_core::{
+    api::{ChannelSnapshot, Encapsulation, PathSnapshot},
+    drops::Dropped,
+};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
 use prometheus_client::metrics::counter::ConstCounter;
@@ -12,7 +15,10 @@ use prometheus_client::registry::Registry;
 use crate::daemon::api::{PeerStatus, Status};
 
 /// These are shown from zero, since Prometheus cannot see the first increase of a series that appears with it.
-const COMMON_DROPS: [&str; 8] = ["replay", "auth", "source", "destination", "channel", "queue", "no_path", "too_big"];
+const COMMON_DROPS: [Dropped; 8] = {
+    use Dropped::*;
+    [Replay, Auth, Source, Destination, Channel, Queue, NoPath, TooBig]
+};
 
 /// A name, its help, and how to read its value.
 type Gauge<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
@@ -43,7 +49,7 @@ const PEER: &[Gauge<PeerStatus>] = &[
 
 const PATH: &[Gauge<PathSnapshot>] = &[
     ("path_up", "1 if the path works in both directions", |path| Some(path.up.into())),
-    ("path_tcp", "1 if the path runs over TCP", |path| Some((path.transport == "tcp").into())),
+    ("path_tcp", "1 if the path runs over TCP", |path| Some((path.transport == Encapsulation::Tcp).into())),
     ("path_rtt_seconds", "The round-trip time", |path| Some(path.rtt_ms? / 1e3)),
     ("path_base_rtt_seconds", "The round-trip time with no queue", |path| Some(path.base_rtt_ms? / 1e3)),
     ("path_loss_ratio", "The share of packets lost, in the worse direction", |path| Some(path.loss)),
@@ -109,7 +115,10 @@ impl Collector for Scrape {
             channels.iter().map(|(labels, one)| (labels.clone(), ConstGauge::new(i64::from(one.refused.is_some()))));
         family(out, "channel_refused", "1 if either site will not key the channel", refused)?;
         let about = states.iter().map(|(labels, state)| {
-            (with(&with(labels, "cipher", &state.cipher), "limited_by", &state.limited_by), ConstGauge::new(1))
+            (
+                with(&with(labels, "cipher", state.cipher.name()), "limited_by", &state.limited_by.to_string()),
+                ConstGauge::new(1),
+            )
         });
         family(out, "channel_info", "The channel's cipher, and what limits its rate", about)?;
         family(out, "drops", "Packets dropped, by reason", drops(site, &states))?;
@@ -118,10 +127,12 @@ impl Collector for Scrape {
 }
 
 fn drops(site: &Status, channels: &[(Labels, &ChannelSnapshot)]) -> Vec<(Labels, ConstCounter)> {
-    let series = |labels: &[_], reason: &str, count: u64| (with(labels, "reason", reason), ConstCounter::new(count));
+    let series = |labels: &[_], reason: &Dropped, count: u64| {
+        (with(labels, "reason", &reason.to_string()), ConstCounter::new(count))
+    };
     let mut all: Vec<_> = site.plane.drops.iter().map(|(reason, count)| series(&[], reason, *count)).collect();
     for (labels, channel) in channels {
-        let none_yet = COMMON_DROPS.iter().filter(|reason| !channel.drops.contains_key(**reason));
+        let none_yet = COMMON_DROPS.iter().filter(|reason| !channel.drops.contains_key(reason));
         all.extend(none_yet.map(|reason| series(labels, reason, 0)));
         all.extend(channel.drops.iter().map(|(reason, count)| series(labels, reason, *count)));
     }

@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::time::SystemTime;
 
 use comfy_table::{Table, presets};
-use plait_data::ChannelSnapshot;
+use plait_core::api::{ChannelSnapshot, Limit};
 
 use crate::daemon::api::PeerStatus;
 
@@ -40,8 +40,8 @@ pub fn peer_state(peer: &PeerStatus) -> &'static str {
 }
 
 pub fn queue(channel: &ChannelSnapshot) -> String {
-    match channel.limited_by.as_str() {
-        "" | "none" => delay(Some(channel.queue_ms)),
+    match channel.limited_by {
+        Limit::None => delay(Some(channel.queue_ms)),
         limit => format!("{} ({limit})", delay(Some(channel.queue_ms))),
     }
 }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use plait_data::config::Bind;
+use plait_core::api::Bind;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},

@@ -103,6 +103,7 @@ impl Control {
         let (mut reader, mut writer) = split(tls);
         let read = async {
             loop {
+                self.0.plane.ready().await;
                 match Message::read(&mut reader, MAX_MESSAGE).await {
                     Ok(message) => self.hear(link, message),
                     Err(error) => return describe(&error),
@@ -132,7 +133,7 @@ impl Control {
     ) -> io::Result<()> {
         while let Some(frame) = queue.recv().await {
             if frame.promises_keys {
-                self.0.plane.settled().await;
+                self.0.plane.sync().await;
             }
             to.write_all(&frame.bytes).await?;
             to.flush().await?;

@@ -16,8 +16,8 @@ use std::{
 };
 
 use ipnet::IpNet;
-use plait_core::route::PeerId;
-use plait_data::{Event, Plane};
+use plait_core::{api::Event, policy::route::PeerId};
+use plait_data::Plane;
 use serde_json::Value;
 use tokio::{
     net::{TcpListener, lookup_host},
@@ -147,14 +147,14 @@ impl Control {
     pub async fn reload(&self, settings: Settings, charter: Option<Charter>) -> Result<(), plait_pki::Error> {
         self.keep(Job::Adopt(charter.map(Box::new))).await?;
         self.with(|state, now| state.node.handle_settings(settings, now));
-        self.0.plane.settled().await;
+        self.0.plane.sync().await;
         Ok(())
     }
 
     /// Takes up what another process has written to the store.
     pub async fn refresh(&self) -> Result<(), plait_pki::Error> {
         self.keep(Job::Maintain).await?;
-        self.0.plane.settled().await;
+        self.0.plane.sync().await;
         Ok(())
     }
 

@@ -7,9 +7,9 @@ use std::{
     time::Duration,
 };
 
-use plait_core::route::PeerId;
+use plait_core::policy::route::PeerId;
 use plait_crypto::Cipher;
-use plait_data::{Carrier, Command, StreamFlow};
+use plait_data::{Carrier, StreamFlow};
 use plait_pki::{Certificate, Clock};
 use rustls::{SupportedCipherSuite, crypto::aws_lc_rs::cipher_suite, pki_types::ServerName};
 use serde_json::Value;
@@ -263,7 +263,7 @@ impl Control {
             }
         };
         let carrier = Box::new(Carrier { socket: socket.into_std()?, tls });
-        self.0.plane.send(Command::Carry { peer, path, channel, carrier });
+        self.0.plane.carry(peer, path, channel, carrier);
         Ok(())
     }
 

@@ -6,8 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::route::PeerId;
-use plait_data::config::{Bind, MAX_PATHS, PathConfig, Transport};
+use plait_core::{
+    api::{Bind, MAX_PATHS, PathConfig, Transport},
+    policy::route::PeerId,
+};
 
 use super::{
     Alarm, Output,

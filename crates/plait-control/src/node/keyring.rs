@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::{route::PeerId, table::Table};
+use plait_core::api::{ChannelKeys, Command};
+use plait_core::policy::{route::PeerId, table::Table};
 use plait_crypto::Cipher;
-use plait_data::{ChannelKeys, Command};
 use plait_pki::Certificate;
 use tokio_util::sync::CancellationToken;
 

@@ -7,8 +7,10 @@ use std::{
 };
 
 use ipnet::IpNet;
-use plait_core::table::MAX_CHANNELS;
-use plait_data::config::{MAX_PATHS, PathConfig, PeerConfig};
+use plait_core::{
+    api::{MAX_PATHS, PathConfig, PeerConfig},
+    policy::table::MAX_CHANNELS,
+};
 use plait_pki::{Caller, Certificate, Proof};
 use zeroize::Zeroizing;
 
@@ -255,7 +257,10 @@ impl Peer {
             return Err("a bad list of paths".into());
         }
         let paths = paths.into_iter().map(PathConfig::from).collect();
-        self.configure(PeerConfig { name: self.name().to_owned(), dials: false, paths }, site);
+        self.configure(
+            PeerConfig { name: self.name().to_owned(), dials: false, paths, features: Default::default() },
+            site,
+        );
         Ok(())
     }
 }

@@ -23,10 +23,12 @@ use std::{
 
 use ipnet::IpNet;
 use plait_core::{
-    route::{PeerId, Route},
-    table::Table,
+    api::{Command, Event, OrderMark, SiteConfig},
+    policy::{
+        route::{PeerId, Route},
+        table::Table,
+    },
 };
-use plait_data::{Command, Event, OrderMark, config::SiteConfig};
 use plait_pki::{Caller, Certificate, Credentials};
 use zeroize::Zeroizing;
 

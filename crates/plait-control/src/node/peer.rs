@@ -6,8 +6,10 @@ use std::{
 };
 
 use ipnet::IpNet;
-use plait_core::{route::PeerId, table::Channel};
-use plait_data::{Command, Event, config::PeerConfig};
+use plait_core::{
+    api::{Command, Event, PeerConfig},
+    policy::{route::PeerId, table::Channel},
+};
 use plait_pki::{Certificate, Refusal};
 
 use super::{
@@ -67,7 +69,7 @@ impl Peer {
             dialler: Dialler::default(),
             keys: Keyring::new(id),
             labels: Labels::default(),
-            config: PeerConfig { name: String::new(), dials: false, paths: Vec::new() },
+            config: PeerConfig { name: String::new(), dials: false, paths: Vec::new(), features: Default::default() },
             refused: Reasons::new(),
             announced: Vec::new(),
             learned: Vec::new(),
@@ -91,7 +93,15 @@ impl Peer {
         self.dialler.handle_settings(&settings.paths, site);
         if self.config.name.is_empty() {
             let paths = self.dialler.for_plane();
-            self.configure(PeerConfig { name: settings.name.clone(), dials: !paths.is_empty(), paths }, site);
+            self.configure(
+                PeerConfig {
+                    name: settings.name.clone(),
+                    dials: !paths.is_empty(),
+                    paths,
+                    features: Default::default(),
+                },
+                site,
+            );
         }
         if settings.paths.is_empty() && self.link.as_ref().is_some_and(Link::dials) {
             self.close("the dialler no longer has a path", site);
@@ -128,7 +138,15 @@ impl Peer {
             if link.dials() != self.config.dials {
                 // The two sites' paths have nothing in common, whatever their names.
                 self.keys.drop_all(site);
-                self.configure(PeerConfig { name: self.name().into(), dials: link.dials(), paths: Vec::new() }, site);
+                self.configure(
+                    PeerConfig {
+                        name: self.name().into(),
+                        dials: link.dials(),
+                        paths: Vec::new(),
+                        features: Default::default(),
+                    },
+                    site,
+                );
             }
         }
         tracing::debug!(peer = self.name(), dialled = link.dials(), "linked");
@@ -256,7 +274,10 @@ impl Peer {
             .map(|path| (&path.name, &path.channels))
             .eq(known.iter().map(|path| (&path.name, &path.channels)));
         if same_lanes || !self.link.as_ref().is_some_and(|link| link.rounds.is_busy()) {
-            self.configure(PeerConfig { name: self.name().to_owned(), dials: true, paths }, site);
+            self.configure(
+                PeerConfig { name: self.name().to_owned(), dials: true, paths, features: Default::default() },
+                site,
+            );
         }
     }
 

@@ -20,8 +20,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::table::{Channel, MAX_CHANNELS, Table};
-use plait_data::ChannelKeys;
+use plait_core::{
+    api::ChannelKeys,
+    policy::table::{Channel, MAX_CHANNELS, Table},
+};
 
 use super::{
     Alarm,

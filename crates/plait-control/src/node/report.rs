@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
 use ipnet::IpNet;
-use plait_core::{route::PeerId, table::Table};
+use plait_core::policy::{route::PeerId, table::Table};
 use plait_pki::{Certificate, Credentials};
 
 use super::{Node, peer::Peer, site::Site};

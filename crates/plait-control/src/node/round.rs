@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use plait_core::{route::PeerId, table::Channel};
+use plait_core::api::{ChannelKeys, LaneKey, OrderMark, PathConfig};
+use plait_core::policy::{route::PeerId, table::Channel};
 use plait_crypto::Cipher;
-use plait_data::{ChannelKeys, LaneKey, OrderMark, config::PathConfig};
 use plait_pki::{Certificate, explain, no_server_name};
 use rustls::{ClientConnection, Connection, ServerConnection};
 use zeroize::Zeroizing;

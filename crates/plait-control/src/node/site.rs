@@ -8,8 +8,10 @@ use std::{
 };
 
 use ipnet::IpNet;
-use plait_core::{route::PeerId, table::Table};
-use plait_data::{Command, Spis};
+use plait_core::{
+    api::{Command, Spis},
+    policy::{route::PeerId, table::Table},
+};
 use plait_pki::{Certificate, Clock, Credentials, Document, Tls};
 
 use super::{Alarm, Now, Orders, Output};

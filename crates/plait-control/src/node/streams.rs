@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use aws_lc_rs::hmac;
-use plait_core::{route::PeerId, table::Table};
+use plait_core::policy::{route::PeerId, table::Table};
 use plait_crypto::Cipher;
 use plait_pki::{Certificate, Credentials};
 use tokio_util::sync::CancellationToken;

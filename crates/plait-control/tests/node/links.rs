@@ -1,7 +1,7 @@
 //! Dialling, and dialling again.
 
 use plait_control::node::Node;
-use plait_data::Event;
+use plait_core::api::Event;
 
 use crate::world::{CLOUD, OFFICE, World, path};
 

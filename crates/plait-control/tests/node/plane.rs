@@ -2,10 +2,9 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use plait_core::{route::PeerId, table::Table};
-use plait_data::{
-    Command, LaneKey,
-    config::{PeerConfig, SiteConfig},
+use plait_core::{
+    api::{Command, LaneKey, PeerConfig, SiteConfig},
+    policy::{route::PeerId, table::Table},
 };
 
 #[derive(Default)]
@@ -71,7 +70,6 @@ impl Plane {
                 peer.sending.retain(|name, _| kept(name));
                 peer.receiving.retain(|_, packet| kept(&packet.channel));
             }
-            Command::Carry { .. } => unreachable!("carriers are the rim's"),
         }
     }
 

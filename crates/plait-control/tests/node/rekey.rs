@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use plait_core::api::Event;
 use plait_crypto::Cipher;
-use plait_data::Event;
 
 use crate::world::{CLOUD, OFFICE, World, path};
 

@@ -1,7 +1,7 @@
 //! The messages as they travel.
 
 use plait_control::message::{MAX_FIRST_MESSAGE, Message};
-use plait_data::Event;
+use plait_core::api::Event;
 use serde_json::Value;
 
 use crate::world::{CLOUD, OFFICE, World};

@@ -13,9 +13,9 @@ use plait_control::{
     node::{Attempt, Candidate, Failure, LinkId, Node, Now, Output, PeerReport, Start},
     settings::{PathSettings, PeerSettings, Settings, Way},
 };
-use plait_core::{route::PeerId, table::Table};
+use plait_core::api::{Event, OrderMark};
+use plait_core::policy::{route::PeerId, table::Table};
 use plait_crypto::Cipher;
-use plait_data::{Event, OrderMark};
 use plait_pki::{Invitation, Policy, Store};
 use tempfile::TempDir;
 

@@ -5,10 +5,11 @@ use std::{
     time::Instant,
 };
 
-use plait_core::{route::Routes, schedule::Pacer};
+use plait_core::{policy::route::Routes, tx::schedule::Pacer};
 
 use super::{Dispatcher, Entry};
-use crate::{Command, config::SiteConfig, peer::Peer};
+use crate::peer::Peer;
+use plait_core::api::{Command, SiteConfig};
 
 impl Dispatcher {
     pub(super) fn obey(&mut self, command: Command) {
@@ -33,9 +34,6 @@ impl Dispatcher {
             Command::Forget { peer, spis } => self.with_peer(peer, |peer, cx, now| peer.forget(&spis, cx, now)),
             Command::DropKeys { peer, channel } => {
                 self.with_peer(peer, |peer, cx, now| peer.drop_keys(channel.as_deref(), cx, now))
-            }
-            Command::Carry { peer, path, channel, carrier } => {
-                self.with_peer(peer, |peer, cx, now| peer.carry(&path, &channel, carrier, cx, now));
             }
         }
     }

@@ -13,11 +13,10 @@ use std::{
 };
 
 use plait_core::{
-    heavy::Heaviest,
-    lineup::Lineup,
-    route::{PeerId, Routes},
-    schedule::Pacer,
-    virtio::MAX_FRAME,
+    policy::route::{PeerId, Routes},
+    top_flows::TopFlows,
+    tx::{ready::ReadyPeers, schedule::Pacer},
+    wire::virtio::MAX_FRAME,
 };
 use plait_sys::tun::Tun;
 use rustc_hash::FxHashMap;
@@ -45,7 +44,7 @@ pub struct Dispatcher {
     peers: FxHashMap<PeerId, Entry>,
     /// The peers whose state has changed since they were last asked what they want.
     changed: Vec<PeerId>,
-    lineup: Lineup<PeerId>,
+    lineup: ReadyPeers<PeerId>,
     site_pace: Option<Pacer>,
     /// When the site's rate last held traffic back.
     site_paced_at: Option<Instant>,
@@ -55,7 +54,7 @@ pub struct Dispatcher {
     frame: Box<[u8]>,
     /// The peer that seems to hold the most memory, and how much that was.
     largest: Option<(PeerId, usize)>,
-    flows: Heaviest,
+    flows: TopFlows,
 }
 
 struct Entry {
@@ -83,13 +82,13 @@ impl Dispatcher {
             routes: Arc::default(),
             peers: FxHashMap::default(),
             changed: Vec::new(),
-            lineup: Lineup::default(),
+            lineup: ReadyPeers::default(),
             site_pace: None,
             site_paced_at: None,
             timers: BTreeSet::new(),
             alarm: (alarm, None),
             largest: None,
-            flows: Heaviest::default(),
+            flows: TopFlows::default(),
         })
     }
 
@@ -161,7 +160,7 @@ impl Dispatcher {
         self.with_peer(notice.lane.peer, |peer, cx, now| peer.handle_notice(notice, cx, now));
     }
 
-    fn with_peer(&mut self, id: PeerId, change: impl FnOnce(&mut Peer, &mut Context, Instant)) {
+    pub fn with_peer(&mut self, id: PeerId, change: impl FnOnce(&mut Peer, &mut Context, Instant)) {
         if let Some(entry) = self.peers.get_mut(&id) {
             change(&mut entry.peer, &mut self.cx, Instant::now());
             entry.mark(&mut self.changed);

@@ -5,7 +5,7 @@
 
 use std::{io, net::IpAddr, time::Instant};
 
-use plait_core::{drops::Dropped, route::PeerId, segment::Packet};
+use plait_core::{drops::Dropped, policy::route::PeerId, tx::segment::Packet};
 
 use super::Dispatcher;
 use crate::peer::Want;

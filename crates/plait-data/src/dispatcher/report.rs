@@ -7,15 +7,14 @@ use std::{
 };
 
 use plait_core::{
-    classify::first_match,
-    headers::{Headers, SYN},
-    heavy::Flow,
-    route::PeerId,
-    rule::TCP,
+    policy::{classify::first_match, route::PeerId},
+    top_flows::Flow,
+    wire::headers::{Headers, SYN, TCP},
 };
 
 use super::Dispatcher;
-use crate::{Explanation, FlowSnapshot, SiteSnapshot, Snapshot, shared::lock};
+use crate::shared::lock;
+use plait_core::api::{Explanation, FlowSnapshot, SiteSnapshot, Snapshot};
 
 const FLOWS_SHOWN: usize = 64;
 
@@ -39,7 +38,7 @@ impl Dispatcher {
                 tun_offload: self.tun.as_ref().is_some_and(|tun| tun.tcp_offload())
                     && !shared.tun_joins_fail.load(Relaxed),
                 socket_buffer: self.cx.socket_buffer,
-                drops: shared.drops.by_name(),
+                drops: shared.drops.counts(),
             },
             flows,
         }

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use plait_core::route::Routes;
+use plait_core::policy::route::Routes;
 
 use super::Path;
-use crate::{Carrier, Event, carrier::Connection, config::Transport, context::Context, receive::Line};
+use crate::{Carrier, carrier::Connection, context::Context, receive::Line};
+use plait_core::api::{Event, Transport};
 
 /// How long UDP may go unanswered before TCP is tried, and must work again before the carriers close.
 const UDP_PATIENCE: Duration = Duration::from_secs(1);

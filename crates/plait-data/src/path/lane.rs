@@ -7,14 +7,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::{esp::Sealer, route::PeerId};
+use plait_core::{policy::route::PeerId, wire::esp::Sealer};
 use plait_sys::udp::{Origin, Udp};
 
 use crate::{
-    config::Bind,
     context::Context,
     shared::{LaneShared, PathShared, lock},
 };
+use plait_core::api::Bind;
 
 const KEEPALIVE: Duration = Duration::from_secs(20);
 /// A lane that sends for this long and hears nothing is probed.

@@ -14,18 +14,18 @@ use std::{
 use fallback::Carried;
 use lane::Lane;
 use plait_core::{
-    esp::Sealer,
-    headers::Headers,
-    mtu::Sizer,
-    probe::Monitor,
-    rate::RateFinder,
-    route::PeerId,
-    table::{Channel, Table},
+    path::{congestion::RateFinder, monitor::Monitor, mtu::MtuProber},
+    policy::{
+        route::PeerId,
+        table::{Channel, Table},
+    },
+    wire::{esp::Sealer, headers::Headers},
 };
 use plait_sys::udp::Origin;
 pub use sending::Parcel;
 
-use crate::{PathSnapshot, config::PathConfig, context::Context, shared::PathShared};
+use crate::{context::Context, shared::PathShared};
+use plait_core::api::{PathConfig, PathSnapshot};
 
 /// Over TCP any size fits; this one also fits UDP, to which the path may return.
 const TCP_MTU: usize = 1438;
@@ -49,7 +49,7 @@ pub struct Path {
     tcp: Way,
     /// Whether data takes the carriers.
     pub over_tcp: bool,
-    sizer: Sizer,
+    prober: MtuProber,
     finder: RateFinder,
     /// Whether the pace has delayed traffic since the last probe.
     pub held_back: bool,
@@ -114,7 +114,7 @@ impl Path {
             udp: way(),
             tcp: way(),
             over_tcp: false,
-            sizer: Sizer::new(now),
+            prober: MtuProber::new(now),
             finder: RateFinder::new(),
             held_back: false,
             unscheduled: 0,
@@ -226,11 +226,11 @@ impl Path {
     }
 
     pub fn mtu(&self) -> usize {
-        if self.over_tcp { TCP_MTU } else { self.sizer.mtu() }
+        if self.over_tcp { TCP_MTU } else { self.prober.mtu() }
     }
 
     pub fn hoped_mtu(&self) -> usize {
-        if self.over_tcp { TCP_MTU } else { self.sizer.hoped_mtu() }
+        if self.over_tcp { TCP_MTU } else { self.prober.hoped_mtu() }
     }
 
     /// In bits per second.
@@ -257,7 +257,11 @@ impl Path {
         PathSnapshot {
             name: self.config.name.clone(),
             up,
-            transport: if self.over_tcp || !self.tries_udp() { "tcp" } else { "udp" }.to_owned(),
+            transport: if self.over_tcp || !self.tries_udp() {
+                plait_core::api::Encapsulation::Tcp
+            } else {
+                plait_core::api::Encapsulation::Udp
+            },
             remote: self.origin().map(|origin| origin.remote).or(self.config.endpoint),
             mtu: self.mtu(),
             rtt_ms: monitor.rtt().filter(|_| up).map(ms),
@@ -286,7 +290,7 @@ impl Path {
     }
 
     fn gso_works(&self) -> bool {
-        self.sizer.batches_work() && !self.shared.gso_refused.load(Relaxed)
+        self.prober.batches_work() && !self.shared.gso_refused.load(Relaxed)
     }
 
     fn monitor(&self) -> &Monitor {

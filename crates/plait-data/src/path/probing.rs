@@ -6,20 +6,24 @@ use std::{
 };
 
 use plait_core::{
-    esp,
-    frame::{Probe, Purpose},
-    mtu::{self, Sizer},
-    probe::{BUSY_INTERVAL, Watch},
-    rate::RateFinder,
+    path::{
+        congestion::RateFinder,
+        monitor::{BUSY_INTERVAL, Watch},
+        mtu::{self, MtuProber},
+    },
+    wire::{
+        esp,
+        frame::{Probe, Purpose},
+    },
 };
 use plait_sys::tun;
 
 use super::{Path, sending::Errand};
 use crate::{
-    Event,
     context::Context,
     shared::{Notice, outer_header, stream_on_wire},
 };
+use plait_core::api::Event;
 
 /// The silence that kills a path: short if another can take over, longer for the last, and longest over TCP, which
 /// falls silent whenever it retransmits.
@@ -66,9 +70,9 @@ impl Path {
             _ if tcp => {}
             Purpose::LANE => self.lanes[index].handle_echo(),
             Purpose::ADDRESS if self.lanes[index].handle_challenge_echo(frame.id) => self.udp.monitor.retry(now),
-            Purpose::SIZE => self.sizer.handle_size_echo(frame.id as usize),
-            Purpose::BATCH => self.sizer.handle_batch_echo(),
-            Purpose::MARKER => self.sizer.handle_marker_echo(frame.id, now),
+            Purpose::SIZE => self.prober.handle_size_echo(frame.id as usize),
+            Purpose::BATCH => self.prober.handle_batch_echo(),
+            Purpose::MARKER => self.prober.handle_marker_echo(frame.id, now),
             _ => {}
         }
     }
@@ -100,7 +104,7 @@ impl Path {
         self.lanes.iter_mut().for_each(|lane| lane.disconnect());
         self.connect_lanes(cx);
         self.refresh_lanes();
-        self.sizer = Sizer::new(now);
+        self.prober = MtuProber::new(now);
     }
 
     /// Gives a socket to each of the dialler's lanes that lacks one.
@@ -199,7 +203,7 @@ impl Path {
         let (udp, tcp) = (self.udp.monitor.is_up(), self.tcp.monitor.is_up());
         if std::mem::replace(&mut self.udp_was_up, udp) != udp {
             if udp {
-                (self.sizer, self.error) = (Sizer::new(now), None);
+                (self.prober, self.error) = (MtuProber::new(now), None);
                 self.shared.error.store(0, Relaxed);
                 self.refresh_lanes();
             } else {
@@ -273,7 +277,7 @@ impl Path {
     fn watch_mtu(&mut self, cx: &mut Context, now: Instant) -> Option<Instant> {
         let lane = self.probing_lane(false).filter(|_| self.udp.monitor.is_up())?;
         if self.udp.monitor.outward.take_loss() && self.is_busy() {
-            self.sizer.handle_loss();
+            self.prober.handle_loss();
         }
         let (origin, bind) = (self.lanes[lane].origin?, self.config.bind.as_ref());
         let ceiling = || {
@@ -281,15 +285,15 @@ impl Path {
             route.map_or(mtu::SAFE, |route| esp::inner_mtu(route, outer_header(Some(&origin)) - 8)).min(tun::MTU.into())
         };
         let raise_every = if self.config.metered && !self.is_busy() { METERED_RAISE_MTU } else { RAISE_MTU };
-        if let Some(round) = self.sizer.poll_round(ceiling, self.udp.monitor.answer_time(), raise_every, now) {
+        if let Some(round) = self.prober.poll_round(ceiling, self.udp.monitor.answer_time(), raise_every, now) {
             let errand = Errand::new(lane, false);
             for len in round.sizes.into_iter().flatten() {
                 self.probe(Purpose::SIZE, len as u32, Errand { len, ..errand }, cx, now);
             }
             if round.batch && cx.offload {
-                self.probe(Purpose::BATCH, 0, Errand { len: self.sizer.mtu(), copies: 2, ..errand }, cx, now);
+                self.probe(Purpose::BATCH, 0, Errand { len: self.prober.mtu(), copies: 2, ..errand }, cx, now);
             } else if round.batch {
-                self.sizer.handle_batch_echo();
+                self.prober.handle_batch_echo();
             }
             self.probe(Purpose::MARKER, round.marker, errand, cx, now);
         }
@@ -300,7 +304,7 @@ impl Path {
                 "UDP GSO does not work on this path; sending packets singly"
             );
         }
-        Some(self.sizer.poll_timeout(raise_every))
+        Some(self.prober.poll_timeout(raise_every))
     }
 
     /// On silence the dialler tries new source ports, and has the name resolved again.

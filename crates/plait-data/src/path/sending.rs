@@ -2,7 +2,11 @@
 
 use std::time::Instant;
 
-use plait_core::{drops::Dropped, esp, frame::Probe, schedule::MAX_TURN, segment::Packet};
+use plait_core::{
+    drops::Dropped,
+    tx::{schedule::MAX_TURN, segment::Packet},
+    wire::{esp, frame::Probe},
+};
 use plait_sys::udp::Origin;
 
 use super::Path;

@@ -6,18 +6,23 @@ use std::{
 };
 
 use plait_core::{
-    classify::Fragments,
     drops::Dropped,
-    esp::{Opener, Sealer},
-    mtu,
-    queue::{Item, Queue},
-    reorder::Reorder,
-    schedule::Scheduler,
-    table::{Multipath, Table},
+    path::mtu,
+    policy::{
+        classify::Fragments,
+        table::{Multipath, Table},
+    },
+    rx::reorder::Reorder,
+    tx::{
+        queue::{Item, Queue},
+        schedule::Scheduler,
+    },
+    wire::esp::{Opener, Sealer},
 };
 
 use super::{Channel, Peer};
-use crate::{ChannelKeys, Event, OrderMark, context::Context, path::Path, shared::Inlet};
+use crate::{context::Context, path::Path, shared::Inlet};
+use plait_core::api::{ChannelKeys, Event, OrderMark};
 
 impl Peer {
     pub fn receive_with(

@@ -12,24 +12,24 @@ use std::{
 };
 
 use plait_core::{
-    balance::Balancer,
-    classify::Fragments,
-    queue::Queue,
-    reorder::Reorder,
-    route::{PeerId, Routes},
-    schedule::Scheduler,
-    table::{self, Table},
+    policy::{
+        classify::Fragments,
+        route::{PeerId, Routes},
+        table::{self, Table},
+    },
+    rx::reorder::Reorder,
+    tx::{balance::Balancer, queue::Queue, schedule::Scheduler},
 };
 pub use transmit::Want;
 
 use crate::{
-    Carrier, Event,
-    config::{MAX_PATHS, PeerConfig},
+    Carrier,
     context::Context,
     path::{Path, Role},
     receive::Line,
     shared::{ChannelShared, Inlet, Notice},
 };
+use plait_core::api::{Event, MAX_PATHS, PeerConfig};
 
 /// The longest between two looks at a peer.
 const MAX_REST: Duration = Duration::from_secs(5);

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::{drops::Dropped, reorder::MAX_HOLD, schedule::MAX_TURN, table::Multipath};
+use plait_core::{drops::Dropped, policy::table::Multipath, rx::reorder::MAX_HOLD, tx::schedule::MAX_TURN};
 
 use super::{Channel, Peer};
 use crate::{context::Context, path::Path};

@@ -5,10 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::{queue::Queue, schedule::Limit};
+use plait_core::{api::Limit, tx::queue::Queue};
 
 use super::Peer;
-use crate::{ChannelSnapshot, PeerSnapshot, path::Path};
+use crate::path::Path;
+use plait_core::api::{ChannelSnapshot, PeerSnapshot};
 
 /// A channel that has sent nothing for this long has no queue to speak of.
 const RECENT: Duration = Duration::from_millis(500);
@@ -38,26 +39,24 @@ impl Peer {
             .map(|since| now.saturating_duration_since(since));
         let delay = served.or(waiting).unwrap_or_default();
         let limited_by = match self.scheduler.limited_by(index, now) {
-            _ if delay < NOTICEABLE => "none",
-            Some(Limit::MaxRate) => "max_rate",
-            Some(Limit::Priority) => "priority",
-            Some(Limit::Path) => "path",
-            None if site_paced || channel.active.iter().any(|path| self.paths[*path].over_tcp) => "path",
-            None => "cpu",
+            _ if delay < NOTICEABLE => Limit::None,
+            Some(limit) => limit,
+            None if site_paced || channel.active.iter().any(|path| self.paths[*path].over_tcp) => Limit::Path,
+            None => Limit::Cpu,
         };
         ChannelSnapshot {
             name: channel.spec.name.clone(),
             up: has_keys && !channel.active.is_empty(),
             keyed: has_keys && keyed_on().filter(|path| path.is_up()).all(|path| path.is_connected(index)),
-            cipher: channel.spec.cipher.to_string(),
+            cipher: channel.spec.cipher,
             priority: channel.spec.priority,
             active_paths: self.active_paths(index),
             tx_bytes: channel.shared.tx_bytes.load(Relaxed),
             rx_bytes: channel.shared.rx_bytes.load(Relaxed),
             rekeys: channel.shared.keyings.load(Relaxed).saturating_sub(1),
             queue_ms: delay.as_micros() as f64 / 1e3,
-            limited_by: limited_by.to_owned(),
-            drops: channel.shared.drops.by_name(),
+            limited_by,
+            drops: channel.shared.drops.counts(),
         }
     }
 }

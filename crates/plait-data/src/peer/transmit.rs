@@ -7,13 +7,14 @@ use std::{
 
 use plait_core::{
     drops::Dropped,
-    headers::{Headers, SYN},
-    queue::{Credit, Item, Queue, Serving},
-    reorder::order_after,
-    rule::UDP,
-    schedule::{Next, Turn},
-    segment::Packet,
-    table::Multipath,
+    policy::table::Multipath,
+    rx::reorder::order_after,
+    tx::{
+        queue::{Credit, Item, Queue, Serving},
+        schedule::{Next, Turn},
+        segment::Packet,
+    },
+    wire::headers::{Headers, SYN, UDP},
 };
 
 use super::{Channel, Peer};

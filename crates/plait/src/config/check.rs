@@ -5,8 +5,10 @@ use std::hash::Hash;
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
-use plait_core::table::Table;
-use plait_data::config::{Bind, MAX_PATHS, Transport};
+use plait_core::{
+    api::{Bind, MAX_PATHS, Transport},
+    policy::table::Table,
+};
 use plait_pki::{Credentials, Name};
 
 use super::{Config, File, Peer, PeerPath, Site};

@@ -12,10 +12,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
-use plait_core::table::{Channel, Table};
-use plait_core::units::Rate;
+use plait_core::api::{Bind, Transport};
+use plait_core::{
+    policy::table::{Channel, Table},
+    units::Rate,
+};
 use plait_crypto::Cipher;
-use plait_data::config::{Bind, Transport};
 use plait_pki::{Credentials, Name, Policy};
 use plait_stream::proxy;
 use serde::Deserialize;

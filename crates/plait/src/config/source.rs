@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{self, Path, PathBuf};
 
-use plait_core::table::Channel;
+use plait_core::policy::table::Channel;
 use plait_pki::Credentials;
 use serde::Deserialize;
 use toml_edit::{Document, Item};

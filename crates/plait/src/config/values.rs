@@ -7,8 +7,11 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use plait_core::units::{Rate, Span};
-use plait_data::config::{Bind, MAX_WORKERS, Transport};
+use plait_core::{
+    api::{Bind, Transport},
+    units::{Rate, Span},
+};
+use plait_data::MAX_WORKERS;
 use plait_pki::Name;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};

@@ -13,7 +13,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use plait_data::{ChannelSnapshot, FlowSnapshot, PathSnapshot, SiteSnapshot};
+use plait_core::api::{ChannelSnapshot, FlowSnapshot, PathSnapshot, SiteSnapshot};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The longest request, in bytes.

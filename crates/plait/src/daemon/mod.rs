@@ -20,8 +20,9 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 use plait_control::{Control, Incoming, KeyLog, keeper::Keeper};
+use plait_core::api::Event;
 use plait_crypto::Engine;
-use plait_data::{Event, Plane, config::auto_workers};
+use plait_data::{Plane, auto_workers};
 use plait_stream::http;
 use plait_sys::{netlink, privileges, tun::Tun};
 use tokio::{
@@ -165,7 +166,7 @@ impl Daemon {
         let metrics = site.metrics.map(|at| plait_stream::net::listen(at).map_err(cannot_listen(at))).transpose()?;
         let workers = site.workers.unwrap_or_else(|| auto_workers(engine.workers()));
         let (listen, offload, index) = (site.listen, site.offload, tun.as_deref().map(Tun::index));
-        let setup = plait_data::config::Setup { tun, listen, workers, offload, mark, engine: engine.clone() };
+        let setup = plait_data::Setup { tun, listen, workers, offload, mark, engine: engine.clone() };
         let (plane, events) = Plane::start(setup).context("cannot start the data plane")?;
 
         let learned = router::recall(folder.state());

@@ -82,7 +82,7 @@ async fn converse(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::Result
         Ok(Request::Refresh) => answer(daemon.control.refresh().await.map_err(Into::into)),
         Ok(Request::Explain { protocol, source, destination }) => {
             let way = daemon.plane.explain(protocol, source, destination).await.and_then(|found| {
-                let plait_data::Explanation { peer, route, channel, rule, paths, source_is_ours } = found;
+                let plait_core::api::Explanation { peer, route, channel, rule, paths, source_is_ours } = found;
                 Some(Way { peer: daemon.control.name_of(peer)?, route, channel, rule, paths, source_is_ours })
             });
             answer(Ok(way))

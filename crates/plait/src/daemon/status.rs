@@ -4,8 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use humantime::format_rfc3339_seconds as date;
 use plait_control::node::{PeerReport, SiteReport};
-use plait_core::table::{Channel, Table};
-use plait_data::{ChannelSnapshot, PeerSnapshot};
+use plait_core::{
+    api::{ChannelSnapshot, PeerSnapshot},
+    policy::table::{Channel, Table},
+};
 use plait_pki::{Certificate, Refusal};
 use plait_stream::http::Monitored;
 
@@ -70,9 +72,8 @@ fn describe(mut peer: PeerReport, mut seen: PeerSnapshot, table: Option<&Table>)
         let found = seen.channels.iter().position(|state| state.name == channel.name);
         let state = found.map(|index| seen.channels.swap_remove(index)).unwrap_or_else(|| ChannelSnapshot {
             name: channel.name.clone(),
-            cipher: channel.cipher.to_string(),
+            cipher: channel.cipher,
             priority: channel.priority,
-            limited_by: "none".into(),
             ..ChannelSnapshot::default()
         });
         ChannelStatus { state, refused: peer.refused.remove(&channel.name) }

@@ -26,7 +26,7 @@ pub async fn watchdog(daemon: &Daemon) -> Infallible {
         return std::future::pending().await;
     }
     loop {
-        daemon.plane.settled().await;
+        daemon.plane.sync().await;
         let peers = daemon.control.routing().peers;
         let up = peers.values().filter(|peer| peer.up).count();
         notify(&[NotifyState::Watchdog, NotifyState::Status(&format!("{up} of {} peers up", peers.len()))]);

@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::bail;
-use plait_core::rule::{ICMP, ICMPV6, TCP, UDP};
+use plait_core::wire::headers::{ICMP, ICMPV6, TCP, UDP};
 
 use crate::daemon::api::{Client, Way};
 use crate::failure::usage;

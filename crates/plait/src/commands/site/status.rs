@@ -137,7 +137,7 @@ fn detail(text: &mut String, peer: &PeerStatus) -> fmt::Result {
         channels.add_row([
             state.name.clone(),
             if refused.is_some() { "refused" } else { show::up(state.up) }.into(),
-            state.cipher.clone(),
+            state.cipher.to_string(),
             state.priority.to_string(),
             show::plain(&show::list(&state.active_paths)),
             show::bytes(state.tx_bytes),

@@ -6,7 +6,7 @@ use std::net::{IpAddr, UdpSocket};
 use std::path::Path;
 
 use ipnet::IpNet;
-use plait_data::config::Bind;
+use plait_core::api::Bind;
 use plait_sys::netlink::MARK;
 use rustix::fs::Access;
 use rustix::io::Errno;

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use plait_data::config::Transport;
-use plait_data::{PathSnapshot, SOCKET_BUFFER};
+use plait_core::api::{Encapsulation, Limit, PathSnapshot, Transport};
+use plait_core::drops::Dropped;
+use plait_data::SOCKET_BUFFER;
 use plait_pki::{Credentials, Member, Refusal, Standing};
 
 use super::{Report, Severity};
@@ -139,7 +140,7 @@ fn path(report: &mut Report, peer: &PeerStatus, path: &PathSnapshot, declared: O
         let why = path.last_error.as_deref().unwrap_or("its probes get no answer");
         return report.fault("path", format!("{name} is down: {why}"), format!("check that uplink, and {open_udp}"));
     }
-    if path.transport == "tcp" {
+    if path.transport == Encapsulation::Tcp {
         match declared.map(|declared| declared.transport) {
             Some(Transport::Tcp) => {}
             Some(_) => report.fault(
@@ -189,8 +190,8 @@ fn channel(report: &mut Report, peer: &PeerStatus, ChannelStatus { state, refuse
             report.fault("channel", format!("{name} has no keys"), fix);
         }
     }
-    let dropped = |reason| state.drops.get(reason).filter(|count| **count > 0);
-    if let Some(count) = dropped("source") {
+    let dropped = |reason| state.drops.get(&reason).filter(|count| **count > 0);
+    if let Some(count) = dropped(Dropped::Source) {
         let cause = format!("{name} has dropped {count} packets that came from outside that peer's `routes`");
         report.warn(
             "source",
@@ -198,11 +199,11 @@ fn channel(report: &mut Report, peer: &PeerStatus, ChannelStatus { state, refuse
             format!("add their network to {}'s `routes` here, or masquerade there", peer.name),
         );
     }
-    if let Some(count) = dropped("destination") {
+    if let Some(count) = dropped(Dropped::Destination) {
         let cause = format!("{name} has dropped {count} packets for addresses outside this site's `routes`");
         report.warn("destination", cause, "add their network to `routes` in [site]; a hub needs `transit = true`");
     }
-    if state.limited_by == "cpu" {
+    if state.limited_by == Limit::Cpu {
         report.warn(
             "cpu",
             format!("{name} is limited by this host's CPU"),

@@ -7,8 +7,7 @@ use std::io::{IsTerminal, stdout};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use plait_core::units::Span;
-use plait_data::FlowSnapshot;
+use plait_core::{api::FlowSnapshot, units::Span};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 

@@ -1,6 +1,6 @@
 //! The screen: graphs, the peers, the chosen peer's paths and channels, and the heaviest flows.
 
-use plait_core::rule::{ICMP, ICMPV6, TCP, UDP};
+use plait_core::wire::headers::{ICMP, ICMPV6, TCP, UDP};
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -77,7 +77,7 @@ fn peer_table(model: &Model) -> Table<'static> {
 
 fn path_table(peer: &PeerStatus) -> Table<'static> {
     let rows = peer.paths.iter().map(|path| {
-        let state = if path.up { &path.transport } else { "down" };
+        let state = if path.up { &path.transport.to_string() } else { "down" };
         let [rtt, out, back] = [path.rtt_ms, Some(path.tx_delay_ms), Some(path.rx_delay_ms)].map(show::delay);
         let pace = path.rate_bps.map_or(show::NONE.into(), |pace| show::rate(pace as f64));
         (

@@ -1,0 +1,100 @@
+//! Commands, keys and events.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use super::config::{PeerConfig, SiteConfig};
+use crate::policy::{route::PeerId, table::Table};
+
+/// Commands take effect in the order given. One that names an unknown peer or path does nothing.
+pub enum Command {
+    SetSite(SiteConfig),
+    /// Adds a peer or changes it. Paths that keep their name keep their keys; a new path needs a new handshake.
+    SetPeer(PeerId, PeerConfig),
+    RemovePeer(PeerId),
+    /// Accepts packets under these keys from now on, beside any earlier ones, and polices them by `table`.
+    ReceiveWith {
+        peer: PeerId,
+        table: Arc<Table>,
+        keys: ChannelKeys,
+        order: OrderMark,
+    },
+    /// Sends under these keys from now on, and classifies by `table`, in one step. If `table` differs from the one in
+    /// force, the channels that are not listed lose their sending keys; otherwise they keep them.
+    /// With no keys, this tells the data plane the table of a peer that has not been reached yet.
+    SendWith {
+        peer: PeerId,
+        table: Arc<Table>,
+        keys: Vec<ChannelKeys>,
+    },
+    /// Stops accepting packets under these keys.
+    Forget {
+        peer: PeerId,
+        spis: Vec<u32>,
+    },
+    /// Drops the keys of both directions, for one channel or for all.
+    DropKeys {
+        peer: PeerId,
+        channel: Option<String>,
+    },
+}
+
+/// One direction of a channel's keys: one for each of its `lanes` on each path that `carries` it.
+#[derive(Clone)]
+pub struct ChannelKeys {
+    pub channel: String,
+    pub lanes: Vec<LaneKey>,
+}
+
+#[derive(Clone)]
+pub struct LaneKey {
+    pub path: String,
+    pub lane: u8,
+    /// Chosen by the receiver, with [`Spis`].
+    pub spi: u32,
+    /// A key for the channel's cipher, followed by four bytes of salt.
+    pub secret: Zeroizing<Vec<u8>>,
+}
+
+/// Where a sender's order numbers stand. Each handshake carries this to the peer.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OrderMark {
+    /// Random, and new whenever the numbers start again.
+    pub epoch: u32,
+    pub next: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Event {
+    /// The peer's first path came up, or its last went down. A peer starts down.
+    Reachable { peer: PeerId, up: bool },
+    /// A lane has reached the limit of its key. Repeated each second until the channel is rekeyed.
+    RekeyDue { peer: PeerId, channel: String },
+    /// To the dialler: a path has keys but gets no answer, so resolve its name again. Repeated every few seconds.
+    /// If every path is silent, the peer may have restarted.
+    Silent { peer: PeerId, path: String },
+    /// To the dialler: open a TCP carrier. Repeated, ever less often, while one is missing; failures need no answer.
+    WantCarrier { peer: PeerId, path: String, channel: String },
+}
+
+/// Hands out the SPIs under which this site receives.
+///
+/// The low byte lets the kernel give each priority and worker a socket of its own, so that a flood on one channel
+/// delays no other: three bits of priority, and five that spread lanes over workers and stay the same across rekeys.
+#[derive(Debug)]
+pub struct Spis(u32);
+
+impl Spis {
+    /// `seed` should be random, so that a restarted site does not reuse the SPIs of its last run.
+    pub fn new(seed: u32) -> Self {
+        Self(seed)
+    }
+
+    /// `spread` is any number that differs between lanes and is the same for one lane each time.
+    pub fn next(&mut self, priority: u8, spread: u32) -> u32 {
+        self.0 = self.0 % 0xff_ffff + 1;
+        self.0 << 8 | (spread % 32) << 3 | u32::from(priority % 8)
+    }
+}

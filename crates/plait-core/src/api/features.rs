@@ -1,0 +1,40 @@
+//! What a release can do, so that releases can share a network.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantArray};
+
+/// Something that the first release cannot do. It is used with a peer only if that peer lists it too.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub enum Feature {
+    /// A client's port that falls in a rule's port range is not taken for the service's. Both ends classify every
+    /// packet, so both must do it alike.
+    PortRanges,
+}
+
+/// Features by their names on the wire, those of later releases included.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Features(pub BTreeSet<String>);
+
+impl Features {
+    /// All that this release has.
+    pub fn supported() -> Self {
+        Feature::VARIANTS.iter().copied().collect()
+    }
+
+    pub fn has(&self, feature: Feature) -> bool {
+        self.0.contains(<&str>::from(feature))
+    }
+
+    pub fn intersection(&self, other: &Self) -> Self {
+        Self(&self.0 & &other.0)
+    }
+}
+
+impl FromIterator<Feature> for Features {
+    fn from_iter<I: IntoIterator<Item = Feature>>(features: I) -> Self {
+        Self(features.into_iter().map(|feature| <&str>::from(feature).to_owned()).collect())
+    }
+}

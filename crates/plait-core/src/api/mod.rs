@@ -1,0 +1,11 @@
+//! What the control plane tells the tunnel, and what it hears back.
+
+mod command;
+mod config;
+mod features;
+mod snapshot;
+
+pub use command::*;
+pub use config::*;
+pub use features::*;
+pub use snapshot::*;

@@ -1,0 +1,5 @@
+//! One way to reach a peer.
+
+pub mod congestion;
+pub mod monitor;
+pub mod mtu;

@@ -1,0 +1,7 @@
+//! Which peer and channel a packet belongs to, and whether it may pass.
+
+pub mod classify;
+pub mod filter;
+pub mod route;
+pub mod rule;
+pub mod table;

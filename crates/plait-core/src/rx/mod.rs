@@ -1,0 +1,5 @@
+//! The way in.
+
+pub mod coalesce;
+pub mod reassemble;
+pub mod reorder;

@@ -1,0 +1,108 @@
+//! Carries a packet that is too large for its path in parts, and joins them again.
+//!
+//! The parts are as equal as can be, so that they go out in one batch.
+
+use std::ops::Range;
+
+use crate::{drops::Dropped, wire::frame::Part};
+
+/// The packets of one channel that can be half joined at once. One more pushes the oldest out.
+pub const MAX_PENDING: usize = 16;
+
+/// The parts of a packet of `len` bytes, each of which fits `mtu` with its header.
+pub fn split(len: usize, mtu: usize, id: u32) -> impl ExactSizeIterator<Item = (Part, Range<usize>)> {
+    let count = len.div_ceil(mtu - Part::LEN) as u8;
+    (0..count).map(move |index| {
+        let part = Part { index, count, id, total: len as u16 };
+        (part, range(part))
+    })
+}
+
+fn range(part: Part) -> Range<usize> {
+    let total = usize::from(part.total);
+    let size = total.div_ceil(part.count.into());
+    (size * usize::from(part.index)).min(total)..(size * (usize::from(part.index) + 1)).min(total)
+}
+
+#[derive(Default)]
+pub struct Reassembler {
+    /// Oldest first. Finished ones stay, to be used again.
+    pending: Vec<Pending>,
+}
+
+#[derive(Default)]
+struct Pending {
+    id: u32,
+    count: u8,
+    missing: u8,
+    seen: [u64; 4],
+    packet: Vec<u8>,
+}
+
+impl Reassembler {
+    /// Returns the packet once it is whole.
+    pub fn push(&mut self, part: Part, bytes: &[u8], mut drop: impl FnMut(Dropped)) -> Option<&mut [u8]> {
+        if part.index >= part.count || range(part).len() != bytes.len() {
+            drop(Dropped::Malformed);
+            return None;
+        }
+        let key = (part.id, part.count, usize::from(part.total));
+        let found = self.pending.iter().position(|it| it.missing > 0 && (it.id, it.count, it.packet.len()) == key);
+        let index = found.unwrap_or_else(|| {
+            let mut packet = match self.pending.iter().position(|pending| pending.missing == 0) {
+                Some(finished) => self.pending.remove(finished).packet,
+                None if self.pending.len() < MAX_PENDING => Vec::new(),
+                None => {
+                    drop(Dropped::Incomplete);
+                    self.pending.remove(0).packet
+                }
+            };
+            packet.resize(part.total.into(), 0);
+            self.pending.push(Pending { id: part.id, count: part.count, missing: part.count, seen: [0; 4], packet });
+            self.pending.len() - 1
+        });
+        let pending = &mut self.pending[index];
+        let (word, bit) = (&mut pending.seen[usize::from(part.index / 64)], 1 << (part.index % 64));
+        if *word & bit == 0 {
+            *word |= bit;
+            pending.missing -= 1;
+            pending.packet[range(part)].copy_from_slice(bytes);
+        }
+        (pending.missing == 0).then_some(&mut pending.packet)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn parts_fit_and_join_in_any_order(len in 1usize..=65_535, mtu in crate::path::mtu::FLOOR..9000, seed: u64) {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let packet: Vec<u8> = (0..len).map(|_| random.u8(..)).collect();
+            let mut parts: Vec<_> = split(len, mtu, 7).collect();
+            random.shuffle(&mut parts);
+            let (mut reassembler, mut joined) = (Reassembler::default(), Vec::new());
+            for (part, range) in parts {
+                prop_assert!(Part::LEN + range.len() <= mtu);
+                joined.extend(reassembler.push(part, &packet[range], |reason| panic!("{reason:?}")).map(|whole| whole.to_vec()));
+            }
+            prop_assert_eq!(joined, [packet]);
+        }
+    }
+
+    #[test]
+    fn unfinished_packets_are_bounded_and_counted() {
+        let (mut reassembler, mut drops) = (Reassembler::default(), Vec::new());
+        for id in 0..=MAX_PENDING as u32 {
+            reassembler.push(Part { index: 0, count: 2, id, total: 4 }, &[1, 2], |reason| drops.push(reason));
+        }
+        reassembler.push(Part { index: 0, count: 0, id: 0, total: 4 }, &[], |reason| drops.push(reason));
+        assert_eq!(drops, [Dropped::Incomplete, Dropped::Malformed]);
+    }
+}

@@ -1,0 +1,285 @@
+//! One channel's queue: flow queueing (RFC 8290) with CoDel (RFC 8289) and ECN.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use rustc_hash::FxHashMap;
+
+use crate::{
+    drops::{Dropped, Drops},
+    tx::{pool::Pool, segment::Packet},
+};
+
+/// The memory that one queue may hold. Past it, the largest flow loses its oldest packets.
+pub const MAX_BYTES: usize = 8 << 20;
+/// Flows share a queue of their own only if their hashes agree in this many buckets.
+const BUCKETS: u32 = 4096;
+/// CoDel is slow to curb a sender that ignores it; by this age its packets help nobody.
+const STALE: Duration = Duration::from_secs(1);
+
+/// What waits in a queue: a packet, or a stream that asks to write.
+pub enum Item {
+    Packet(Packet),
+    Credit(Credit),
+}
+
+pub struct Credit {
+    pub bytes: usize,
+    pub flow: u32,
+    pub stream: Arc<dyn Stream>,
+}
+
+pub trait Stream: Send + Sync {
+    /// Lets the stream write so many bytes more.
+    fn grant(&self, bytes: usize);
+}
+
+/// The terms of one [`Queue::pop`].
+#[derive(Clone, Copy)]
+pub struct Serving {
+    /// The most to take, unless a single segment is more.
+    pub bytes: usize,
+    /// A flow's turn.
+    pub quantum: usize,
+    pub mtu: usize,
+    /// The path's round trip without queues.
+    pub rtt: Duration,
+    pub now: Instant,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    flows: Vec<Flow>,
+    free: Vec<usize>,
+    by_bucket: FxHashMap<u32, usize>,
+    /// Flows that have just begun go before those with a backlog.
+    new: VecDeque<usize>,
+    old: VecDeque<usize>,
+    items: usize,
+    footprint: usize,
+    largest: usize,
+    delay: Duration,
+}
+
+#[derive(Default)]
+struct Flow {
+    bucket: u32,
+    items: VecDeque<(Item, Instant)>,
+    footprint: usize,
+    /// Bytes sent beyond the turns that it has had.
+    used: usize,
+    codel: Codel,
+}
+
+impl Queue {
+    pub fn is_empty(&self) -> bool {
+        self.items == 0
+    }
+
+    pub fn footprint(&self) -> usize {
+        self.footprint
+    }
+
+    /// How long recent packets waited.
+    pub fn delay(&self) -> Duration {
+        self.delay
+    }
+
+    /// When the item that has waited longest came, among the flows that are next in turn.
+    pub fn waiting_since(&self) -> Option<Instant> {
+        let heads = self.new.iter().chain(&self.old).filter_map(|flow| self.flows[*flow].items.front());
+        heads.take(4).map(|(_, at)| *at).min()
+    }
+
+    pub fn push(&mut self, item: Item, now: Instant, pool: &mut Pool, drops: &Drops) {
+        let bucket = item.flow() % BUCKETS;
+        let index = *self.by_bucket.entry(bucket).or_insert_with(|| {
+            let index = self.free.pop().unwrap_or_else(|| {
+                self.flows.push(Flow::default());
+                self.flows.len() - 1
+            });
+            (self.flows[index].bucket, self.flows[index].used) = (bucket, 0);
+            self.new.push_back(index);
+            index
+        });
+        self.items += 1;
+        self.footprint += item.footprint();
+        self.flows[index].footprint += item.footprint();
+        self.flows[index].items.push_back((item, now));
+        if self.flows[index].footprint >= self.flows[self.largest].footprint {
+            self.largest = index;
+        }
+        while self.footprint > MAX_BYTES && self.shed(pool, drops) {}
+    }
+
+    /// Drops the largest flow's oldest packet. False if there is no packet.
+    pub fn shed(&mut self, pool: &mut Pool, drops: &Drops) -> bool {
+        if self.footprint == 0 {
+            return false;
+        }
+        if self.flows[self.largest].footprint == 0 {
+            self.largest = (0..self.flows.len()).max_by_key(|flow| self.flows[*flow].footprint).unwrap_or(0);
+        }
+        let at = self.flows[self.largest].items.iter().position(|(item, _)| item.footprint() > 0);
+        at.and_then(|at| self.remove(self.largest, at)).map(|item| item.discard(Dropped::Queue, pool, drops)).is_some()
+    }
+
+    /// Empties the queue, each flow in its order.
+    pub fn drain(&mut self) -> impl Iterator<Item = Item> + use<> {
+        std::mem::take(self).flows.into_iter().flat_map(|flow| flow.items).map(|(item, _)| item)
+    }
+
+    pub fn pop(&mut self, serving: Serving, pool: &mut Pool, drops: &Drops) -> Option<Item> {
+        while !self.is_empty() {
+            let index = self.next_flow(serving.quantum)?;
+            let flow = &mut self.flows[index];
+            let backlog = flow.items.len();
+            let (head, since) = flow.items.front_mut()?;
+            let waited = serving.now.saturating_duration_since(*since);
+            let mut congested = false;
+            let front = match head {
+                Item::Credit(credit) => (credit.bytes > serving.bytes).then(|| {
+                    credit.bytes -= serving.bytes;
+                    Item::Credit(Credit { bytes: serving.bytes, flow: credit.flow, stream: credit.stream.clone() })
+                }),
+                Item::Packet(_) if waited > STALE && backlog > 2 => {
+                    self.remove(index, 0)?.discard(Dropped::Queue, pool, drops);
+                    continue;
+                }
+                Item::Packet(packet) => {
+                    packet.fit(serving.mtu);
+                    congested = flow.codel.signals(waited, backlog > 1 || packet.segments() > 1, &serving);
+                    let count = if congested { 1 } else { (serving.bytes / packet.segment_len(0)).max(1) };
+                    packet.split_front(count, pool).map(Item::Packet)
+                }
+            };
+            let mut item = front.or_else(|| self.remove(index, 0))?;
+            match &mut item {
+                Item::Packet(packet) if congested && packet.ecn() == 0 => {
+                    item.discard(Dropped::Queue, pool, drops);
+                    continue;
+                }
+                Item::Packet(packet) if congested => packet.mark_congestion(),
+                _ => {}
+            }
+            self.flows[index].used += item.bytes();
+            self.delay = (self.delay * 7 + waited) / 8;
+            return Some(item);
+        }
+        None
+    }
+
+    /// Deficit round robin (RFC 8290 section 4.2).
+    fn next_flow(&mut self, quantum: usize) -> Option<usize> {
+        loop {
+            let is_new = !self.new.is_empty();
+            let list = if is_new { &mut self.new } else { &mut self.old };
+            let index = *list.front()?;
+            let flow = &mut self.flows[index];
+            if flow.used < quantum && !flow.items.is_empty() {
+                return Some(index);
+            }
+            list.pop_front();
+            if flow.used >= quantum || is_new {
+                flow.used = flow.used.saturating_sub(quantum);
+                self.old.push_back(index);
+            } else {
+                flow.codel = Codel::default();
+                // A flood leaves a long list behind.
+                flow.items.shrink_to(64);
+                self.by_bucket.remove(&flow.bucket);
+                self.free.push(index);
+            }
+        }
+    }
+
+    fn remove(&mut self, flow: usize, at: usize) -> Option<Item> {
+        let (item, _) = self.flows[flow].items.remove(at)?;
+        self.items -= 1;
+        self.footprint -= item.footprint();
+        self.flows[flow].footprint -= item.footprint();
+        Some(item)
+    }
+}
+
+impl Item {
+    pub fn flow(&self) -> u32 {
+        match self {
+            Self::Packet(packet) => packet.flow,
+            Self::Credit(credit) => credit.flow,
+        }
+    }
+
+    /// Inner bytes.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Packet(packet) => packet.total_len(),
+            Self::Credit(credit) => credit.bytes,
+        }
+    }
+
+    /// Drops a packet. A stream has a connection of its own, which may still work, so it gets its credit.
+    pub fn discard(self, reason: Dropped, pool: &mut Pool, drops: &Drops) {
+        match self {
+            Self::Packet(packet) => {
+                drops.add(reason, packet.segments());
+                packet.release(pool);
+            }
+            Self::Credit(credit) => credit.stream.grant(credit.bytes),
+        }
+    }
+
+    fn footprint(&self) -> usize {
+        match self {
+            Self::Packet(packet) => packet.footprint(),
+            Self::Credit(_) => 0,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Codel {
+    /// When the delay will have been above the target for a whole interval.
+    above_until: Option<Instant>,
+    signalling: bool,
+    next: Option<Instant>,
+    count: u32,
+    earlier_count: u32,
+}
+
+impl Codel {
+    /// Whether the segment at the head is to be dropped or marked (RFC 8289 section 5.5).
+    fn signals(&mut self, waited: Duration, has_backlog: bool, &Serving { rtt, now, .. }: &Serving) -> bool {
+        // A flow's queue delays only that flow, and CUBIC needs a third of a round trip in it to keep a link full.
+        let target = (rtt / 3).clamp(Duration::from_millis(5), Duration::from_millis(100));
+        let interval = (rtt * 3 / 2).max(Duration::from_millis(100));
+        if waited < target || !has_backlog {
+            (self.above_until, self.signalling) = (None, false);
+            return false;
+        }
+        if now < *self.above_until.get_or_insert(now + interval) {
+            return false;
+        }
+        let from = match self.next {
+            Some(next) if self.signalling && now < next => return false,
+            Some(next) if self.signalling => {
+                self.count += 1;
+                next
+            }
+            next => {
+                let recent = next.is_some_and(|next| now < next + interval * 16);
+                self.count = if recent { (self.count - self.earlier_count).max(1) } else { 1 };
+                (self.earlier_count, self.signalling) = (self.count, true);
+                now
+            }
+        };
+        self.next = Some(from + interval.div_f64(f64::from(self.count).sqrt()));
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests;

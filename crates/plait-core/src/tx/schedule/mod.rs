@@ -1,0 +1,309 @@
+//! Chooses which of a peer's channels sends next on a path, and how much.
+//!
+//! Each waiting channel gets 2% of a path; then its `min_rate`; then strict priority decides, with `weight` among
+//! equals, and traffic above `priority_rate` last. `max_rate` always wins. A path with no pace has no rate to take a
+//! share of, so there a share is counted on the bytes sent: priority then holds when the CPU is the bottleneck too.
+
+use std::time::{Duration, Instant};
+
+use crate::{
+    api::Limit,
+    policy::table::{Channel, PRIORITIES},
+    units::Share,
+};
+
+pub const FLOOR: f64 = 0.02;
+/// A turn when nothing limits the rate: one full UDP GSO send.
+pub const MAX_TURN: usize = 65_536;
+const PACKET: f64 = 1500.0;
+
+/// The ranks of turns, first to last: a guarantee, the priorities, and traffic above its `priority_rate`.
+pub const RANKS: usize = PRIORITIES as usize + 2;
+const GUARANTEED: usize = 0;
+const DEMOTED: usize = RANKS - 1;
+
+/// Holds a sender to a rate, in turns of about a millisecond.
+#[derive(Debug, Clone, Copy)]
+pub struct Pacer {
+    /// Bytes per second.
+    rate: f64,
+    /// When what has been sent will have left.
+    free_at: Instant,
+}
+
+impl Pacer {
+    /// How far a sender may catch up after it was idle, woken late or kept waiting; at least one packet.
+    const SLACK: Duration = Duration::from_millis(2);
+
+    /// Changes the rate, in bits per second, and keeps any debt.
+    pub fn set(pacer: &mut Option<Self>, bits: Option<f64>, now: Instant) {
+        let free_at = pacer.map_or(now, |pacer| pacer.free_at);
+        *pacer = bits.map(|bits| Self { rate: (bits / 8.0).max(1.0), free_at });
+    }
+
+    pub fn blocked_until(&self, now: Instant) -> Option<Instant> {
+        (self.free_at > now).then_some(self.free_at)
+    }
+
+    pub fn turn(&self) -> usize {
+        (self.rate / 1000.0).clamp(1.0, MAX_TURN as f64) as usize
+    }
+
+    pub fn charge(&mut self, bytes: usize, now: Instant) {
+        let slack = Self::SLACK.max(Duration::from_secs_f64(PACKET / self.rate));
+        let start = self.free_at.max(now.checked_sub(slack).unwrap_or(now));
+        self.free_at = start + Duration::from_secs_f64(bytes as f64 / self.rate);
+    }
+}
+
+/// Bytes that a channel has earned, by time or as a fraction of its path's traffic.
+#[derive(Clone, Copy, Default)]
+struct Allowance {
+    bytes: f64,
+    depth: f64,
+    rate: f64,
+    fraction: f64,
+}
+
+impl Allowance {
+    fn set(allowance: &mut Option<Self>, share: Option<Share>, path_bits: Option<f64>, depth: Duration) {
+        *allowance = share.map(|share| {
+            let rate = share.of(path_bits).map(|bits| bits / 8.0);
+            let fraction = if rate.is_none() { share.of(Some(1.0)).unwrap_or(0.0) } else { 0.0 };
+            let depth = rate.map_or(4.0 * MAX_TURN as f64, |rate| (rate * depth.as_secs_f64()).max(4.0 * PACKET));
+            Self {
+                bytes: allowance.map_or(depth, |old| old.bytes.min(depth)),
+                depth,
+                rate: rate.unwrap_or(0.0),
+                fraction,
+            }
+        });
+    }
+
+    fn earn(&mut self, seconds: f64, path_bytes: f64) {
+        self.bytes = (self.bytes + self.rate * seconds + self.fraction * path_bytes).min(self.depth);
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Turn {
+    pub channel: usize,
+    pub rank: usize,
+    /// Outer bytes. One packet may always be sent.
+    pub bytes: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Next {
+    Idle,
+    Wait(Instant),
+    Turn(Turn),
+}
+
+/// The scheduler of one peer. Sets of channels are bit masks.
+#[derive(Default)]
+pub struct Scheduler {
+    classes: Vec<Class>,
+    paths: Vec<Path>,
+}
+
+struct Class {
+    channel: Channel,
+    /// A `max_rate` that is a rate holds for all paths together.
+    cap: Option<Pacer>,
+    limit: Option<(Limit, Instant)>,
+    /// Recent bytes that went ahead of this channel's, less its own.
+    overtaken: f64,
+}
+
+struct Path {
+    pace: Option<Pacer>,
+    slots: Vec<Slot>,
+    earned_at: Instant,
+    /// Start-time fair queueing: each rank's virtual time.
+    clocks: [f64; RANKS],
+    held_back: bool,
+}
+
+/// One channel on one path.
+#[derive(Clone, Default)]
+struct Slot {
+    floor: f64,
+    least: Option<Allowance>,
+    priority: Option<Allowance>,
+    cap: Option<Pacer>,
+    /// Where its last turn ended in the virtual time of the guarantees, of its priority, and of the demoted.
+    finish: [f64; 3],
+}
+
+impl Scheduler {
+    /// Every path starts with no pace.
+    pub fn new(channels: &[Channel], paths: usize, now: Instant) -> Self {
+        let class = |channel: &Channel| {
+            let mut class = Class { channel: channel.clone(), cap: None, limit: None, overtaken: 0.0 };
+            Pacer::set(&mut class.cap, channel.max_rate.and_then(|most| most.of(None)), now);
+            class
+        };
+        let slots = vec![Slot::default(); channels.len()];
+        let path =
+            |_| Path { pace: None, slots: slots.clone(), earned_at: now, clocks: [0.0; RANKS], held_back: false };
+        let mut scheduler =
+            Self { classes: channels.iter().map(class).collect(), paths: (0..paths).map(path).collect() };
+        (0..paths).for_each(|path| scheduler.set_rate(path, None, None, now));
+        scheduler
+    }
+
+    /// Sets a path's pace, in bits per second. The site's rate is paced elsewhere, but bounds what shares are taken of.
+    pub fn set_rate(&mut self, path: usize, pace: Option<u64>, site: Option<u64>, now: Instant) {
+        let path = &mut self.paths[path];
+        Pacer::set(&mut path.pace, pace.map(|bits| bits as f64), now);
+        let base = pace.into_iter().chain(site).min().map(|bits| bits as f64);
+        for (slot, Class { channel, .. }) in path.slots.iter_mut().zip(&self.classes) {
+            Allowance::set(&mut slot.least, channel.min_rate, base, Duration::from_millis(20));
+            Allowance::set(&mut slot.priority, channel.priority_rate, base, Duration::from_millis(100));
+            let share = channel.max_rate.filter(|most| matches!(most, Share::Percent(_)));
+            Pacer::set(&mut slot.cap, share.and_then(|most| most.of(base)), now);
+        }
+    }
+
+    /// What to do on a path for which the channels in `waiting` have traffic.
+    pub fn poll(&mut self, path: usize, waiting: u32, now: Instant) -> Next {
+        let path = &mut self.paths[path];
+        let paced_until = path.pace.and_then(|pace| pace.blocked_until(now));
+        let seconds = now.saturating_duration_since(path.earned_at).as_secs_f64();
+        path.earned_at = path.earned_at.max(now);
+        path.earn(seconds, 0.0);
+        let (mut best, mut starved, mut wake) = (None::<(usize, f64, usize)>, None, None::<Instant>);
+        for index in members(waiting) {
+            let (class, slot) = (&mut self.classes[index], &mut path.slots[index]);
+            let capped_until = [class.cap, slot.cap].iter().flatten().filter_map(|cap| cap.blocked_until(now)).max();
+            if let Some(until) = capped_until.max(paced_until) {
+                wake = Some(wake.map_or(until, |wake| wake.min(until)));
+                class.limit = Some((if capped_until >= paced_until { Limit::MaxRate } else { Limit::Path }, now));
+                path.held_back |= capped_until < paced_until;
+                continue;
+            }
+            let rank = slot.rank(&class.channel);
+            let candidate = (rank, slot.start(rank, &path.clocks), index);
+            if best.is_none_or(|best| candidate < best) {
+                best = Some(candidate);
+            }
+            if slot.floor >= PACKET {
+                starved = Some(index);
+            }
+        }
+        let Some((rank, _, channel)) = best else { return wake.map_or(Next::Idle, Next::Wait) };
+        let (channel, rank, owed) = match starved.filter(|starved| *starved != channel) {
+            // The floor is among this peer's channels, so to other peers the turn keeps its rank.
+            Some(starved) => (starved, rank, Some(path.slots[starved].floor)),
+            None => (channel, rank, None),
+        };
+        let pacers = [path.pace, self.classes[channel].cap, path.slots[channel].cap];
+        let bytes =
+            pacers.iter().flatten().map(Pacer::turn).chain(owed.map(|owed| owed as usize)).fold(MAX_TURN, usize::min);
+        Next::Turn(Turn { channel, rank, bytes })
+    }
+
+    /// Records that a channel sent `bytes` on a path for which those in `waiting` had traffic.
+    pub fn charge(&mut self, path: usize, channel: usize, bytes: usize, waiting: u32, now: Instant) {
+        self.charge_path(path, bytes, now);
+        let (path, class, amount) = (&mut self.paths[path], &mut self.classes[channel], bytes as f64);
+        let slot = &mut path.slots[channel];
+        [&mut class.cap, &mut slot.cap].into_iter().flatten().for_each(|cap| cap.charge(bytes, now));
+        let (rank, memory) = (slot.rank(&class.channel), 32.0 * amount);
+        // Guarantees that exceed the path share it in proportion.
+        let weight = match slot.least.filter(|_| rank == GUARANTEED) {
+            Some(least) => least.rate + least.fraction * 125e6,
+            None => class.channel.weight.into(),
+        };
+        let mut earliest = slot.start(rank, &path.clocks);
+        slot.finish[Slot::clock(rank)] = earliest + amount / weight;
+        slot.floor = (slot.floor - amount).max(-(MAX_TURN as f64));
+        for allowance in [&mut slot.least, &mut slot.priority].into_iter().flatten() {
+            // What was sent without the allowance is not owed to it.
+            allowance.bytes -= if allowance.bytes > 0.0 { amount } else { 0.0 };
+        }
+        class.overtaken = (class.overtaken - amount).max(-memory);
+        for index in members(waiting) {
+            let (class, slot) = (&mut self.classes[index], &mut path.slots[index]);
+            slot.floor = (slot.floor + FLOOR * amount).min(MAX_TURN as f64);
+            if slot.rank(&class.channel) == rank {
+                earliest = earliest.min(slot.start(rank, &path.clocks));
+            } else if slot.rank(&class.channel) > rank && index != channel {
+                class.overtaken = (class.overtaken + amount).min(memory.max(class.overtaken));
+                class.limit = class
+                    .limit
+                    .filter(|(_, at)| now < *at + Duration::from_millis(100))
+                    .or(Some((Limit::Priority, now)));
+            }
+        }
+        // A turn from the floor is out of order, and must not carry the clock past those that wait.
+        path.clocks[rank] = earliest;
+        path.earn(0.0, amount);
+    }
+
+    /// Records bytes that had no turn: probes, and the copies of `duplicate`.
+    pub fn charge_path(&mut self, path: usize, bytes: usize, now: Instant) {
+        self.paths[path].pace.iter_mut().for_each(|pace| pace.charge(bytes, now));
+    }
+
+    /// How long until the path's pace lets anything go.
+    pub fn backlog(&self, path: usize, now: Instant) -> Duration {
+        self.paths[path].pace.map_or(Duration::ZERO, |pace| pace.free_at.saturating_duration_since(now))
+    }
+
+    /// Whether the pace has delayed traffic since this was last asked.
+    pub fn take_held_back(&mut self, path: usize) -> bool {
+        std::mem::take(&mut self.paths[path].held_back)
+    }
+
+    /// What has held the channel back in the last half second.
+    pub fn limited_by(&self, channel: usize, now: Instant) -> Option<Limit> {
+        let class = &self.classes[channel];
+        match class.limit.filter(|(_, at)| now < *at + Duration::from_millis(500))?.0 {
+            Limit::MaxRate => Some(Limit::MaxRate),
+            _ if class.overtaken > 0.0 => Some(Limit::Priority),
+            Limit::Path => Some(Limit::Path),
+            _ => None,
+        }
+    }
+}
+
+impl Path {
+    fn earn(&mut self, seconds: f64, bytes: f64) {
+        let allowances = self.slots.iter_mut().flat_map(|slot| [&mut slot.least, &mut slot.priority]);
+        allowances.flatten().for_each(|allowance| allowance.earn(seconds, bytes));
+    }
+}
+
+impl Slot {
+    fn rank(&self, channel: &Channel) -> usize {
+        if self.least.is_some_and(|least| least.bytes > 0.0) {
+            GUARANTEED
+        } else if self.priority.is_some_and(|allowance| allowance.bytes <= 0.0) {
+            DEMOTED
+        } else {
+            1 + usize::from(channel.priority)
+        }
+    }
+
+    fn clock(rank: usize) -> usize {
+        usize::from(rank > GUARANTEED) + usize::from(rank == DEMOTED)
+    }
+
+    fn start(&self, rank: usize, clocks: &[f64; RANKS]) -> f64 {
+        self.finish[Self::clock(rank)].max(clocks[rank])
+    }
+}
+
+/// The indices of the bits that are set.
+pub fn members(mut set: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (set != 0).then(|| set.trailing_zeros() as usize);
+        set &= set.wrapping_sub(1);
+        lowest
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,245 @@
+//! An outbound packet, which may stand for many segments, and how it is cut to size.
+
+use crate::{
+    drops::Dropped,
+    tx::pool::Pool,
+    wire::{
+        checksum,
+        headers::{ACK, CWR, ECE, FIN, Headers, PSH, TCP, UDP, set_ip_length, set_word, word},
+        rewrite::{self, TCP_AO, TCP_MD5},
+        virtio::{self, Virtio},
+    },
+};
+
+/// Below this a segment is mostly header, and one packet could become thousands.
+const MIN_RESEGMENT: usize = 256;
+
+/// A packet in a buffer from the [`Pool`], to which it must be released.
+pub struct Packet {
+    buffer: Box<[u8]>,
+    start: usize,
+    end: usize,
+    joined: Option<Gso>,
+    /// See [`Headers::flow`].
+    pub flow: u32,
+}
+
+/// The layout of a packet whose segments share one header, and have no checksums yet.
+#[derive(Clone, Copy)]
+struct Gso {
+    protocol: u8,
+    transport: u16,
+    header: u16,
+    segment: u16,
+    /// The pseudo-header's sum, but for the length.
+    pseudo: u16,
+}
+
+impl Packet {
+    /// Takes the first `len` bytes of `frame`, a buffer from `pool`, as the TUN device gave them.
+    /// A large packet keeps that buffer, and leaves another in its place.
+    pub fn read(frame: &mut Box<[u8]>, len: usize, seed: u32, pool: &mut Pool) -> Result<(Self, Headers), Dropped> {
+        let (virtio, bytes) = frame[..len].split_first_chunk_mut().ok_or(Dropped::Malformed)?;
+        let (virtio, headers) = (Virtio::read(virtio), Headers::parse(bytes)?);
+        let joined = match (virtio.kind, virtio.checksum) {
+            (0, None) => None,
+            (0, Some((start, offset))) => {
+                let covered = bytes.get_mut(start..).filter(|covered| offset + 2 <= covered.len());
+                let covered = covered.ok_or(Dropped::Malformed)?;
+                set_word(covered, offset, checksum::finish(checksum::sum(covered)));
+                None
+            }
+            _ => Some(Gso::new(bytes, &headers, virtio.segment_len).ok_or(Dropped::Malformed)?),
+        };
+        let buffer = if Pool::size_for(len) == frame.len() {
+            std::mem::replace(frame, pool.take(len))
+        } else {
+            let mut buffer = pool.take(len);
+            buffer[..len].copy_from_slice(&frame[..len]);
+            buffer
+        };
+        Ok((Self { buffer, start: virtio::LEN, end: len, joined, flow: headers.flow(seed) }, headers))
+    }
+
+    /// Cuts a frame that the coalescer joined into the frames of its packets. It allocates, so it is for rare use.
+    pub fn unjoin(frame: &[u8], mut each: impl FnMut(&[u8])) {
+        let mut pool = Pool::new(0);
+        let mut buffer = pool.take(frame.len());
+        buffer[..frame.len()].copy_from_slice(frame);
+        let Ok((packet, _)) = Self::read(&mut buffer, frame.len(), 0, &mut pool) else { return };
+        for index in 0..packet.segments() {
+            let mut single = vec![0; virtio::LEN + packet.segment_len(index)];
+            packet.write_segment(index, &mut single[virtio::LEN..]);
+            each(&single);
+        }
+    }
+
+    pub fn release(self, pool: &mut Pool) {
+        pool.give(self.buffer);
+    }
+
+    /// If the packet is joined, the lengths in its headers mean nothing.
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[self.start..self.end]
+    }
+
+    /// Parses the packet again.
+    pub fn headers(&mut self) -> Result<Headers, Dropped> {
+        let bytes = &mut self.buffer[self.start..self.end];
+        if let Some(joined) = self.joined {
+            let len = bytes.len();
+            set_ip_length(&mut bytes[..joined.transport.into()], len);
+        }
+        Headers::parse(bytes)
+    }
+
+    /// The memory that the packet holds.
+    pub fn footprint(&self) -> usize {
+        self.buffer.len()
+    }
+
+    pub fn ecn(&self) -> u8 {
+        rewrite::ecn(self.bytes())
+    }
+
+    pub fn mark_congestion(&mut self) {
+        rewrite::set_ecn(&mut self.buffer[self.start..self.end], rewrite::CE);
+    }
+
+    /// See [`rewrite::clamp_mss`].
+    pub fn clamp_mss(&mut self, headers: &Headers, mtu: usize) {
+        rewrite::clamp_mss(&mut self.buffer[self.start..self.end], headers, mtu);
+    }
+
+    pub fn segments(&self) -> usize {
+        self.joined.map_or(1, |joined| (self.bytes().len() - joined.header()).div_ceil(joined.segment()))
+    }
+
+    pub fn segment_len(&self, index: usize) -> usize {
+        let len = self.bytes().len();
+        self.joined.map_or(len, |joined| (len - index * joined.segment()).min(joined.header() + joined.segment()))
+    }
+
+    /// The length of all segments, each with its headers.
+    pub fn total_len(&self) -> usize {
+        self.bytes().len() + self.joined.map_or(0, |joined| (self.segments() - 1) * joined.header())
+    }
+
+    /// Makes a TCP packet's segments fit `mtu`, where that is safe. Others stay too large, and go in parts.
+    pub fn fit(&mut self, mtu: usize) {
+        if self.segment_len(0) <= mtu {
+            return;
+        }
+        if let Some(mut joined) = self.joined.or_else(|| Gso::of_whole(self.bytes()))
+            && joined.protocol == TCP
+            && joined.header() + MIN_RESEGMENT <= mtu
+        {
+            joined.segment = (mtu - joined.header()) as u16;
+            self.joined = Some(joined);
+        }
+    }
+
+    /// Writes one segment, with its checksums, to `out`, which has [`segment_len`](Self::segment_len) bytes.
+    pub fn write_segment(&self, index: usize, out: &mut [u8]) {
+        let bytes = self.bytes();
+        let Some(joined) = self.joined else { return out.copy_from_slice(bytes) };
+        let (len, from) = (out.len(), joined.header() + index * joined.segment());
+        let (header, payload) = out.split_at_mut(joined.header());
+        let to = from + payload.len();
+        header.copy_from_slice(&bytes[..joined.header()]);
+        payload.copy_from_slice(&bytes[from..to]);
+        joined.advance(header, index);
+        if to < bytes.len() {
+            joined.cut_short(header);
+        }
+        let (ip, transport) = out.split_at_mut(joined.transport.into());
+        set_ip_length(ip, len);
+        let (field, covered) = (Headers::checksum_offset(joined.protocol), transport.len() as u16);
+        if joined.protocol == UDP {
+            set_word(transport, 4, covered);
+        }
+        set_word(transport, field, 0);
+        let sum = u32::from(joined.pseudo) + u32::from(covered) + checksum::sum(transport);
+        set_word(transport, field, if joined.protocol == UDP { checksum::finish(sum) } else { !checksum::fold(sum) });
+    }
+
+    /// Takes the first `count` segments away as a packet of their own, unless they are all that there is.
+    pub fn split_front(&mut self, count: usize, pool: &mut Pool) -> Option<Self> {
+        let joined = self.joined.filter(|_| 0 < count && count < self.segments())?;
+        let (header, taken) = (joined.header(), count * joined.segment());
+        let mut buffer = pool.take(header + taken);
+        buffer[..header + taken].copy_from_slice(&self.bytes()[..header + taken]);
+        joined.cut_short(&mut buffer);
+        self.buffer.copy_within(self.start..self.start + header, self.start + taken);
+        self.start += taken;
+        joined.advance(&mut self.buffer[self.start..], count);
+        Some(Self { buffer, start: 0, end: header + taken, joined: self.joined, flow: self.flow })
+    }
+
+    pub fn duplicate(&self, pool: &mut Pool) -> Self {
+        let len = self.bytes().len();
+        let mut buffer = pool.take(len);
+        buffer[..len].copy_from_slice(self.bytes());
+        Self { buffer, start: 0, end: len, joined: self.joined, flow: self.flow }
+    }
+}
+
+impl Gso {
+    fn new(packet: &[u8], headers: &Headers, segment: usize) -> Option<Self> {
+        let Headers { protocol, transport, payload, .. } = *headers;
+        if !matches!(protocol, TCP | UDP) || headers.fragment.is_some() || segment == 0 || payload == packet.len() {
+            return None;
+        }
+        // A routing header changes the pseudo-header, so there the kernel's own sum is taken, less the length.
+        let pseudo = if headers.source.is_ipv6() && transport > 40 {
+            let field = word(packet, transport + Headers::checksum_offset(protocol))?;
+            u32::from(field) + u32::from(!((packet.len() - transport) as u16))
+        } else {
+            headers.pseudo_sum(packet)
+        };
+        let (transport, header) = (transport.try_into().ok()?, payload.try_into().ok()?);
+        Some(Self { protocol, transport, header, segment: segment.try_into().ok()?, pseudo: checksum::fold(pseudo) })
+    }
+
+    /// Cutting gives new checksums, so the old one must be right; and it would break a signature.
+    fn of_whole(packet: &[u8]) -> Option<Self> {
+        let headers = Headers::parse(packet).ok()?;
+        let plain = headers.protocol == TCP
+            && (headers.source.is_ipv4() || headers.transport == 40)
+            && headers.tcp_flags & !(PSH | FIN | ECE | CWR) == ACK
+            && !headers.tcp_options(packet).any(|(kind, _)| matches!(kind, TCP_MD5 | TCP_AO))
+            && headers.checksum_holds(packet);
+        Self::new(packet, &headers, packet.len() - headers.payload).filter(|_| plain)
+    }
+
+    fn header(self) -> usize {
+        self.header.into()
+    }
+
+    fn segment(self) -> usize {
+        self.segment.into()
+    }
+
+    /// Turns the first segment's header into that of a later one.
+    fn advance(self, header: &mut [u8], segments: usize) {
+        if segments == 0 {
+            return;
+        }
+        if header[0] >> 4 == 4 {
+            set_word(header, 4, u16::from_be_bytes([header[4], header[5]]).wrapping_add(segments as u16));
+        }
+        if self.protocol == TCP {
+            let tcp = &mut header[self.transport.into()..];
+            let sequence = u32::from_be_bytes([tcp[4], tcp[5], tcp[6], tcp[7]]);
+            tcp[4..8].copy_from_slice(&sequence.wrapping_add((segments * self.segment()) as u32).to_be_bytes());
+            tcp[13] &= !CWR;
+        }
+    }
+
+    /// Clears the flags that belong to the last segment alone.
+    fn cut_short(self, header: &mut [u8]) {
+        if self.protocol == TCP {
+            header[usize::from(self.transport) + 13] &= !(FIN | PSH);
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Formats: bytes in, bytes out.
+
+pub(crate) mod checksum;
+pub mod esp;
+pub mod frame;
+pub mod headers;
+pub mod replay;
+pub mod rewrite;
+pub mod virtio;
