@@ -102,7 +102,7 @@ fn compare(folders: [&Path; 2], all: bool, page: Option<&Path>) -> Result<()> {
     let both = SideBySide::new(&Store::read(folders[0])?.results()?, &Store::read(folders[1])?.results()?, all);
     ensure!(
         !both.rows.is_empty(),
-        "the two runs have no measured case in common: a test's name, setup and axes must match"
+        "the two runs have no measured case in common: a test's name, setup, axes and ends must match"
     );
     let names = folders.map(|folder| folder.display().to_string());
     if let Some(page) = page {

@@ -127,7 +127,7 @@ impl Store {
         if let Some(case) = transaction.query_row(orphan, [], |row| row.get::<_, String>(0)).optional()? {
             bail!(Misuse(format!(
                 "cannot resume: the plan no longer has the measured case {case}, or has changed its duration, setup, \
-                 tool or hosts; choose another --out"
+                 tool, hosts or ends; choose another --out"
             )));
         }
         transaction.execute("DELETE FROM cases WHERE position < 0", [])?;

@@ -1,6 +1,6 @@
 //! Two runs side by side.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use indexmap::IndexSet;
 
@@ -30,18 +30,15 @@ pub struct Row {
 
 impl SideBySide {
     pub fn new(first: &Results, second: &Results, all_metrics: bool) -> Self {
-        type Key<'a> = (&'a str, BTreeMap<&'a String, &'a String>);
-        fn key(record: &Record) -> Key<'_> {
-            (&record.test, record.point.iter().collect())
-        }
         let measured = second.records.iter().filter(|record| !record.values.is_empty());
-        let mut others: HashMap<_, _> = measured.map(|record| (key(record), record)).collect();
+        let mut others: HashMap<_, _> =
+            measured.map(|record| ((&record.test, matrix::key(&record.point)), record)).collect();
         let (mut rows, mut unmatched) = (Vec::new(), 0);
         for test in &first.outline.tests {
             let cases = Cases::of(first, test);
             let metrics = if all_metrics { cases.measured_metrics().collect() } else { cases.leading() };
             for old in &cases.records {
-                let Some(new) = others.remove(&key(old)) else {
+                let Some(new) = others.remove(&(&old.test, matrix::key(&old.point))) else {
                     unmatched += 1;
                     continue;
                 };

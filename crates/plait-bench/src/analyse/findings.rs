@@ -61,7 +61,7 @@ pub fn caveats(results: &Results) -> Vec<Finding> {
 fn contest(cases: &Cases, axis: &str, value: &str, metric: &Metric) -> Option<Finding> {
     let all = cases.against_baseline(axis, value, metric);
     let (contender, baseline) = (coordinate(axis, value), coordinate(axis, &cases.test.baselines[axis]));
-    let opening = format!("{}, {}: {contender}", cases.test.name, metric.name);
+    let opening = format!("{}, {}: {contender}", cases.test.title(), metric.name);
     let bad = all.iter().any(|comparison| comparison.verdict.is_bad());
     if let [one] = all.as_slice() {
         let than = if one.verdict == Verdict::Unclear { "from" } else { "than" };
@@ -103,7 +103,7 @@ fn side_effects(cases: &Cases, axis: &str, value: &str) -> Option<Finding> {
     }
     let (contender, baseline) = (coordinate(axis, value), coordinate(axis, &cases.test.baselines[axis]));
     let names = Vec::from_iter(names).join(", ");
-    let sentence = format!("{}: {contender} is worse than {baseline} in {names}.", cases.test.name);
+    let sentence = format!("{}: {contender} is worse than {baseline} in {names}.", cases.test.title());
     (!details.is_empty()).then_some(Finding { sentence, details, bad: true })
 }
 
@@ -120,7 +120,7 @@ fn range(cases: &Cases, metric: &Metric) -> Option<Finding> {
         [least, .., most] => format!("from {} to {}", show(least), show(most)),
     };
     Some(Finding {
-        sentence: format!("{}, {}: {values}.", cases.test.name, metric.name),
+        sentence: format!("{}, {}: {values}.", cases.test.title(), metric.name),
         details: Vec::new(),
         bad: false,
     })

@@ -124,6 +124,18 @@ impl Host {
         command![self.facts().program.display(), "job"].input(serde_json::to_string(job).expect("a job is plain data"))
     }
 
+    /// Starts a job that runs until it is ended, and waits for the line that says that it is ready.
+    pub fn start_job(&self, job: &Job) -> Result<Process> {
+        let process = self.spawn(self.job(job))?;
+        process.until("start", || Ok(!process.output()?.stdout.is_empty()))?;
+        Ok(process)
+    }
+
+    /// The agent's process id, by which `ip` can name its network namespace.
+    pub fn pid(&self) -> Result<u32> {
+        Ok(self.read("/proc/self/stat")?.split(' ').next().unwrap_or_default().parse()?)
+    }
+
     pub fn has(&self, command: Command) -> Result<bool> {
         self.call(&Request::Has(command))
     }

@@ -13,16 +13,7 @@ pub const COPIED: [&str; 2] = ["plait-bench", "plait"];
 
 pub fn connect(role: &str, remote: &Remote, with_plait: bool) -> Result<Host> {
     let Some(destination) = &remote.ssh else { return Host::local(role, None) };
-    let destination = destination.trim();
-    let ssh = |script: &str| {
-        let mut ssh = process::Command::new("ssh");
-        // The first value of an option wins, so the plan's come first. A run is unattended, so nothing may prompt.
-        ssh.args(remote.ssh_options.iter().map(|option| &option.0));
-        ssh.args(["-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=15", "--", destination]);
-        // The login shell may be one that speaks another language.
-        ssh.arg(format!("sh -c {}", quote(script)));
-        ssh
-    };
+    let ssh = |script: &str| shell(Some(remote), script);
     let start = || {
         if let Some(program) = &remote.program {
             return Host::start(role, ssh(&format!("exec {} agent", quote(program))), None);
@@ -43,7 +34,29 @@ pub fn connect(role: &str, remote: &Remote, with_plait: bool) -> Result<Host> {
         Host::start(role, ssh(&script), None)
             .context("the copy of plait-bench does not run there; install one, and name it in `program`")
     };
-    start().with_context(|| format!("cannot reach the {role} with `ssh {destination}`"))
+    start().with_context(|| format!("cannot reach the {role} with `ssh {}`", destination.trim()))
+}
+
+/// Starts a second agent on the machine of `host`, in a new network namespace.
+pub fn new_namespace(role: &str, remote: Option<&Remote>, host: &Host) -> Result<Host> {
+    let script = format!("exec unshare -n {} agent", quote(&host.facts().program.to_string_lossy()));
+    Host::start(role, shell(remote, &script), None)
+}
+
+/// The command that runs `script` on a host, which may be this machine.
+fn shell(remote: Option<&Remote>, script: &str) -> process::Command {
+    let Some(Remote { ssh: Some(destination), ssh_options, .. }) = remote else {
+        let mut shell = process::Command::new("/bin/sh");
+        shell.args(["-c", script]);
+        return shell;
+    };
+    let mut ssh = process::Command::new("ssh");
+    // The first value of an option wins, so the plan's come first. A run is unattended, so nothing may prompt.
+    ssh.args(ssh_options.iter().map(|option| &option.0));
+    ssh.args(["-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=15", "--", destination.trim()]);
+    // The login shell may not be a POSIX one.
+    ssh.arg(format!("sh -c {}", quote(script)));
+    ssh
 }
 
 /// One word for a POSIX shell.

@@ -32,10 +32,9 @@ pub enum Job {
         ports: Vec<u16>,
         each: u64,
     },
-    /// Fetches a little, while it looks at the UDP that comes from `wire`.
+    /// Captures the UDP that comes from `wire`, until SIGINT. It prints a line when ready.
     Watch {
-        from: SocketAddr,
-        wire: Option<IpAddr>,
+        wire: IpAddr,
     },
     Probe {
         to: SocketAddr,
@@ -60,7 +59,7 @@ pub fn run() -> Result<()> {
     let result = match serde_json::from_reader(io::stdin())? {
         Job::Respond { address, ports, echo } => json!(traffic::respond(address, &ports, echo)?),
         Job::Fetch { address, ports, each } => json!(traffic::fetch_all(address, &ports, each)?),
-        Job::Watch { from, wire } => json!(traffic::watch(from, wire)?),
+        Job::Watch { wire } => json!(traffic::watch(wire)?),
         Job::Probe { to, after, duration } => json!(traffic::probe(to, after, duration)?),
         Job::Consume { path, size } => {
             payload::check(&mut File::open(&path)?, size, |_| ())?;

@@ -2,7 +2,6 @@
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,9 +11,10 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, Protocol, SockRef, Socket, Type};
 
 use super::payload;
+use crate::interrupt;
 
 const SILENCE: Duration = Duration::from_secs(30);
-const WATCHED_BYTES: u64 = 40_000;
+pub const WATCHED_BYTES: u64 = 40_000;
 /// The points in a transfer's timeline.
 const STEPS: usize = 40;
 
@@ -104,32 +104,24 @@ fn rates(log: &Log, step: f64) -> Vec<(f64, f64)> {
 }
 
 /// A raw socket is given a copy of each UDP datagram from `wire`, and none of the TCP inside the tunnel.
-pub fn watch(from: SocketAddr, wire: Option<IpAddr>) -> Result<Sighting> {
-    let Some(wire) = wire.map(|address| SocketAddr::new(address, 0)) else {
-        return fetch(from, WATCHED_BYTES, Instant::now()).map(|_| Sighting::Absent);
-    };
+pub fn watch(wire: IpAddr) -> Result<Sighting> {
+    let wire = SocketAddr::new(wire, 0);
     let socket =
         Socket::new(Domain::for_address(wire), Type::RAW, Some(Protocol::UDP)).context("cannot watch the wire")?;
     socket.connect(&wire.into())?;
     socket.set_recv_buffer_size(4 << 20)?;
     socket.set_read_timeout(Some(Duration::from_millis(10)))?;
-    let fetched = AtomicBool::new(false);
-    thread::scope(|scope| {
-        let capture = scope.spawn(|| {
-            let (mut seen, mut datagram) = (Vec::new(), vec![0; 1 << 16]);
-            while (seen.len() as u64) < 100 * WATCHED_BYTES {
-                match (&socket).read(&mut datagram) {
-                    Ok(size) => seen.extend_from_slice(&datagram[..size]),
-                    Err(_) if fetched.load(Ordering::Relaxed) => break,
-                    Err(_) => {}
-                }
-            }
-            seen
-        });
-        let outcome = fetch(from, WATCHED_BYTES, Instant::now());
-        fetched.store(true, Ordering::Relaxed);
-        outcome.map(|_| sighting(&capture.join().expect("capturing does not panic")))
-    })
+    interrupt::catch()?;
+    println!("ready");
+    let (mut seen, mut datagram) = (Vec::new(), vec![0; 1 << 16]);
+    while (seen.len() as u64) < 100 * WATCHED_BYTES {
+        match (&socket).read(&mut datagram) {
+            Ok(size) => seen.extend_from_slice(&datagram[..size]),
+            Err(_) if interrupt::check().is_err() => break,
+            Err(_) => {}
+        }
+    }
+    Ok(sighting(&seen))
 }
 
 fn sighting(seen: &[u8]) -> Sighting {

@@ -8,6 +8,12 @@ use indexmap::IndexMap;
 /// The longest run, warm-up or delay that a plan may ask for.
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
 
+pub const LAN_TO_LAN: &str = "lan-to-lan";
+pub const GATEWAY_TO_GATEWAY: &str = "gateway-to-gateway";
+/// Unlike other axes, it is part of every result of a tool that has it, even where the plan leaves it out.
+pub const ENDS: Axis =
+    Axis::new("ends", Kind::Choice(&[LAN_TO_LAN, GATEWAY_TO_GATEWAY]), LAN_TO_LAN, "where traffic starts and ends");
+
 /// One thing that a test can vary.
 #[derive(Clone, Copy, Debug)]
 pub struct Axis {

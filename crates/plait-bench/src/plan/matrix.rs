@@ -6,7 +6,7 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use serde_json::json;
 
-use super::axis::Settings;
+use super::axis::{ENDS, GATEWAY_TO_GATEWAY, Settings};
 use super::file::Setup;
 use super::{Plan, Point, SETUP, Test};
 use crate::tools::Tool;
@@ -66,7 +66,7 @@ impl Case<'_> {
             Tool::Own(own) => Some((&own.written.command, &own.written.server, &own.written.metrics)),
             Tool::BuiltIn(_) => None,
         };
-        let point: BTreeMap<_, _> = self.point.iter().collect();
+        let point = key(&self.point);
         let hosts = plan.hosts.as_ref().map(|hosts| (&hosts.server.ssh, hosts.server.address, &hosts.client.ssh));
         let (test, setup) = (self.test, self.setup);
         let milliseconds = test.duration.as_millis();
@@ -88,11 +88,16 @@ impl Case<'_> {
     }
 }
 
+/// What matches a point with the same one in another run. Stored points without `ends` ran between the gateways.
+pub fn key(point: &Point) -> BTreeMap<&String, &String> {
+    point.iter().filter(|&(name, value)| name != ENDS.name || value != GATEWAY_TO_GATEWAY).collect()
+}
+
 /// A case's name in messages.
 pub fn name(test: &Test, point: &Point) -> String {
     match test.label(point, |_| false) {
-        label if label.is_empty() => test.name.clone(),
-        label => format!("{} ({label})", test.name),
+        label if label.is_empty() => test.title(),
+        label => format!("{} ({label})", test.title()),
     }
 }
 
@@ -109,7 +114,7 @@ mod tests {
         let names: Vec<Vec<_>> = plan.groups().iter().map(|group| group.iter().map(Case::name).collect()).collect();
         let group = |flows| {
             [("plait", "a"), ("plait", "b"), ("openvpn", "a"), ("openvpn", "b")]
-                .map(|(vpn, setup)| format!("tunnel ({vpn}, flows {flows}, {setup})"))
+                .map(|(vpn, setup)| format!("tunnel, lan-to-lan ({vpn}, flows {flows}, {setup})"))
         };
         assert_eq!(names, [group(1), group(4)]);
     }

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Misuse;
 use crate::tools::{Metric, Tool};
+use axis::{ENDS, GATEWAY_TO_GATEWAY};
 use file::{Hosts, Setup};
 
 /// The coordinate that names a case's setup, beside its axes.
@@ -135,6 +136,19 @@ impl Plan {
 impl Test {
     pub fn metric(&self, name: &str) -> Option<&Metric> {
         self.metrics.iter().find(|metric| metric.name == name)
+    }
+
+    /// Its name, and the ends between which it ran if those are the same for all its cases.
+    pub fn title(&self) -> String {
+        // Results without that axis were measured between the gateways. The metric tells these tools from a user's.
+        let is = |tool, metric| self.tool == tool && self.metric(metric).is_some();
+        match self.matrix.get(ENDS.name).map(Vec::as_slice) {
+            Some([ends]) => format!("{}, {ends}", self.name),
+            None if is("tunnel", "probe_loss") || is("transfer", "time_first") => {
+                format!("{}, {GATEWAY_TO_GATEWAY}", self.name)
+            }
+            _ => self.name.clone(),
+        }
     }
 
     /// Names a point by the coordinates that this test varies, leaving out those for which `omit` holds.

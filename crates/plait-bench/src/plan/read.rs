@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use indexmap::IndexMap;
 use toml::Spanned;
 
+use super::axis::{ENDS, LAN_TO_LAN};
 use super::file::{self, File, Hosts, Setup, Text};
 use super::{Figure, Outline, Overrides, Plan, Point, SETUP, Test, axis};
 use crate::tools::{self, Tool, own::Own};
@@ -90,6 +91,9 @@ impl Reader<'_> {
                 ensure!(matrix.insert(axis.clone(), values).is_none(), "the axis {axis} is given twice");
                 Ok(())
             })?;
+        }
+        if tool.axes().iter().any(|axis| axis.name == ENDS.name) {
+            matrix.entry(ENDS.name.to_owned()).or_insert_with(|| vec![LAN_TO_LAN.to_owned()]);
         }
         if let Some(provider) = &self.overrides.provider
             && let Some(axis) = tool.axes().iter().find(|axis| axis.name == "provider")

@@ -118,7 +118,7 @@ fn chart(
     let in_name = unit.is_empty() || unit.starts_with('/') && metric.name.contains("_per_");
     let unit = if in_name { String::new() } else { format!(", {unit}") };
     let (name, quantity) = (metric.name.to_string(), format!("{}{unit}{}", metric.name, direction(metric)));
-    Chart { title: format!("{}: {name}", test.name), name, quantity, shape, series: series(points) }
+    Chart { title: format!("{}: {name}", test.title()), name, quantity, shape, series: series(points) }
 }
 
 /// For each value of each axis, the typical ratio to the baseline of the cases that have it.
@@ -141,7 +141,7 @@ fn overview(cases: &Cases, metric: &Metric) -> Option<Chart> {
     }
     (1..=2 * BARS_ON_A_PAGE).contains(&points.len()).then(|| Chart {
         name: format!("{}-overview", metric.name),
-        title: format!("{}: {} against the baseline", test.name, metric.name),
+        title: format!("{}: {} against the baseline", test.title(), metric.name),
         quantity: format!("ratio: the geometric mean of the cases with this value{}", direction(metric)),
         shape: Shape::Bars { rows: rows.into_iter().collect(), even: Some(1.0) },
         series: series(points.into_iter()),
@@ -162,7 +162,7 @@ fn timelines(cases: &Cases) -> Vec<Chart> {
                 name: format!("{}-{label}", what.to_lowercase()),
                 title: format!(
                     "{}: {what} over time{}{label}",
-                    cases.test.name,
+                    cases.test.title(),
                     if label.is_empty() { "" } else { ", " }
                 ),
                 quantity: quantity.clone(),

@@ -115,7 +115,7 @@ fn section(results: &Results, test: &Test, pictures: &[Picture]) -> Markup {
     let others: Vec<_> =
         cases.measured_metrics().filter(|metric| leading.iter().all(|lead| lead.name != metric.name)).collect();
     html! {
-        h2 { (test.name) }
+        h2 { (test.title()) }
         p.faint {
             "Tool " (test.tool) @for (axis, values) in fixed { ", " (axis) " " (values[0]) } ". "
             (words::count(test.repeat as usize, "run")) " each; duration " (format_duration(test.duration))

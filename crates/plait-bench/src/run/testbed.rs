@@ -15,9 +15,9 @@ use crate::host::{Host, command, ssh};
 use crate::plan::file::Hosts;
 use crate::tools::{Side, skip};
 
-const INTERFACE: &str = "wan0";
-const SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-const CLIENT: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+pub const INTERFACE: &str = "wan0";
+/// The server's and the client's, between namespaces.
+pub const ADDRESSES: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192, 0, 2, 2)];
 
 type WireAndMtu = (Wire, Option<u64>);
 
@@ -86,6 +86,13 @@ impl<'a> Testbed<'a> {
         Ok(hosts[side as usize].clone())
     }
 
+    /// A new host on one side's machine, in an empty network namespace that ends with it.
+    pub fn new_namespace(&self, side: Side) -> Result<Host> {
+        let remote = self.remote.map(|hosts| [&hosts.server, &hosts.client][side as usize]);
+        let role = ["server's LAN host", "client's LAN host"][side as usize];
+        ssh::new_namespace(role, remote, &self.host(side)?).with_context(|| format!("cannot make the {role}"))
+    }
+
     /// Each distinct host: two if the plan names them, else this machine.
     pub fn machines(&self) -> Result<Vec<Host>> {
         let sides = [Side::Server, Side::Client].into_iter().take(if self.is_remote() { 2 } else { 1 });
@@ -147,7 +154,7 @@ impl Bed {
             (Ok(server), Ok(client)) => (server, client),
             (Err(error), _) | (_, Err(error)) => return skip(format!("{error:#}; run as root, or name two [hosts]")),
         };
-        let addresses = [SERVER, CLIENT].map(|address| format!("{address}/24"));
+        let addresses = ADDRESSES.map(|address| format!("{address}/24"));
         let ends = ((&server, addresses[0].as_str()), (&client, addresses[1].as_str()));
         let link = if wire == Wire::default() {
             plait_lab::cable(INTERFACE, ends.0, ends.1).map(|()| None)?
@@ -159,7 +166,11 @@ impl Bed {
             client.set_mtu(INTERFACE, mtu.try_into()?)?;
         }
         let (server, client) = (Host::local("server", Some(&server))?, Host::local("client", Some(&client))?);
-        Ok(Self { id, server, client, address: SERVER.into(), mtu: None, real: false, _link: link })
+        Ok(Self { id, server, client, address: ADDRESSES[0].into(), mtu: None, real: false, _link: link })
+    }
+
+    pub fn sides(&self) -> [(Side, &Host); 2] {
+        [(Side::Server, &self.server), (Side::Client, &self.client)]
     }
 
     pub fn endpoint(&self, port: u16) -> SocketAddr {

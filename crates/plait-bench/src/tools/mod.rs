@@ -233,6 +233,12 @@ impl<'a> Context<'a> {
     }
 }
 
+impl Side {
+    pub fn other(self) -> Self {
+        if self == Self::Server { Self::Client } else { Self::Server }
+    }
+}
+
 impl Metric {
     const fn new(name: &'static str, unit: &'static str, better: Better) -> Self {
         Self { name: Cow::Borrowed(name), unit: Cow::Borrowed(unit), better }
@@ -268,6 +274,7 @@ impl Need {
             "openvpn" => (package("openvpn"), Some("--version")),
             "ssh" => (package("openssh-client"), Some("-V")),
             "sshd" => (package("openssh-server"), None),
+            "unshare" => (package("util-linux"), None),
             "wg" => (package("wireguard-tools"), None),
             "wrk" => (package("wrk"), Some("--version")),
             _ => return Self::own(side, program),

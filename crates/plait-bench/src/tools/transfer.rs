@@ -5,13 +5,14 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::Better::{Higher, Lower, Neither};
-use super::tunnel::{PACE, plait};
-use super::{BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, Metric, Need, RATE, Reading, Rig, SIMULATED_LINK, Sample};
+use super::tunnel::plait;
+use super::tunnel::topology::{self, PACE};
+use super::{BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, Metric, RATE, Reading, Rig, SIMULATED_LINK, Sample};
 use super::{percent_of_a_core, transfer_time};
 use crate::host::PATIENCE;
 use crate::jobs::Job;
 use crate::jobs::traffic::Arrival;
-use crate::plan::axis::{Axis, Kind, Settings};
+use crate::plan::axis::{Axis, ENDS, Kind, Settings};
 use crate::run::testbed::Wire;
 
 pub static TOOL: BuiltIn = BuiltIn {
@@ -21,6 +22,7 @@ pub static TOOL: BuiltIn = BuiltIn {
         Axis::new("channels", Kind::Count(1, 15), "1", "one TCP connection on each"),
         Axis::new("size", Kind::Size(1000, 1 << 40), "100MB", "of all the parts together"),
         Axis::new("priority", Kind::Choice(&["equal", "first"]), "equal", "first: 0 for one channel, 5 for the rest"),
+        ENDS,
         PACE,
         DELAY,
         RATE,
@@ -35,7 +37,7 @@ pub static TOOL: BuiltIn = BuiltIn {
         Metric::new("cpu_time", "s", Lower),
     ],
     networked: true,
-    needs: |_| Need::on_both(&["plait"]),
+    needs: |settings| topology::needs(settings, &["plait"]),
     preparation: Duration::from_secs(1),
     time,
     prepare,
@@ -63,10 +65,10 @@ fn prepare(context: &Context) -> Result<Rig> {
 
     let each = settings.number("size") / ports.len() as u64;
     let (patience, simulated) = (10 * time(settings, Duration::ZERO) + PATIENCE, context.wire() != Wire::default());
-    let job = Job::Fetch { address: tunnel.inside, ports, each };
+    let job = Job::Fetch { address: tunnel.address, ports, each };
     Ok(Box::new(move |_| {
         server.check_alive()?;
-        let client = &tunnel.bed.client;
+        let client = &tunnel.client;
         let (arrivals, usage, elapsed) =
             tunnel.metered(|| client.spawn(client.job(&job))?.result::<Vec<Arrival>>(patience))?;
         let seconds = arrivals.iter().map(|arrival| arrival.seconds).fold(0.0, f64::max);

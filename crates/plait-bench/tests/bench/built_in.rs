@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use plait_lab::needs;
 
-use crate::{BENCH, Desk, assert_says, has_programs};
+use crate::{BENCH, Desk, assert_says, has_programs, printed};
 
 const BRIEF: &str = "repeat = 1\nduration = '1s'\nwarmup = '0s'\n";
 
@@ -105,15 +105,23 @@ fn the_simulated_card_is_labelled_and_does_the_work() -> Result<()> {
 }
 
 #[test]
-fn every_vpn_carries_traffic() -> Result<()> {
-    if !needs::root() || !has_programs(&["iperf3", "openvpn", "wireguard-go", "wg"]) || !has_plait() {
-        return Ok(());
-    }
+#[ignore = "needs root, iperf3, OpenVPN and wireguard-go"]
+fn every_vpn_carries_traffic_between_hosts_that_have_only_a_lan() -> Result<()> {
     let matrix = "vpn = ['plait', 'wireguard-go', 'openvpn', 'none'], cipher = 'chacha20-poly1305', rate = '20mbit'";
     let desk = desk("", &[("tunnel", matrix)])?;
-    assert_says(&desk.run(0, "")?, "4 cases: the link is simulated");
-    assert_eq!(desk.cells("throughput", &["vpn"])?, ["plait", "wireguard-go", "openvpn", "none"]);
-    assert!(all_positive(&desk, "throughput")? && desk.is_tidy());
+    // Each iperf3 records the interfaces of the host that it runs on.
+    let record =
+        r#"test $1 = --version || echo $(sed -n 's/:.*//p' /proc/net/dev) >>hosts; PATH=${PATH#*:} exec iperf3 "$@""#;
+    let path = desk.programs(&[("iperf3", record)])?;
+    let text = printed(0, desk.command("run plan.toml --out out").env("PATH", path).output()?)?;
+    assert_says(&text, "4 cases: the link is simulated");
+    assert_says(&text, "tunnel, lan-to-lan, throughput");
+    let cases = ["plait", "wireguard-go", "openvpn", "none"].map(|vpn| format!("{vpn} lan-to-lan"));
+    assert_eq!(desk.cells("throughput", &["vpn", "ends"])?, cases);
+    let hosts = desk.read("hosts");
+    let is_on_a_lan = |host: &&str| host.contains("lan0") && !host.contains("wan0") && !host.contains("pb");
+    assert_eq!(hosts.lines().filter(is_on_a_lan).count(), 8, "{hosts}");
+    assert!(all_positive(&desk, "throughput")? && all_positive(&desk, "latency_p50")? && desk.is_tidy());
     Ok(())
 }
 

@@ -24,6 +24,10 @@ tool = "tunnel"
 matrix = { vpn = "none", rate = "10mbit" }
 
 [[test]]
+tool = "tunnel"
+matrix = { vpn = ["plait", "none"], ends = ["gateway-to-gateway", "lan-to-lan"], pace = "20mbit" }
+
+[[test]]
 tool = "whence"
 [tool.whence]
 server = ["iperf3", "--server", "--port", "{port}"]
@@ -51,20 +55,35 @@ fn a_plan_runs_over_ssh_and_leaves_the_hosts_as_they_were() -> Result<()> {
 
     assert_says(&bench(1, "check plan.toml")?, "cannot reach the server with `ssh lab1`");
     let _daemons = [sshd(&server, &desk)?, sshd(&client, &desk)?];
-    assert_says(
-        &bench(0, "run plan.toml --out out")?,
-        "1 case skipped: a link can be simulated only between namespaces",
-    );
+    bench(0, "run plan.toml --out out --only ends=gateway-to-gateway")?;
+    assert_eq!([forwarded(&server)?, forwarded(&client)?], [0, 0]);
+    let text = bench(0, "run plan.toml --out out --resume")?;
+    assert!(forwarded(&server)? > 100 && forwarded(&client)? > 100);
+    assert_says(&text, "1 case skipped: a link can be simulated only between namespaces");
+    assert_says(&text, "1 case skipped: without a VPN, real hosts have no route to each other's LAN");
+    let tunnels = ["plait gateway-to-gateway", "plait lan-to-lan", "none gateway-to-gateway"];
+    assert_eq!(desk.cells("probe_loss", &["vpn", "ends"])?, tunnels);
     assert_eq!(desk.cells("connections_per_s", &["mtu"])?, ["1400", "1500"]);
     assert_eq!(desk.cells("client", &["value"])?, ["2"]);
     assert_says(&desk.read("out/report.html"), "<h2>The client</h2>");
     for host in [server, client] {
-        let mut show = Command::new("ip");
-        show.args(["link", "show", "eth0"]);
-        assert_says(&host.run(show)?, "mtu 1450");
+        assert_says(&shell(&host, "ip link show eth0")?, "mtu 1450");
+        assert_eq!(shell(&host, "cd /proc/sys/net/ipv4; cat ip_forward conf/eth0/forwarding")?, "0\n0\n");
+        eventually("the tunnels and LANs are gone", || Ok(!shell(&host, "ip address; ip route")?.contains("198.1")))?;
     }
     assert!(desk.is_tidy());
     Ok(())
+}
+
+/// The packets that a host's kernel has forwarded.
+fn forwarded(host: &Host) -> Result<u64> {
+    Ok(shell(host, "awk '/^Ip: [0-9]/ { print $7 }' /proc/net/snmp")?.trim().parse()?)
+}
+
+fn shell(host: &Host, script: &str) -> Result<String> {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script]);
+    host.run(shell)
 }
 
 fn sshd(host: &Host, desk: &Desk) -> Result<Process> {

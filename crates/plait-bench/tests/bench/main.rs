@@ -59,6 +59,17 @@ impl Desk {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
+    /// Makes shell scripts of these names, and returns a PATH on which they come first.
+    fn programs(&self, scripts: &[(&str, &str)]) -> Result<String> {
+        fs::create_dir(self.path("bin"))?;
+        for (name, script) in scripts {
+            // By another process: one that a parallel test forks could hold this one's descriptor, and block the exec.
+            let write = "printf '#!/bin/sh\\n%s\\n' \"$1\" >\"$0\"; chmod +x \"$0\"";
+            Command::new("sh").args(["-c", write]).arg(self.path("bin").join(name)).arg(script).status()?;
+        }
+        Ok(format!("{}:{}", self.path("bin").display(), std::env::var("PATH")?))
+    }
+
     fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(BENCH);
         command.args(arguments.split_whitespace()).current_dir(&self.0).env("TMPDIR", self.path("tmp"));

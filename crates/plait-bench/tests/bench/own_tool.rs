@@ -80,17 +80,11 @@ fn a_command_that_hangs_is_ended() -> Result<()> {
 fn what_is_missing_is_named_and_installed_only_when_asked() -> Result<()> {
     let desk = Desk::new(&SCORE.replace("command = [\"sh\"", "packages = ['gadget-tools']\ncommand = [\"gadget\""))?;
     // A package manager that knows one package, whose program is a shell.
-    std::fs::create_dir(desk.path("bin"))?;
-    for (name, script) in [
+    let path = desk.programs(&[
         ("apt-get", "case $* in *install*gadget-tools) ln -s /bin/sh bin/gadget; esac"),
         ("dpkg-query", "test -e bin/gadget && echo install ok installed"),
         ("sudo", "shift; exec \"$@\""),
-    ] {
-        // By another process: one that a parallel test forks could hold this one's descriptor, and block the exec.
-        let write = "printf '#!/bin/sh\\n%s\\n' \"$1\" >\"$0\"; chmod +x \"$0\"";
-        std::process::Command::new("sh").args(["-c", write]).arg(desk.path("bin").join(name)).arg(script).status()?;
-    }
-    let path = format!("{}:{}", desk.path("bin").display(), std::env::var("PATH")?);
+    ])?;
     let bench = |status, arguments| printed(status, desk.command(arguments).env("PATH", &path).output()?);
     assert_says(&bench(1, "check plan.toml")?, "lacks the package gadget-tools");
     assert_says(&bench(1, "run plan.toml --out out")?, "4 cases failed: the machine lacks gadget");

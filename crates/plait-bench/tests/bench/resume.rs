@@ -84,3 +84,26 @@ fn version_1_of_the_database_still_opens_and_resumes() -> Result<()> {
     assert_eq!((desk.rows("score")?.len(), desk.read("calls").lines().count()), (8, 4));
     Ok(())
 }
+
+#[test]
+fn a_tunnel_result_that_names_no_ends_is_one_between_gateways() -> Result<()> {
+    let plan = "repeat = 1\nduration = '1s'\nwarmup = '0s'\n[[test]]\ntool = 'tunnel'\nmatrix = { vpn = 'none' }";
+    let desk = Desk::new(plan)?;
+    for folder in ["out", "old"] {
+        std::fs::create_dir(desk.path(folder))?;
+        rusqlite::Connection::open(desk.path(folder).join("results.sqlite"))?
+            .execute_batch(include_str!("samples/tunnel-1.sql"))?;
+    }
+    assert_says(&desk.expect(0, "report out")?, "tunnel, gateway-to-gateway, throughput");
+    assert!(desk.read("out/results.csv").starts_with("setup,tool,vpn,run,metric,value,unit\n"));
+    assert_says(&desk.run(2, "--resume")?, "cannot resume");
+
+    desk.write("plan.toml", &plan.replace("'none'", "'none', ends = ['lan-to-lan', 'gateway-to-gateway']"))?;
+    desk.run(0, "--resume --only ends=gateway-to-gateway")?;
+    assert_eq!(desk.cells("throughput", &["ends"])?, ["gateway-to-gateway"]);
+    assert_says(&desk.expect(0, "compare old out")?, "Of 1 result");
+    let relabel = "UPDATE cases SET point = replace(point, 'gateway-to-gateway', 'lan-to-lan')";
+    rusqlite::Connection::open(desk.path("out/results.sqlite"))?.execute(relabel, [])?;
+    assert_says(&desk.expect(1, "compare old out")?, "no measured case in common");
+    Ok(())
+}

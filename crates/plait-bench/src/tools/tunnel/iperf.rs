@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-use super::Tunnel;
+use super::topology::Tunnel;
 use crate::host::{PATIENCE, Process, command};
 use crate::plan::axis::Settings;
 
@@ -23,10 +23,9 @@ pub struct Flow {
 }
 
 pub fn start(tunnel: &Tunnel, settings: &Settings, settle: u64, seconds: u64) -> Result<Running> {
-    let (bed, address) = (&tunnel.bed, tunnel.inside);
-    let port = bed.server.free_port()?;
+    let (address, port) = (tunnel.address, tunnel.bed.server.free_port()?);
     let server =
-        bed.server.serve(command!["iperf3", "--server", "--one-off", "--bind", address, "--port", port], port)?;
+        tunnel.server.serve(command!["iperf3", "--server", "--one-off", "--bind", address, "--port", port], port)?;
     let kind = match settings.maybe_number("packet") {
         Some(size) => command!["--udp", "--bitrate", 0, "--length", size],
         // CUBIC fills any queue that it finds, as most real senders do.
@@ -36,7 +35,7 @@ pub fn start(tunnel: &Tunnel, settings: &Settings, settle: u64, seconds: u64) ->
         .args(["--parallel", settings.text("flows")])
         .args(kind.words)
         .args((settings.text("direction") == "down").then_some("--reverse"));
-    Ok(Running { client: bed.client.spawn(client)?, _server: server, length: Duration::from_secs(settle + seconds) })
+    Ok(Running { client: tunnel.client.spawn(client)?, _server: server, length: Duration::from_secs(settle + seconds) })
 }
 
 impl Running {

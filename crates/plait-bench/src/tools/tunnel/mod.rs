@@ -3,34 +3,34 @@
 mod iperf;
 mod openvpn;
 pub mod plait;
+pub mod topology;
 pub mod wireguard;
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::net::SocketAddr;
+use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::Result;
 use plait_crypto::Cipher;
 
 use super::Better::{Higher, Lower, Neither};
 use super::{BUFFER, BuiltIn, CLIENT_BOUND, Context, DELAY, FLOW_RATE, MTU, Metric, Need, RATE, Rig, SIMULATED_LINK};
-use super::{Sample, Side, cipher, percent_of_a_core, whole_seconds};
-use crate::host::{Host, PATIENCE, Process, Usage};
+use super::{Sample, cipher, percent_of_a_core, whole_seconds};
+use crate::host::PATIENCE;
 use crate::jobs::Job;
-use crate::jobs::traffic::{Delays, Sighting};
-use crate::plan::axis::{Axis, Kind, Settings};
-use crate::run::testbed::{Bed, Wire};
+use crate::jobs::traffic::Delays;
+use crate::plan::axis::{Axis, ENDS, Kind, Settings};
+use crate::run::testbed::Wire;
+use topology::{PACE, Tunnel};
 
 /// DNS, which Plait's default channels count as `ops`.
 const PROBE_PORT: u16 = 53;
-
-pub const PACE: Axis = Axis::optional("pace", Kind::Rate, "Plait's `rate` for the path; by default auto");
 
 pub static TOOL: BuiltIn = BuiltIn {
     name: "tunnel",
     about: "TCP or UDP through a VPN, and the delay that small packets meet beside it",
     axes: &[
         Axis::new("vpn", Kind::Choice(&["plait", "wireguard-go", "openvpn", "none"]), "plait", "none: the bare link"),
+        ENDS,
         Axis::optional("cipher", Kind::Choice(cipher::ENGINE_CIPHERS), "by default, each VPN's own choice"),
         Axis::new("flows", Kind::Count(1, 128), "1", "at once"),
         Axis::optional("packet", Kind::Size(16, 65_000), "floods UDP with this payload, in place of TCP"),
@@ -64,23 +64,6 @@ pub static TOOL: BuiltIn = BuiltIn {
     prepare,
 };
 
-/// A VPN that is up between a bed's two hosts.
-pub struct Tunnel {
-    pub bed: Rc<Bed>,
-    /// The server's address inside the tunnel.
-    pub inside: IpAddr,
-    daemons: Vec<Process>,
-}
-
-/// What sets one tunnel apart from the others that are up at the same time.
-struct Names {
-    /// Of the interface, and of the files.
-    name: String,
-    port: u16,
-    /// The server's and the client's, in the range that RFC 2544 keeps for benchmarks.
-    addresses: [Ipv4Addr; 2],
-}
-
 fn needs(settings: &Settings) -> Vec<Need> {
     let vpn: &[&str] = match settings.text("vpn") {
         "plait" => &["plait"],
@@ -88,7 +71,7 @@ fn needs(settings: &Settings) -> Vec<Need> {
         "openvpn" => &["openvpn", "openssl"],
         _ => &[],
     };
-    Need::on_both(&[vpn, &["iperf3"]].concat())
+    topology::needs(settings, &[vpn, &["iperf3"]].concat())
 }
 
 fn prepare(context: &Context) -> Result<Rig> {
@@ -99,24 +82,24 @@ fn prepare(context: &Context) -> Result<Rig> {
         "plait" => plait::start(context, bed, &plait::Changes { cipher, ..Default::default() })?.0,
         "wireguard-go" => wireguard::start(context, bed, cipher)?,
         "openvpn" => openvpn::start(context, bed, cipher)?,
-        _ => Tunnel { inside: bed.address, bed, daemons: Vec::new() },
+        _ => Tunnel::bare(context, bed)?,
     };
     tunnel.check(!tunnel.daemons.is_empty() && cipher != Some(Cipher::IntegrityOnly))?;
 
-    let echo = SocketAddr::new(tunnel.inside, PROBE_PORT);
+    let echo = SocketAddr::new(tunnel.address, PROBE_PORT);
     let idle = {
         let _server = tunnel.respond(Vec::new(), Some(echo))?;
         let probe = Job::Probe { to: echo, after: Duration::ZERO, duration: Duration::from_millis(100) };
-        tunnel.bed.client.spawn(tunnel.bed.client.job(&probe))?.result::<Delays>(PATIENCE)?.least
+        tunnel.client.spawn(tunnel.client.job(&probe))?.result::<Delays>(PATIENCE)?.least
     };
     let simulated = context.wire() != Wire::default();
     Ok(Box::new(move |duration| Ok(measure(&tunnel, &settings, idle, duration)?.noting(simulated, SIMULATED_LINK))))
 }
 
 fn measure(tunnel: &Tunnel, settings: &Settings, idle: Option<f64>, duration: Duration) -> Result<Sample> {
-    let client = &tunnel.bed.client;
+    let client = &tunnel.client;
     tunnel.bed.claim()?;
-    let echo = SocketAddr::new(tunnel.inside, PROBE_PORT);
+    let echo = SocketAddr::new(tunnel.address, PROBE_PORT);
     let _echo = tunnel.respond(Vec::new(), Some(echo))?;
     let (settle, seconds) = (settle_seconds(settings), whole_seconds(duration));
     // iperf3 takes some round trips to begin.
@@ -145,69 +128,4 @@ fn measure(tunnel: &Tunnel, settings: &Settings, idle: Option<f64>, duration: Du
 
 fn settle_seconds(settings: &Settings) -> u64 {
     settings.time("settle").as_secs_f64().ceil() as u64
-}
-
-impl Tunnel {
-    /// Starts a server that sends the test payload on `ports`, and echoes UDP.
-    pub fn respond(&self, ports: Vec<u16>, echo: Option<SocketAddr>) -> Result<Process> {
-        let host = &self.bed.server;
-        let server = host.spawn(host.job(&Job::Respond { address: self.inside, ports, echo }))?;
-        server.until("start", || Ok(!server.output()?.stdout.is_empty()))?;
-        Ok(server)
-    }
-
-    /// Checks that a known payload arrives intact and, if the tunnel should hide it, that the wire never shows it.
-    pub fn check(&self, secret: bool) -> Result<()> {
-        let (client, port) = (&self.bed.client, self.bed.server.free_port()?);
-        let _server = self.respond(vec![port], None)?;
-        let job = Job::Watch { from: SocketAddr::new(self.inside, port), wire: secret.then_some(self.bed.address) };
-        let sighting = client.spawn(client.job(&job))?.result::<Sighting>(PATIENCE);
-        self.daemons.iter().try_for_each(Process::check_alive)?;
-        let sighting = sighting.context("the tunnel does not carry a known payload")?;
-        ensure!(!secret || sighting != Sighting::Plain, "invalid: the payload crossed the wire in the clear");
-        ensure!(!secret || sighting != Sighting::Absent, "invalid: the payload did not cross the wire in UDP");
-        Ok(())
-    }
-
-    /// Does `work`. Also returns the CPU that both ends used, the larger one's peak memory, and the time it took.
-    pub fn metered<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, Usage, Duration)> {
-        let usage = || {
-            self.daemons.iter().try_fold(Usage::default(), |sum, daemon| {
-                let one = daemon.usage()?;
-                anyhow::Ok(Usage { cpu: sum.cpu + one.cpu, peak_bytes: sum.peak_bytes.max(one.peak_bytes), ..sum })
-            })
-        };
-        let (before, started) = (usage()?, Instant::now());
-        let outcome = work();
-        let elapsed = started.elapsed();
-        self.daemons.iter().try_for_each(Process::check_alive)?;
-        let after = usage()?;
-        Ok((outcome?, Usage { cpu: after.cpu.saturating_sub(before.cpu), ..after }, elapsed))
-    }
-}
-
-impl Names {
-    fn new(context: &Context, bed: &Bed) -> Result<Self> {
-        let serial = context.testbed.serial();
-        let name = format!("pb{:x}-{}", std::process::id(), serial % 10_000);
-        let addresses = [1, 2].map(|host| Ipv4Addr::new(198, 18, serial as u8, host));
-        Ok(Self { name, port: bed.server.free_port()?, addresses })
-    }
-
-    /// The name at one end. The ends differ, because both may share a file system.
-    fn at(&self, side: Side) -> String {
-        format!("{}{}", self.name, ["s", "c"][side as usize])
-    }
-}
-
-/// The two ends of a bed, the server first.
-fn ends(bed: &Bed) -> [(Side, &Host); 2] {
-    [(Side::Server, &bed.server), (Side::Client, &bed.client)]
-}
-
-fn require_root(bed: &Bed) -> Result<()> {
-    match ends(bed).into_iter().find(|(_, host)| !host.facts().root || !host.facts().tun) {
-        Some((_, host)) => super::skip(format!("a tunnel needs root and /dev/net/tun on the {}", host.role())),
-        None => Ok(()),
-    }
 }

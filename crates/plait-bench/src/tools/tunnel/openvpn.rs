@@ -5,7 +5,7 @@ use std::rc::Rc;
 use anyhow::{Context as _, Result, ensure};
 use plait_crypto::Cipher;
 
-use super::{Names, Tunnel, ends, require_root};
+use super::topology::{Names, Tunnel, require_root};
 use crate::host::{Host, command};
 use crate::run::testbed::Bed;
 use crate::tools::{Context, Side, keys, skip};
@@ -19,7 +19,7 @@ pub fn start(context: &Context, bed: Rc<Bed>, cipher: Option<Cipher>) -> Result<
     let names = Names::new(context, &bed)?;
     let identities = [identity(&bed.server)?, identity(&bed.client)?];
     let mut daemons = Vec::new();
-    for (side, host) in ends(&bed) {
+    for (side, host) in bed.sides() {
         let (own, other) = (side as usize, 1 - side as usize);
         let (file, address) = (&identities[own].0, bed.address);
         let role = match side {
@@ -29,11 +29,12 @@ pub fn start(context: &Context, bed: Rc<Bed>, cipher: Option<Cipher>) -> Result<
         let daemon = command!["openvpn", "--dev", names.at(side), "--dev-type", "tun", "--verb", 3]
             .args(["--cert", file, "--key", file, "--peer-fingerprint", &identities[other].1])
             .args(["--data-ciphers", &cipher, "--ifconfig"])
-            .args([names.addresses[own], names.addresses[other]])
+            .args([names.address(side), names.address(side.other())])
             .args(role.words);
         let daemon = host.spawn(daemon.env(&context.env))?;
         let ready = ["link local", "Initialization Sequence Completed"][own];
         daemon.until("connect", || Ok(daemon.output()?.stdout.contains(ready)))?;
+        names.add_route(side, host)?;
         daemons.push(daemon);
     }
     for daemon in &daemons {
@@ -44,7 +45,7 @@ pub fn start(context: &Context, bed: Rc<Bed>, cipher: Option<Cipher>) -> Result<
             "invalid: OpenVPN did not negotiate {cipher}"
         );
     }
-    Ok(Tunnel { bed, inside: names.addresses[0].into(), daemons })
+    Tunnel::new(context, bed, &names, daemons)
 }
 
 /// A host's key and certificate, and the certificate's fingerprint.

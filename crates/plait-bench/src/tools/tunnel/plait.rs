@@ -8,7 +8,7 @@ use plait_crypto::Cipher;
 use serde_json::Value;
 use toml_edit::{DocumentMut, Item, value};
 
-use super::{Names, PACE, Tunnel, ends, require_root};
+use super::topology::{Names, PACE, Tunnel, require_root};
 use crate::host::{Command, Host, Process, command};
 use crate::run::testbed::Bed;
 use crate::tools::{Context, Side};
@@ -40,12 +40,15 @@ pub fn start(context: &Context, bed: Rc<Bed>, changes: &Changes) -> Result<(Tunn
         require_root(&bed)?;
     }
     let names = Names::new(context, &bed)?;
-    let [server, client] = ends(&bed).map(|(side, host)| {
+    let [server, client] = bed.sides().map(|(side, host)| {
         let plait = command!["plait", "--dir", host.path(&names.at(side))].env(&context.env);
         Site { host, plait, file: format!("{}/plait.toml", names.at(side)) }
     });
     let no_interface = changes.streams_only.then_some("--no-interface");
-    let [own, other] = names.addresses.map(|address| format!("{address}/24"));
+    let networks = |side| {
+        let route = names.lan(side).map(|lan| format!("--route={lan}"));
+        command!["--address", format!("{}/24", names.address(side))].args(route).words
+    };
     let interface = |file: &mut DocumentMut, side| {
         if !changes.streams_only {
             file["site"]["interface"] = value(names.at(side));
@@ -53,7 +56,7 @@ pub fn start(context: &Context, bed: Rc<Bed>, changes: &Changes) -> Result<(Tunn
     };
 
     let (endpoint, mut changed) = (bed.endpoint(names.port), None);
-    server.run(command!["init", SERVER, "--endpoint", endpoint, "--address", own].args(no_interface))?;
+    server.run(command!["init", SERVER, "--endpoint", endpoint].args(networks(Side::Server)).args(no_interface))?;
     server.edit(|file| {
         interface(file, Side::Server);
         let any = if endpoint.is_ipv4() { SocketAddr::from((Ipv4Addr::UNSPECIFIED, names.port)) } else { endpoint };
@@ -73,7 +76,7 @@ pub fn start(context: &Context, bed: Rc<Bed>, changes: &Changes) -> Result<(Tunn
     })?;
     let server_daemon = server.up()?;
 
-    let token = server.run(command!["invite", "client", "--address", other])?;
+    let token = server.run(command!["invite", "client"].args(networks(Side::Client)))?;
     client.host.run(client.plait.clone().args(["join", "-"]).args(no_interface).input(token))?;
     client.edit(|file| {
         interface(file, Side::Client);
@@ -98,7 +101,7 @@ pub fn start(context: &Context, bed: Rc<Bed>, changes: &Changes) -> Result<(Tunn
         }
     }
     let plait = client.plait;
-    Ok((Tunnel { bed, inside: names.addresses[0].into(), daemons }, plait))
+    Ok((Tunnel::new(context, bed, &names, daemons)?, plait))
 }
 
 /// Lowers a site's `min_cipher`, where the cipher asked for is below the default.

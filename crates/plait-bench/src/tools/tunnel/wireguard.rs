@@ -5,7 +5,7 @@ use std::rc::Rc;
 use anyhow::Result;
 use plait_crypto::Cipher;
 
-use super::{Names, Tunnel, ends, require_root};
+use super::topology::{Names, Tunnel, require_root};
 use crate::host::command;
 use crate::run::testbed::Bed;
 use crate::tools::{Context, Side, skip};
@@ -26,25 +26,28 @@ pub fn start(context: &Context, bed: Rc<Bed>, cipher: Option<Cipher>) -> Result<
     let names = Names::new(context, &bed)?;
     let mtu = context.settings.maybe_number("mtu").unwrap_or(1500) - OVERHEAD;
     let mut keys = Vec::new();
-    for (side, host) in ends(&bed) {
+    for (side, host) in bed.sides() {
         let private = host.run(command!["wg", "genkey"])?;
         let public = host.run(command!["wg", "pubkey"].input(&private))?.trim().to_owned();
         keys.push((host.write(&format!("{}.key", names.at(side)), private)?, public));
     }
     let mut daemons = Vec::new();
-    for (side, host) in ends(&bed) {
+    for (side, host) in bed.sides() {
         let (name, own, other) = (names.at(side), side as usize, 1 - side as usize);
         let daemon = host.spawn(command!["wireguard-go", "--foreground", name].env(&context.env))?;
         daemon.until("start", || Ok(host.run(command!["wg", "show", name]).is_ok()))?;
         let set = command!["wg", "set", name, "private-key", keys[own].0];
-        let peer = command!["peer", keys[other].1, "allowed-ips", names.addresses[other]].words;
+        let allowed: Vec<_> =
+            [names.address(side.other()).to_string()].into_iter().chain(names.lan(side.other())).collect();
+        let peer = command!["peer", keys[other].1, "allowed-ips", allowed.join(",")].words;
         host.run(match side {
             Side::Server => set.arg("listen-port").arg(names.port).args(peer),
             Side::Client => set.args(peer).arg("endpoint").arg(bed.endpoint(names.port)),
         })?;
-        host.run(command!["ip", "address", "add", format!("{}/24", names.addresses[own]), "dev", name])?;
+        host.run(command!["ip", "address", "add", format!("{}/24", names.address(side)), "dev", name])?;
         host.run(command!["ip", "link", "set", name, "mtu", mtu, "up"])?;
+        names.add_route(side, host)?;
         daemons.push(daemon);
     }
-    Ok(Tunnel { bed, inside: names.addresses[0].into(), daemons })
+    Tunnel::new(context, bed, &names, daemons)
 }
