@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::backend::{BatchKey, LIBRARIES, Library};
 use crate::job::Direction;
-use crate::workload::{Workload, blank_secret, race, winner};
+use crate::workload::{Workload, blank_secret, compare_rates, fastest};
 use crate::{Cipher, Job};
 
 /// The message sizes that are measured. Any other size goes with the nearest of them, by ratio.
@@ -36,7 +36,7 @@ impl Cpu {
             if keys.len() == 1 || !ciphers.contains(&cipher) {
                 return [places[0]; _];
             }
-            choose(&SIZES.map(|size| rates(cipher, size, &keys))).map(|rival| places[rival])
+            choose(&SIZES.map(|size| rates(cipher, size, &keys))).map(|candidate| places[candidate])
         });
         Self { libraries, routes }
     }
@@ -65,21 +65,19 @@ impl Cpu {
 fn rates(cipher: Cipher, size: usize, keys: &[Box<dyn BatchKey>]) -> Vec<f64> {
     // A turn of a few microseconds is long enough for the clock, and too short to be interrupted often.
     let mut workload = Workload::new(cipher, size, (16_384 / size).min(32));
-    race(keys.len(), ROUNDS, |rival| {
-        workload.rate(&|buffer, jobs| keys[rival].run(Direction::Seal, buffer, jobs), Duration::ZERO)
+    compare_rates(keys.len(), ROUNDS, |candidate| {
+        workload.rate(&|buffer, jobs| keys[candidate].run(Direction::Seal, buffer, jobs), Duration::ZERO)
     })
 }
 
-/// The rival for each size class, from every rival's rate in each.
+/// The candidate for each size class, from every candidate's rate in each.
 fn choose(rates: &[Vec<f64>; SIZES.len()]) -> [usize; SIZES.len()] {
-    let mut holder = winner(&rates[0]);
-    rates.each_ref().map(|rates| {
-        let best = winner(rates);
-        if rates[best] > rates[holder] * CLEAR_WIN {
-            holder = best;
-        }
-        holder
-    })
+    let mut chosen = [fastest(&rates[0]); _];
+    for (class, rates) in rates.iter().enumerate().skip(1) {
+        let (previous, best) = (chosen[class - 1], fastest(rates));
+        chosen[class] = if rates[best] > rates[previous] * CLEAR_WIN { best } else { previous };
+    }
+    chosen
 }
 
 /// The place in [`SIZES`] that stands for `size`.

@@ -71,7 +71,7 @@ impl Engine {
     /// only a share of them is followed by `+` and the library that takes the rest.
     pub fn chosen(&self, cipher: Cipher, size: usize) -> String {
         let library = self.cpu.library(cipher, size).name();
-        let offload = self.card.as_ref().and_then(|card| Some((card.name(), card.plan(cipher)?)));
+        let offload = self.card.as_ref().and_then(|card| Some((card.device.name(), card.plan(cipher)?)));
         match offload {
             Some((card, plan)) if size >= plan.min_size && plan.percent >= 100 => card,
             Some((card, plan)) if size >= plan.min_size => format!("{card}+{library}"),
@@ -82,8 +82,10 @@ impl Engine {
     /// The back ends that this engine chooses among.
     pub fn backends(&self) -> Vec<BackendInfo> {
         let libraries = self.cpu.libraries().iter().copied().map(BackendInfo::of);
-        let card =
-            self.card.iter().map(|card| BackendInfo { name: card.name(), version: Some(card.version().to_owned()) });
+        let card = self
+            .card
+            .iter()
+            .map(|card| BackendInfo { name: card.device.name(), version: Some(card.device.version().to_owned()) });
         libraries.chain(card).collect()
     }
 

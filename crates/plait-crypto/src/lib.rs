@@ -24,12 +24,12 @@ mod workload;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use card::{Calibration, CardStatus, Counters, Plan, Staffing, Trial};
+pub use card::{Calibration, CardStatus, Counters, Trial};
 pub use cipher::{Cipher, UnknownCipher};
 pub use engine::{BackendInfo, Engine, Key};
 pub use error::Error;
 pub use job::{Job, TAG_LEN};
-pub use settings::{Settings, Tuning};
+pub use settings::{Concurrency, Plan, Settings, Tuning};
 
 /// No lock in this crate guards an invariant that a panic could break.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

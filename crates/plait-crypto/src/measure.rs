@@ -12,14 +12,12 @@ use serde::Serialize;
 use crate::backend::{self, LIBRARIES};
 pub use crate::cpu::SIZES;
 use crate::job::Direction;
-use crate::workload::{Sealer, Workload, blank_secret, race};
+pub use crate::workload::BATCH;
+use crate::workload::{Sealer, Workload, blank_secret, compare_rates};
 use crate::{BackendInfo, Cipher, Engine, Error, Key};
 
 /// The dispatcher's name among the back ends of a [`Row`].
 pub const AUTO: &str = "auto";
-
-/// The messages in a batch, for [`row`].
-pub const BATCH: usize = 32;
 
 /// Work to be timed.
 #[derive(Clone, Copy, Debug)]
@@ -66,25 +64,28 @@ pub fn libraries() -> Vec<Result<BackendInfo, Error>> {
 pub fn row(engine: &Engine, cipher: Cipher, size: usize, duration: Duration) -> Row {
     const TURN: Duration = Duration::from_micros(500);
     let key = blank_key(engine, cipher);
-    let alone = engine.card.as_ref().and_then(|card| Some((card.name(), card.alone(cipher)?)));
+    let alone = engine.card.as_ref().and_then(|card| Some((card.device.name(), card.alone(cipher)?)));
 
-    let mut rivals: Vec<(&str, Box<Sealer<'_>>)> = Vec::new();
-    rivals.push((AUTO, Box::new(|buffer, jobs| key.seal(buffer, jobs))));
+    let mut candidates: Vec<(&str, Box<Sealer<'_>>)> = Vec::new();
+    candidates.push((AUTO, Box::new(|buffer, jobs| key.seal(buffer, jobs))));
     for library in LIBRARIES.into_iter().flat_map(backend::load) {
         if let Some(key) = library.key(cipher, blank_secret(cipher)) {
             let seal = move |buffer: &mut _, jobs: &mut _| key.run(Direction::Seal, buffer, jobs);
-            rivals.push((library.name(), Box::new(seal)));
+            candidates.push((library.name(), Box::new(seal)));
         }
     }
     if let Some((name, alone)) = &alone {
-        rivals.push((name, Box::new(|buffer, jobs| alone.seal(buffer, jobs))));
+        candidates.push((name, Box::new(|buffer, jobs| alone.seal(buffer, jobs))));
     }
 
     let mut workload = Workload::new(cipher, size, BATCH);
     let rounds = duration.div_duration_f64(TURN).ceil().max(1.0) as usize;
-    let rates = race(rivals.len(), rounds, |rival| workload.rate(&rivals[rival].1, TURN));
-    let mut mb_per_s: BTreeMap<_, _> =
-        rivals.iter().zip(rates).map(|((name, _), rate)| ((*name).to_owned(), (rate / 1e6).ceil() as u64)).collect();
+    let rates = compare_rates(candidates.len(), rounds, |candidate| workload.rate(&candidates[candidate].1, TURN));
+    let mut mb_per_s: BTreeMap<_, _> = candidates
+        .iter()
+        .zip(rates)
+        .map(|((name, _), rate)| ((*name).to_owned(), (rate / 1e6).ceil() as u64))
+        .collect();
     if let Some((name, alone)) = &alone
         && alone.fault().is_some()
     {

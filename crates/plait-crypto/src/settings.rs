@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::backend::LIBRARIES;
-use crate::{Cipher, Error, Plan, Staffing};
+use crate::{Cipher, Error};
 
 /// What a provider's name follows, where it stands among the back ends.
 pub(crate) const PROVIDER_PREFIX: &str = "provider:";
@@ -80,7 +82,7 @@ pub struct Tuning {
     /// Compare a sample of every submission with the CPU's result.
     pub spot_check: bool,
     /// The threads that drive the card. `None` searches for the fewest that keep it busy.
-    pub staffing: Option<Staffing>,
+    pub concurrency: Option<Concurrency>,
     /// What the card gets, of every cipher. `None` measures it, and lets the share follow the load.
     pub plan: Option<Plan>,
     /// The longest that a completion waits for the rest of its group.
@@ -100,11 +102,40 @@ impl Default for Tuning {
             coalesce: true,
             overflow: true,
             spot_check: true,
-            staffing: None,
+            concurrency: None,
             plan: None,
             coalesce_deadline: Duration::from_micros(500),
             timeout: Duration::from_millis(500),
             retry_after: Duration::from_secs(1),
         }
     }
+}
+
+/// How a card is kept busy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Concurrency {
+    /// The threads that drive it: 1 to 64.
+    pub threads: usize,
+    /// The requests that each keeps in flight: 1 to 256. With all taken, the card is full.
+    pub depth: usize,
+}
+
+impl Concurrency {
+    pub(crate) const MAX: Self = Self { threads: 64, depth: 256 };
+}
+
+/// What a card is given of one cipher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    /// Smaller messages stay on the CPU.
+    pub min_size: usize,
+    /// A batch with fewer bytes in such messages stays on the CPU.
+    pub min_batch_bytes: usize,
+    /// The card's share of those messages. The caller does the rest while it waits. A calibrated
+    /// share is only the first: it then follows the load.
+    pub percent: usize,
+}
+
+impl Plan {
+    pub const EVERYTHING: Self = Self { min_size: 0, min_batch_bytes: 0, percent: 100 };
 }

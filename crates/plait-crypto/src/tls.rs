@@ -2,6 +2,8 @@
 //!
 //! aws-lc uses the wide AES instructions (VAES) only together with AVX-512. ring uses them with AVX2, and is about twice
 //! as fast on CPUs that have no more than that, such as AMD's Zen 3 and Intel's desktop parts since Alder Lake.
+//!
+//! rustls has suites on ring too, but they leave each record key in freed memory. These wipe it, through [`RingKey`].
 
 use std::sync::LazyLock;
 

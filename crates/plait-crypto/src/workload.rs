@@ -1,11 +1,15 @@
 //! Batches that are sealed only to be timed.
 
+use std::ops::Range;
 use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::job::Batch;
 use crate::{Cipher, Job, TAG_LEN};
+
+/// The messages in a batch that is timed.
+pub const BATCH: usize = 32;
 
 /// Anything that seals a batch.
 pub(crate) type Sealer<'a> = dyn Fn(&mut [u8], &mut [Job]) + Sync + 'a;
@@ -36,8 +40,8 @@ impl Workload {
 
     /// Bytes a second, over at least one batch and at least `duration`.
     pub fn rate(&mut self, seal: &Sealer<'_>, duration: Duration) -> f64 {
-        let (bytes, start, end) = self.run(seal, duration);
-        per_second(bytes, end - start)
+        let (bytes, time) = self.run(seal, duration);
+        per_second(bytes, time.end - time.start)
     }
 
     /// Bytes a second, when `threads` threads seal a copy each.
@@ -53,13 +57,13 @@ impl Workload {
             threads.into_iter().map(|thread| thread.join().expect("sealing does not panic")).collect()
         });
         // Threads that share a core run one after another, so their own rates must not be added.
-        let start = runs.iter().map(|run| run.1).min();
-        let end = runs.iter().map(|run| run.2).max();
-        let bytes = runs.iter().map(|run| run.0).sum();
+        let start = runs.iter().map(|(_, time)| time.start).min();
+        let end = runs.iter().map(|(_, time)| time.end).max();
+        let bytes = runs.iter().map(|(bytes, _)| bytes).sum();
         start.zip(end).map_or(0.0, |(start, end)| per_second(bytes, end - start))
     }
 
-    fn run(&mut self, seal: &Sealer<'_>, duration: Duration) -> (usize, Instant, Instant) {
+    fn run(&mut self, seal: &Sealer<'_>, duration: Duration) -> (usize, Range<Instant>) {
         let Batch { buffer, jobs } = &mut self.batch;
         // The first batch warms the caches and wakes the vector units.
         seal(buffer, jobs);
@@ -69,7 +73,7 @@ impl Workload {
             bytes += self.bytes;
             let now = Instant::now();
             if now - start >= duration {
-                return (bytes, start, now);
+                return (bytes, start..now);
             }
         }
     }
@@ -79,15 +83,15 @@ fn per_second(bytes: usize, time: Duration) -> f64 {
     bytes as f64 / time.max(Duration::from_nanos(1)).as_secs_f64()
 }
 
-/// The typical rate of each of `count` rivals, which take `rounds` turns each.
+/// The typical rate of each of `count` candidates, which take `rounds` turns each.
 ///
 /// A shared core changes speed from one moment to the next, so a turn is compared only with the
 /// others of its round. Medians then discard the rounds that were interrupted or saw a change.
-pub(crate) fn race(count: usize, rounds: usize, mut turn: impl FnMut(usize) -> f64) -> Vec<f64> {
+pub(crate) fn compare_rates(count: usize, rounds: usize, mut turn: impl FnMut(usize) -> f64) -> Vec<f64> {
     let rounds: Vec<Vec<f64>> = (0..rounds).map(|_| (0..count).map(&mut turn).collect()).collect();
-    let top = |round: &Vec<f64>| round[winner(round)];
+    let top = |round: &Vec<f64>| round[fastest(round)];
     let level = median(rounds.iter().map(top));
-    (0..count).map(|rival| level * median(rounds.iter().map(|round| round[rival] / top(round)))).collect()
+    (0..count).map(|candidate| level * median(rounds.iter().map(|round| round[candidate] / top(round)))).collect()
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
@@ -97,7 +101,7 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 /// The place of the highest rate.
-pub(crate) fn winner(rates: &[f64]) -> usize {
+pub(crate) fn fastest(rates: &[f64]) -> usize {
     (0..rates.len()).max_by(|&a, &b| rates[a].total_cmp(&rates[b])).unwrap_or(0)
 }
 
@@ -106,15 +110,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn neither_a_change_of_speed_nor_an_interruption_decides_a_race() {
-        // The first rival is the faster by a quarter. One of its turns is interrupted.
+    fn neither_a_change_of_speed_nor_an_interruption_decides_a_comparison() {
+        // The first candidate is the faster by a quarter. One of its turns is interrupted.
         for change in 0..14 {
             for interrupted in (0..14).step_by(2) {
                 let mut turns = 0..;
-                let rates = race(2, 7, |rival| {
+                let rates = compare_rates(2, 7, |candidate| {
                     let turn = turns.next().unwrap();
                     let speed = if turn >= change { 2.0 } else { 1.0 };
-                    [100.0, 80.0][rival] * if turn == interrupted { 0.01 } else { speed }
+                    [100.0, 80.0][candidate] * if turn == interrupted { 0.01 } else { speed }
                 });
                 assert!((rates[0] / rates[1] - 1.25).abs() < 1e-9, "{change} {interrupted} {rates:?}");
             }

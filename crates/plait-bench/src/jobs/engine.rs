@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use aws_lc_rs::{aead, digest};
 use plait_crypto::measure::{self, Load};
-use plait_crypto::{Cipher, Engine, Error, Job, Settings, Staffing, TAG_LEN, Tuning};
+use plait_crypto::{Cipher, Concurrency, Engine, Error, Job, Settings, TAG_LEN, Tuning};
 use plait_simcard::Behaviour;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
@@ -67,7 +67,7 @@ pub struct Speed {
     /// None beside a simulated card, whose thread would count.
     pub cpu_percent: Option<f64>,
     pub card_percent: Option<f64>,
-    pub staffing: Option<Staffing>,
+    pub staffing: Option<Concurrency>,
 }
 
 pub fn check(work: &Work) -> Result<Check> {
@@ -138,7 +138,7 @@ pub fn time(work: &Work, duration: Duration) -> Result<Speed> {
         bytes_per_second,
         cpu_percent: (!simulated).then(|| 100.0 * cpu.div_duration_f64(elapsed)),
         card_percent: status.as_ref().map(|status| on_card(status.counters.requests - requests_before)),
-        staffing: status.and_then(|status| Some(status.calibration?.staffing)),
+        staffing: status.and_then(|status| Some(status.calibration?.concurrency)),
     })
 }
 
@@ -179,7 +179,7 @@ fn start(work: &Work) -> Result<(Engine, Option<plait_simcard::Card>)> {
 }
 
 fn tune(tuning: &mut Tuning, card: &CardWork) {
-    tuning.staffing = card.in_flight.map(|depth| Staffing { threads: 1, depth });
+    tuning.concurrency = card.in_flight.map(|depth| Concurrency { threads: 1, depth });
     match card.mechanisms.as_str() {
         "no-filter" => tuning.filter = false,
         "no-aggregation" => tuning.aggregate = false,
@@ -189,7 +189,7 @@ fn tune(tuning: &mut Tuning, card: &CardWork) {
         // With no search: a driver on every core, each with a few requests.
         "no-search" => {
             let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(64);
-            tuning.staffing = Some(Staffing { threads, depth: 4 });
+            tuning.concurrency = Some(Concurrency { threads, depth: 4 });
         }
         _ => {}
     }

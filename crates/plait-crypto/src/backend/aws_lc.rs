@@ -2,7 +2,7 @@
 
 use aws_lc_rs::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 
-use super::{Aead, BatchKey, Library};
+use super::library::{Aead, BatchKey, Library};
 use crate::{Cipher, TAG_LEN};
 
 pub(crate) struct AwsLc;

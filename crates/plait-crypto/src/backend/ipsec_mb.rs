@@ -11,7 +11,7 @@ use std::ptr;
 
 use zeroize::{Zeroize, Zeroizing};
 
-use super::{Aead, BatchKey, Library};
+use super::library::{Aead, BatchKey, Library};
 use crate::{Cipher, TAG_LEN};
 
 const SONAME: &str = "libIPSec_MB.so.1";

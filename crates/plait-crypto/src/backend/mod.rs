@@ -3,60 +3,14 @@
 mod aws_lc;
 #[cfg(target_arch = "x86_64")]
 mod ipsec_mb;
+mod library;
 pub(crate) mod ring;
 
 use std::sync::OnceLock;
 
-pub(crate) use aws_lc::AwsLc;
-
-use crate::job::Direction;
-use crate::{Cipher, Error, Job, TAG_LEN, known_answers};
-
-/// The libraries' names. The first has every cipher, and stands in where another lacks one.
-pub(crate) const LIBRARIES: [&str; 3] = ["aws-lc", "ring", "ipsec-mb"];
-
-pub(crate) trait Library: Sync {
-    fn name(&self) -> &'static str;
-
-    /// The version, unless the library is built in.
-    fn version(&self) -> Option<String> {
-        None
-    }
-
-    /// `None` if the library lacks the cipher, or `secret` has the wrong length for it.
-    fn key(&self, cipher: Cipher, secret: &[u8]) -> Option<Box<dyn BatchKey>>;
-}
-
-/// A key in one library's form.
-pub(crate) trait BatchKey: Send + Sync {
-    fn run(&self, direction: Direction, buffer: &mut [u8], jobs: &mut [Job]);
-}
-
-/// What a library supplies: one message at a time, in place. The loop over a batch is compiled
-/// for each library, so a batch costs one dynamic call.
-trait Aead: Send + Sync {
-    fn seal(&self, nonce: &[u8; 12], aad: &[u8], text: &mut [u8], tag: &mut [u8; TAG_LEN]);
-
-    /// Leaves no plaintext behind if the tag is wrong.
-    fn open(&self, nonce: &[u8; 12], aad: &[u8], text: &mut [u8], tag: &[u8; TAG_LEN]) -> bool;
-}
-
-impl<A: Aead> BatchKey for A {
-    fn run(&self, direction: Direction, buffer: &mut [u8], jobs: &mut [Job]) {
-        for job in jobs {
-            let parts = job.split(buffer).and_then(|(aad, sealed)| Some((aad, sealed.split_last_chunk_mut()?)));
-            job.ok = match (direction, parts) {
-                (Direction::Seal, Some((aad, (text, tag)))) => {
-                    self.seal(&job.nonce, aad, text, tag);
-                    true
-                }
-                (Direction::Open, Some((aad, (text, tag)))) => self.open(&job.nonce, aad, text, tag),
-                (Direction::Seal, None) => panic!("a job to be sealed does not fit its buffer"),
-                (Direction::Open, None) => false,
-            };
-        }
-    }
-}
+pub(crate) use self::aws_lc::AwsLc;
+pub(crate) use self::library::{BatchKey, LIBRARIES, Library};
+use crate::{Cipher, Error, known_answers};
 
 /// Every library that is present and gives the known answers.
 pub(crate) fn available() -> Result<Vec<&'static dyn Library>, Error> {

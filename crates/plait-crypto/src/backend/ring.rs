@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use ring::aead::{self, Aad, Algorithm, LessSafeKey, Nonce, Tag, UnboundKey};
 
-use super::{Aead, BatchKey, Library};
+use super::library::{Aead, BatchKey, Library};
 use crate::{Cipher, TAG_LEN};
 
 pub(super) struct Ring;

@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Calibration, Card, Fault};
+use super::calibration::{Calibration, calibrate};
+use super::device::Device;
+use super::request::Fault;
 use crate::Cipher;
 
 const FILE: &str = "engine.json";
 const VERSION: u32 = 1;
 
 /// So that a calibration made on a busy machine does not stand for ever.
-const LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+const MAX_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
@@ -24,14 +26,12 @@ struct Entry {
     calibration: Calibration,
 }
 
-pub(super) fn get_or_make(
-    card: &Card,
+pub(super) fn load_or_calibrate(
+    folder: Option<&Path>,
+    card: &Device,
     ciphers: &[Cipher],
-    make: impl FnOnce() -> Result<Calibration, Fault>,
 ) -> Result<Calibration, Fault> {
-    let Some(folder) = &card.cache else {
-        return make();
-    };
+    let Some(folder) = folder else { return calibrate(card, ciphers) };
     let machine = machine(card);
     let fits = |entry: &Entry| {
         let Calibration { ciphers: tested, plans, .. } = &entry.calibration;
@@ -41,14 +41,14 @@ pub(super) fn get_or_make(
     if let Some(entry) = read(folder).filter(fits) {
         return Ok(entry.calibration);
     }
-    let entry = Entry { version: VERSION, machine, calibration: make()? };
+    let entry = Entry { version: VERSION, machine, calibration: calibrate(card, ciphers)? };
     if let Err(error) = write(folder, &entry) {
         tracing::warn!("cannot keep the card's calibration in {}: {error}", folder.display());
     }
     Ok(entry.calibration)
 }
 
-fn machine(card: &Card) -> String {
+fn machine(card: &Device) -> String {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let names = ["model", "flags", "CPU implementer", "CPU part", "Features"];
     let first_core = cpuinfo.lines().take_while(|line| !line.is_empty());
@@ -60,7 +60,7 @@ fn machine(card: &Card) -> String {
         card.name(),
         card.version(),
         card.cores,
-        card.tuning.staffing,
+        card.tuning.concurrency,
         card.tuning.plan,
         processor.join("; "),
     )
@@ -69,7 +69,7 @@ fn machine(card: &Card) -> String {
 fn read(folder: &Path) -> Option<Entry> {
     let path = folder.join(FILE);
     let age = fs::metadata(&path).and_then(|file| file.modified()).ok()?.elapsed().ok()?;
-    serde_json::from_slice(&fs::read(path).ok()?).ok().filter(|_| age < LIFE)
+    serde_json::from_slice(&fs::read(path).ok()?).ok().filter(|_| age < MAX_AGE)
 }
 
 fn write(folder: &Path, entry: &Entry) -> io::Result<()> {
@@ -83,7 +83,7 @@ fn write(folder: &Path, entry: &Entry) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Plan, Staffing};
+    use crate::{Concurrency, Plan};
 
     #[test]
     fn version_1_is_still_read() {
@@ -92,7 +92,7 @@ mod tests {
             "trials":[{"staffing":{"threads":1,"depth":32},"card_mb_per_s":9.0,"cpu_mb_per_s":5.0}],
             "plans":[["aes-256-gcm",{"min_size":4096,"min_batch_bytes":65536,"percent":50}]]}}"#;
         let Entry { calibration, .. } = serde_json::from_str(frozen).unwrap();
-        assert_eq!(calibration.staffing, Staffing { threads: 1, depth: 32 });
+        assert_eq!(calibration.concurrency, Concurrency { threads: 1, depth: 32 });
         let plan = Plan { min_size: 4096, min_batch_bytes: 65_536, percent: 50 };
         assert_eq!(calibration.plan(Cipher::Aes256Gcm), Some(plan));
     }

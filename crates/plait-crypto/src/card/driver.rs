@@ -11,18 +11,19 @@ use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::fd::OwnedFd;
 
-use super::openssl::{Flight, Provider, Slots};
-use super::{Fault, Secret, Tally};
+use super::counters::AtomicCounters;
+use super::openssl::{InFlight, Provider, Slots};
+use super::request::{Fault, Secret};
 use crate::job::{Batch, Direction};
 
 /// How often a job is resumed when its provider gives no descriptor to wait on.
-const BLIND_POLL: Duration = Duration::from_micros(50);
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
 /// The same, once nobody waits for the job. A hung card must not cost a core.
-const STRANDED_POLL: Duration = Duration::from_millis(100);
+const STRANDED_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The provider's contexts keep a key between requests, but for no longer than this.
-const KEY_LIFE: Duration = Duration::from_secs(1);
+const KEY_WIPE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Submission {
     pub secret: Arc<Secret>,
@@ -31,40 +32,44 @@ pub(super) struct Submission {
     pub reply: Sender<Result<Batch, Fault>>,
 }
 
-/// The callers' end of a driver. Its queue is bounded by the crew's room.
+/// The callers' end of a driver. Its queue is bounded by the pool's depth.
 pub(super) struct Driver {
     provider: &'static Provider,
     queue: Option<Sender<Submission>>,
-    bell: Arc<OwnedFd>,
+    waker: Arc<OwnedFd>,
 }
 
 impl Driver {
     /// With a `deadline`, completions are collected in groups.
-    pub fn spawn(provider: &'static Provider, deadline: Option<Duration>, tally: Arc<Tally>) -> io::Result<Self> {
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+    pub fn spawn(
+        provider: &'static Provider,
+        deadline: Option<Duration>,
+        counters: Arc<AtomicCounters>,
+    ) -> io::Result<Self> {
+        let waker = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let (queue, incoming) = crossbeam_channel::unbounded();
-        let own_bell = Arc::clone(&bell);
+        let own_waker = Arc::clone(&waker);
         thread::Builder::new().name("plait-card".to_owned()).spawn(move || {
             let slots = Slots::new(provider);
             let flights = Vec::new();
-            Work { flights, slots, incoming, bell: own_bell, deadline, tally, wipe_at: None }.run();
+            DriverThread { flights, slots, incoming, waker: own_waker, deadline, counters, wipe_at: None }.run();
             provider.stranded.fetch_sub(1, Relaxed);
         })?;
-        Ok(Self { provider, queue: Some(queue), bell })
+        Ok(Self { provider, queue: Some(queue), waker })
     }
 
     pub fn submit(&self, submission: Submission) {
         // Were the thread gone, the dropped submission would tell its caller so.
         if self.queue.as_ref().is_some_and(|queue| queue.send(submission).is_ok()) {
-            self.ring();
+            self.wake();
             // A driver on this core would otherwise start the card only once the caller's share is done.
             thread::yield_now();
         }
     }
 
-    fn ring(&self) {
-        // This fails only when the counter is full, and then the bell is ringing already.
-        let _ = rustix::io::write(&*self.bell, &1_u64.to_ne_bytes());
+    fn wake(&self) {
+        // This fails only when the counter is full, and then the driver is being woken already.
+        let _ = rustix::io::write(&*self.waker, &1_u64.to_ne_bytes());
     }
 }
 
@@ -72,48 +77,48 @@ impl Drop for Driver {
     fn drop(&mut self) {
         self.provider.stranded.fetch_add(1, Relaxed);
         self.queue = None;
-        self.ring();
+        self.wake();
     }
 }
 
-struct Work {
+struct DriverThread {
     /// Oldest first.
-    flights: Vec<(Flight, Sender<Result<Batch, Fault>>)>,
+    flights: Vec<(InFlight, Sender<Result<Batch, Fault>>)>,
     slots: Slots,
     incoming: Receiver<Submission>,
-    bell: Arc<OwnedFd>,
+    waker: Arc<OwnedFd>,
     deadline: Option<Duration>,
-    tally: Arc<Tally>,
+    counters: Arc<AtomicCounters>,
     wipe_at: Option<Instant>,
 }
 
-impl Work {
+impl DriverThread {
     fn run(&mut self) {
         let mut flowing = false;
         loop {
-            let (started, dismissed) = self.start_submissions();
+            let (started, stopping) = self.start_submissions();
             self.deliver();
-            if dismissed && self.flights.is_empty() {
+            if stopping && self.flights.is_empty() {
                 return;
             }
             self.wipe_keys();
             // Once a whole deadline has passed with nothing, the next completion is waited for alone.
             match self.deadline.filter(|_| (flowing || started) && !self.flights.is_empty()) {
                 Some(deadline) => self.wait_for_group(deadline),
-                None => self.wait_for_any(if dismissed { STRANDED_POLL } else { BLIND_POLL }),
+                None => self.wait_for_any(if stopping { STRANDED_POLL_INTERVAL } else { POLL_INTERVAL }),
             }
             flowing = self.collect();
         }
     }
 
-    /// Whether any was started, and whether the crew is gone.
+    /// Whether any was started, and whether the pool is gone.
     fn start_submissions(&mut self) -> (bool, bool) {
-        let _ = rustix::io::read(&*self.bell, &mut [0; 8]);
+        let _ = rustix::io::read(&*self.waker, &mut [0; 8]);
         let mut started = false;
         loop {
             match self.incoming.try_recv() {
                 Ok(Submission { secret, direction, batch, reply }) => {
-                    self.flights.push((Flight::start(&mut self.slots, secret, direction, batch), reply));
+                    self.flights.push((InFlight::start(&mut self.slots, secret, direction, batch), reply));
                     self.deliver();
                     started = true;
                 }
@@ -126,7 +131,7 @@ impl Work {
         for (flight, reply) in self.flights.extract_if(.., |(flight, _)| flight.paused().is_empty()) {
             // A caller that has given up is gone, and only now may its buffer go too.
             let _ = reply.send(flight.finish());
-            self.wipe_at.get_or_insert_with(|| Instant::now() + KEY_LIFE);
+            self.wipe_at.get_or_insert_with(|| Instant::now() + KEY_WIPE_TIMEOUT);
         }
     }
 
@@ -145,19 +150,19 @@ impl Work {
         self.sleep(descriptors, Some(deadline));
     }
 
-    fn wait_for_any(&self, blind_poll: Duration) {
+    fn wait_for_any(&self, poll_interval: Duration) {
         let slots = || self.flights.iter().flat_map(|(flight, _)| flight.paused());
         let timeout = if slots().any(|slot| slot.descriptors().next().is_none()) {
-            Some(blind_poll)
+            Some(poll_interval)
         } else {
             self.wipe_at.map(|at| at.saturating_duration_since(Instant::now()))
         };
         self.sleep(slots().flat_map(|slot| slot.descriptors()), timeout);
     }
 
-    /// Until one of `descriptors` is ready, the bell rings, or `timeout` passes.
+    /// Until one of `descriptors` is ready, a caller wakes the driver, or `timeout` passes.
     fn sleep<'a>(&'a self, descriptors: impl Iterator<Item = PollFd<'a>>, timeout: Option<Duration>) {
-        let mut watched: Vec<_> = descriptors.chain([PollFd::new(&*self.bell, PollFlags::IN)]).collect();
+        let mut watched: Vec<_> = descriptors.chain([PollFd::new(&*self.waker, PollFlags::IN)]).collect();
         // Waking early is harmless, whatever the reason.
         let _ = poll(&mut watched, timeout.and_then(|time| Timespec::try_from(time).ok()).as_ref());
     }
@@ -170,19 +175,17 @@ impl Work {
             let _ = poll(&mut watched, Some(&Timespec::default()));
         }
         let mut events = watched.iter().map(|descriptor| !descriptor.revents().is_empty());
-        let ready: Vec<bool> = slots()
-            .map(|slot| {
-                let own = events.by_ref().take(slot.descriptors().count());
-                own.reduce(|a, b| a | b).unwrap_or(true)
-            })
-            .collect();
+        let mut ready = Vec::new();
+        for slot in slots() {
+            ready.push(events.by_ref().take(slot.descriptors().count()).reduce(|a, b| a | b).unwrap_or(true));
+        }
 
         let (mut ready, mut ended) = (ready.into_iter(), 0);
         for (flight, _) in &mut self.flights {
             ended += flight.resume(&mut self.slots, &mut ready);
         }
         if ended > 0 {
-            self.tally.collections.fetch_add(1, Relaxed);
+            self.counters.collections.fetch_add(1, Relaxed);
             self.deliver();
         }
         ended > 0

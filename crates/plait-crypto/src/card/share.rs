@@ -12,7 +12,7 @@ use crate::Cipher;
 const STEP: usize = 3;
 
 /// A smaller share would not repay a submission.
-const LEAST: usize = 25;
+const MIN_PERCENT: usize = 25;
 
 /// A share for each cipher and each power of two in size.
 #[derive(Default)]
@@ -35,12 +35,12 @@ impl Share {
     }
 
     /// With `percent` on the card, a caller `worked` on the rest and then `waited`.
-    pub fn learn(&self, percent: usize, worked: Duration, waited: Duration) {
+    pub fn adjust(&self, percent: usize, worked: Duration, waited: Duration) {
         // Even a finished submission takes a moment to collect, so a short wait counts as none.
         if waited < worked / 8 {
             self.0.store((percent + STEP).min(100), Relaxed);
         } else if waited > worked / 4 {
-            self.0.store(percent.saturating_sub(STEP).max(LEAST), Relaxed);
+            self.0.store(percent.saturating_sub(STEP).max(MIN_PERCENT), Relaxed);
         }
     }
 }
@@ -49,24 +49,24 @@ impl Share {
 mod tests {
     use super::*;
 
-    /// Where the share settles when a message takes the CPU 100 µs, and the card `card_us`.
-    fn settled(start: usize, card_us: usize) -> usize {
+    /// Where the share converges when a message takes the CPU 100 µs, and the card `card_us`.
+    fn converged(start: usize, card_us: usize) -> usize {
         let share = Share::default();
         for _ in 0..40 {
             let percent = share.percent_or(start);
             let (cpu, card) = ((100 - percent) * 100, percent * card_us);
             let [worked, waited] = [cpu, card.saturating_sub(cpu)].map(|time| Duration::from_micros(time as u64));
-            share.learn(percent, worked, waited);
+            share.adjust(percent, worked, waited);
         }
         share.percent_or(start)
     }
 
     #[test]
-    fn the_share_settles_where_both_finish_together_from_any_start() {
+    fn the_share_converges_where_both_finish_together_from_any_start() {
         for start in [25, 50, 100] {
-            assert!((50..=56).contains(&settled(start, 100)));
-            assert!((80..=85).contains(&settled(start, 25)));
-            assert_eq!(settled(start, 10_000), LEAST);
+            assert!((50..=56).contains(&converged(start, 100)));
+            assert!((80..=85).contains(&converged(start, 25)));
+            assert_eq!(converged(start, 10_000), MIN_PERCENT);
         }
     }
 }

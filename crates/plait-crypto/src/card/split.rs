@@ -9,47 +9,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
-
-use super::crew::Crew;
+use super::pool::DriverPool;
+use super::request::{Fault, Secret};
 use super::share::Shares;
-use super::{Fault, Secret};
 use crate::cpu::CpuKey;
 use crate::job::{Batch, Direction};
-use crate::{Job, Tuning};
+use crate::{Job, Plan, Tuning};
 
 /// Larger messages stay on the CPU, which bounds what a hung card can keep.
-const LARGEST_MESSAGE: usize = 128 << 10;
-
-/// What a card is given of one cipher.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Plan {
-    /// Smaller messages stay on the CPU.
-    pub min_size: usize,
-    /// A batch with fewer bytes in such messages stays on the CPU.
-    pub min_batch_bytes: usize,
-    /// The card's share of those messages. The caller does the rest while it waits. A calibrated
-    /// share is only the first: it then follows the load.
-    pub percent: usize,
-}
-
-impl Plan {
-    pub const EVERYTHING: Self = Self { min_size: 0, min_batch_bytes: 0, percent: 100 };
-
-    /// The places of the jobs that are worth giving to the card.
-    fn filter(&self, buffer: &mut [u8], jobs: &[Job]) -> Vec<usize> {
-        let suits = |&place: &usize| {
-            let job = &jobs[place];
-            (self.min_size..=LARGEST_MESSAGE).contains(&job.size()) && job.split(buffer).is_some()
-        };
-        let places: Vec<usize> = (0..jobs.len()).filter(suits).collect();
-        let bytes: usize = places.iter().map(|&place| jobs[place].size()).sum();
-        if bytes < self.min_batch_bytes { Vec::new() } else { places }
-    }
-}
+const MAX_MESSAGE: usize = 128 << 10;
 
 pub(super) struct Split<'a> {
-    pub crew: &'a Crew,
+    pub pool: &'a DriverPool,
     pub plan: Plan,
     /// `None` keeps the plan's share fixed.
     pub shares: Option<&'a Shares>,
@@ -62,7 +33,7 @@ pub(super) struct Split<'a> {
 impl Split<'_> {
     /// Does every job, even when it returns the card's fault.
     pub fn run(&self, buffer: &mut [u8], jobs: &mut [Job]) -> Result<(), Fault> {
-        let mut selected = self.plan.filter(buffer, jobs);
+        let mut selected = self.select(buffer, jobs);
         let share = self
             .shares
             .zip(selected.first())
@@ -74,45 +45,56 @@ impl Split<'_> {
 
         while result.is_ok() && !waiting.is_empty() {
             let wanted = if self.tuning.aggregate { waiting.len() } else { 1 };
-            let Some(room) = self.crew.reserve(wanted, !self.tuning.overflow) else {
+            let Some(reservation) = self.pool.reserve(wanted, !self.tuning.overflow) else {
                 break;
             };
             // One message at a time, a check of each would leave the card nothing of its own.
             let check = self.tuning.spot_check && (self.tuning.aggregate || waiting.len() == selected.len());
             let group;
-            (group, waiting) = waiting.split_at(room.len());
+            (group, waiting) = waiting.split_at(reservation.len());
             if self.tuning.overflow && group.len() < wanted {
-                self.crew.tally.overflowed.fetch_add(waiting.len() as u64, Relaxed);
+                self.pool.counters.overflowed.fetch_add(waiting.len() as u64, Relaxed);
                 own.extend_from_slice(waiting);
                 waiting = &[];
             }
-            let witness = check.then(|| fastrand::usize(..group.len()));
-            let copy = self.copy(buffer, jobs, group, witness);
+            let sample = check.then(|| fastrand::usize(..group.len()));
+            let copy = self.copy(buffer, jobs, group, sample);
             let submitted = Instant::now();
-            let pending = room.submit(self.secret, self.direction, copy);
+            let pending = reservation.submit(self.secret, self.direction, copy);
 
-            own.extend(witness.map(|witness| group[witness]));
+            own.extend(sample.map(|sample| group[sample]));
             self.on_cpu(buffer, jobs, own.drain(..));
             let worked = submitted.elapsed();
             let answer = pending.wait();
             if let Some(share) = share {
-                share.learn(percent, worked, submitted.elapsed().saturating_sub(worked));
+                share.adjust(percent, worked, submitted.elapsed().saturating_sub(worked));
             }
-            result = self.accept(answer, buffer, jobs, group, witness);
+            result = self.accept(answer, buffer, jobs, group, sample);
         }
         if result.is_ok() {
-            self.crew.tally.overflowed.fetch_add(waiting.len() as u64, Relaxed);
+            self.pool.counters.overflowed.fetch_add(waiting.len() as u64, Relaxed);
         }
         self.on_cpu(buffer, jobs, own.iter().chain(waiting).copied());
         result
     }
 
-    /// The messages of `group`. The witness is the one that the CPU does too; when opening, a
+    /// The places of the jobs that are worth giving to the card.
+    fn select(&self, buffer: &mut [u8], jobs: &[Job]) -> Vec<usize> {
+        let suits = |&place: &usize| {
+            let job = &jobs[place];
+            (self.plan.min_size..=MAX_MESSAGE).contains(&job.size()) && job.split(buffer).is_some()
+        };
+        let places: Vec<usize> = (0..jobs.len()).filter(suits).collect();
+        let bytes: usize = places.iter().map(|&place| jobs[place].size()).sum();
+        if bytes < self.plan.min_batch_bytes { Vec::new() } else { places }
+    }
+
+    /// The messages of `group`. The spot check's sample is the one that the CPU does too; when opening, a
     /// forgery of it comes last, because sound traffic never shows whether a card checks tags.
-    fn copy(&self, buffer: &[u8], jobs: &[Job], group: &[usize], witness: Option<usize>) -> Batch {
-        let forged = witness.filter(|_| self.direction == Direction::Open);
-        let mut copy = self.crew.spare_batch();
-        for &place in group.iter().chain(forged.map(|witness| &group[witness])) {
+    fn copy(&self, buffer: &[u8], jobs: &[Job], group: &[usize], sample: Option<usize>) -> Batch {
+        let forged = sample.filter(|_| self.direction == Direction::Open);
+        let mut copy = self.pool.spare_batch();
+        for &place in group.iter().chain(forged.map(|sample| &group[sample])) {
             let job = &jobs[place];
             // An empty range may lie anywhere.
             let aad = buffer.get(job.aad.clone()).unwrap_or_default();
@@ -131,13 +113,13 @@ impl Split<'_> {
         buffer: &mut [u8],
         jobs: &mut [Job],
         group: &[usize],
-        witness: Option<usize>,
+        sample: Option<usize>,
     ) -> Result<(), Fault> {
         let mut open: Vec<(usize, usize)> =
-            group.iter().copied().enumerate().filter(|&(index, _)| Some(index) != witness).collect();
+            group.iter().copied().enumerate().filter(|&(index, _)| Some(index) != sample).collect();
         let checked = answer.and_then(|done| {
-            if let Some(witness) = witness {
-                self.compare(&done, witness, buffer, &jobs[group[witness]])?;
+            if let Some(sample) = sample {
+                self.compare(&done, sample, buffer, &jobs[group[sample]])?;
             }
             // A bad tag is more often the sender's doing than the card's, so the CPU decides.
             let refused: Vec<usize> =
@@ -154,26 +136,26 @@ impl Split<'_> {
                     buffer[jobs[place].sealed()].copy_from_slice(done.sealed(index));
                     jobs[place].ok = true;
                 }
-                self.crew.recycle(done);
+                self.pool.recycle(done);
                 Ok(())
             }
             Err(fault) => {
-                self.crew.tally.redone.fetch_add(group.len() as u64, Relaxed);
+                self.pool.counters.redone.fetch_add(group.len() as u64, Relaxed);
                 self.on_cpu(buffer, jobs, open.into_iter().map(|(_, place)| place));
                 Err(fault)
             }
         }
     }
 
-    /// Compares the card's work on the witness with the CPU's, which is `job`.
-    fn compare(&self, done: &Batch, witness: usize, buffer: &[u8], job: &Job) -> Result<(), Fault> {
+    /// Compares the card's work on the sample with the CPU's, which is `job`.
+    fn compare(&self, done: &Batch, sample: usize, buffer: &[u8], job: &Job) -> Result<(), Fault> {
         // Spoiling a tag that was wrong already could make it right.
         let took_forgery = self.direction == Direction::Open && job.ok && done.jobs.last().is_some_and(|last| last.ok);
-        match (done.jobs[witness].ok, job.ok) {
+        match (done.jobs[sample].ok, job.ok) {
             _ if took_forgery => Err(Fault::AcceptedForgery),
             (true, false) => Err(Fault::AcceptedForgery),
             (false, true) => Err(Fault::RefusedSound),
-            (true, true) if done.sealed(witness) != &buffer[job.sealed()] => Err(Fault::WrongResult),
+            (true, true) if done.sealed(sample) != &buffer[job.sealed()] => Err(Fault::WrongResult),
             _ => Ok(()),
         }
     }

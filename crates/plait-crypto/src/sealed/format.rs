@@ -4,7 +4,8 @@ use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::hkdf::{HKDF_SHA512, KeyType, Prk};
 use zeroize::Zeroizing;
 
-use super::{Damage, Error, FileKey, fill_randomly};
+use super::key::{FileKey, fill_randomly};
+use super::{Damage, Error};
 use crate::{Cipher, TAG_LEN};
 
 pub const CHUNK_LEN: usize = 16_384;
@@ -12,7 +13,7 @@ pub const SEALED_CHUNK_LEN: usize = CHUNK_LEN + TAG_LEN;
 pub const HEADER_LEN: usize = SALT_LEN + COMMITMENT_LEN;
 
 /// The most chunks under one key.
-pub const MOST_CHUNKS: u64 = 1 << 38;
+pub const MAX_CHUNKS: u64 = 1 << 38;
 
 const SALT_LEN: usize = 24;
 const COMMITMENT_LEN: usize = 32;

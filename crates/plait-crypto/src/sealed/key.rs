@@ -3,9 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
+use ring::rand::{SecureRandom, SystemRandom};
 use zeroize::Zeroizing;
 
-use super::fill_randomly;
 use crate::Cipher;
 
 /// A key for any number of files, wiped on drop.
@@ -65,6 +65,11 @@ impl fmt::Debug for FileKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("FileKey").field("cipher", &self.cipher).finish_non_exhaustive()
     }
+}
+
+/// From the kernel. aws-lc's generator takes tens of milliseconds to seed itself.
+pub(super) fn fill_randomly(bytes: &mut [u8]) -> Result<(), ring::error::Unspecified> {
+    SystemRandom::new().fill(bytes)
 }
 
 /// Why there is no key. None quotes what it was given, which may be a secret.

@@ -10,9 +10,9 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Write};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::thread;
 
-use super::format::{CHUNK_LEN, Derived, HEADER_LEN, MOST_CHUNKS, SEALED_CHUNK_LEN};
+use super::format::{CHUNK_LEN, Derived, HEADER_LEN, MAX_CHUNKS, SEALED_CHUNK_LEN};
 use super::source::Source;
-use super::{Damage, Error, MOST_WORKERS, Options};
+use super::{Damage, Error};
 use crate::job::Direction;
 use crate::{Engine, Job, Key, TAG_LEN, lock};
 
@@ -20,10 +20,24 @@ use crate::{Engine, Job, Key, TAG_LEN, lock};
 const MEMORY: usize = 32 << 20;
 
 /// Half a megabyte, which stays in a core's second-level cache.
-const MOST_CHUNKS_IN_BLOCK: usize = 32;
+const MAX_CHUNKS_IN_BLOCK: usize = 32;
 
 /// Enough that a worker seldom waits for another that was interrupted.
 const BLOCKS_PER_WORKER: usize = 4;
+
+/// The most workers that are used. The memory that they share does not grow with their number.
+pub const MAX_WORKERS: usize = 256;
+
+/// How a file is sealed or opened.
+#[derive(Clone, Copy, Default)]
+pub struct Options<'a> {
+    /// The threads that work at once; by default, [`Engine::workers`].
+    pub workers: Option<usize>,
+    /// Bytes that the file is bound to, and that opening it needs. The commands leave it empty.
+    pub context: &'a [u8],
+    /// Told of each further number of input bytes that is done.
+    pub progress: Option<&'a (dyn Fn(u64) + Sync)>,
+}
 
 pub(super) struct Pipeline<'a, 'input> {
     key: Key,
@@ -33,13 +47,13 @@ pub(super) struct Pipeline<'a, 'input> {
     progress: Option<&'a (dyn Fn(u64) + Sync)>,
     workers: usize,
     chunks_in_block: usize,
-    order: Mutex<Order>,
+    queue: Mutex<WriteQueue>,
     freed: Condvar,
 }
 
 /// The state of the last stage.
 #[derive(Default)]
-struct Order {
+struct WriteQueue {
     free: Vec<Block>,
     done: BTreeMap<u64, Block>,
     /// The block to be written next. It leaves `done` before this moves on, so only one worker writes.
@@ -67,7 +81,7 @@ impl<'a, 'input> Pipeline<'a, 'input> {
         source: Source<'input>,
         options: &Options<'a>,
     ) -> Self {
-        let workers = options.workers.unwrap_or_else(|| engine.workers()).clamp(1, MOST_WORKERS);
+        let workers = options.workers.unwrap_or_else(|| engine.workers()).clamp(1, MAX_WORKERS);
         let blocks = workers * BLOCKS_PER_WORKER;
         let free = (0..blocks).map(|_| Block::default()).collect();
         Self {
@@ -77,8 +91,8 @@ impl<'a, 'input> Pipeline<'a, 'input> {
             source,
             progress: options.progress,
             workers,
-            chunks_in_block: (MEMORY / blocks / SEALED_CHUNK_LEN).clamp(1, MOST_CHUNKS_IN_BLOCK),
-            order: Mutex::new(Order { free, ..Order::default() }),
+            chunks_in_block: (MEMORY / blocks / SEALED_CHUNK_LEN).clamp(1, MAX_CHUNKS_IN_BLOCK),
+            queue: Mutex::new(WriteQueue { free, ..WriteQueue::default() }),
             freed: Condvar::new(),
         }
     }
@@ -90,7 +104,7 @@ impl<'a, 'input> Pipeline<'a, 'input> {
         if self.step(&output) {
             thread::scope(|scope| {
                 let work = || {
-                    let _leaving = Leaving(&self.order, &self.freed);
+                    let _guard = ExitGuard(&self.queue, &self.freed);
                     while self.step(&output) {}
                 };
                 // If the system refuses a thread, those that it gave do the work.
@@ -100,11 +114,11 @@ impl<'a, 'input> Pipeline<'a, 'input> {
                 work();
             });
         }
-        let mut order = lock(&self.order);
-        order.outcome.take().expect("workers stop only at an outcome")?;
+        let mut queue = lock(&self.queue);
+        queue.outcome.take().expect("workers stop only at an outcome")?;
         lock(&output).flush().map_err(Error::Write)?;
         self.source.finish().map_err(Error::Read)?;
-        Ok(order.plain_len)
+        Ok(queue.plain_len)
     }
 
     /// Takes one block through the stages, and says whether there may be more.
@@ -116,32 +130,32 @@ impl<'a, 'input> Pipeline<'a, 'input> {
         let number = self.read(&mut block);
         self.transform(number, &mut block);
 
-        let mut order = lock(&self.order);
-        order.done.insert(number, block);
-        while order.outcome.is_none() {
-            let next = order.next;
-            let Some(mut block) = order.done.remove(&next) else {
+        let mut queue = lock(&self.queue);
+        queue.done.insert(number, block);
+        while queue.outcome.is_none() {
+            let next = queue.next;
+            let Some(mut block) = queue.done.remove(&next) else {
                 return true;
             };
-            drop(order);
+            drop(queue);
             let written = self.write(&block, *lock(output));
-            order = lock(&self.order);
-            order.next += 1;
-            order.plain_len += block.jobs.iter().map(|job| job.text.len() as u64).sum::<u64>();
+            queue = lock(&self.queue);
+            queue.next += 1;
+            queue.plain_len += block.jobs.iter().map(|job| job.text.len() as u64).sum::<u64>();
             if let Some(end) = written.map_or_else(|error| Some(Err(Error::Write(error))), |()| block.end.take()) {
-                order.outcome.get_or_insert(end);
+                queue.outcome.get_or_insert(end);
             }
-            order.free.push(block);
+            queue.free.push(block);
             self.freed.notify_one();
         }
         false
     }
 
     fn take_block(&self) -> Option<Block> {
-        let starved = |order: &mut Order| order.free.is_empty() && order.outcome.is_none();
-        let waited = self.freed.wait_while(lock(&self.order), starved);
-        let mut order = waited.unwrap_or_else(PoisonError::into_inner);
-        if order.outcome.is_some() { None } else { order.free.pop() }
+        let starved = |queue: &mut WriteQueue| queue.free.is_empty() && queue.outcome.is_none();
+        let waited = self.freed.wait_while(lock(&self.queue), starved);
+        let mut queue = waited.unwrap_or_else(PoisonError::into_inner);
+        if queue.outcome.is_some() { None } else { queue.free.pop() }
     }
 
     /// Reads a block, lays out its jobs, and returns its number.
@@ -166,7 +180,7 @@ impl<'a, 'input> Pipeline<'a, 'input> {
             let len = stride.min(block.input_len - place * stride);
             block.end = match len.checked_sub(overhead) {
                 None => Some(Err(Error::Damaged(Damage::Truncated))),
-                Some(_) if chunk >= MOST_CHUNKS => Some(Err(Error::TooLong)),
+                Some(_) if chunk >= MAX_CHUNKS => Some(Err(Error::TooLong)),
                 Some(text_len) => {
                     let start = place * SEALED_CHUNK_LEN;
                     let nonce = self.derived.nonce(chunk);
@@ -213,9 +227,9 @@ impl<'a, 'input> Pipeline<'a, 'input> {
 }
 
 /// Lets the other workers go when one leaves, even if a reader or a writer panicked in it.
-struct Leaving<'a>(&'a Mutex<Order>, &'a Condvar);
+struct ExitGuard<'a>(&'a Mutex<WriteQueue>, &'a Condvar);
 
-impl Drop for Leaving<'_> {
+impl Drop for ExitGuard<'_> {
     fn drop(&mut self) {
         let stopped = || Err(Error::Write(io::Error::other("a worker stopped")));
         lock(self.0).outcome.get_or_insert_with(stopped);

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use plait_crypto::{CardStatus, Cipher, Counters, Engine, Key, Plan, Settings, Staffing, Tuning};
+use plait_crypto::{CardStatus, Cipher, Concurrency, Counters, Engine, Key, Plan, Settings, Tuning};
 use plait_simcard::{Behaviour, Card, Fault};
 
-use crate::{Messages, PATIENCE, engine_if_possible, key};
+use crate::{Messages, TIMEOUT, key};
 
 const CIPHER: Cipher = Cipher::Aes256Gcm;
 
@@ -17,18 +17,18 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(behaviour: Behaviour, tuning: Tuning) -> Option<Self> {
+    fn new(behaviour: Behaviour, tuning: Tuning) -> Self {
         let card = Card::install(behaviour).unwrap();
-        let engine = engine_if_possible(&settings(&card), &tuning)?;
-        Some(Self { card, key: key(&engine, CIPHER, 0), engine })
+        let engine = Engine::with_tuning(&settings(&card), &tuning).unwrap();
+        Self { card, key: key(&engine, CIPHER, 0), engine }
     }
 
     /// A card that serves, and then goes wrong.
-    fn faulty(fault: Fault, tuning: Tuning) -> Option<Self> {
-        let rig = Self::new(Behaviour::default(), tuning)?;
+    fn faulty(fault: Fault, tuning: Tuning) -> Self {
+        let rig = Self::new(Behaviour::default(), tuning);
         rig.wait_until_serving();
         rig.card.set(with(fault)).unwrap();
-        Some(rig)
+        rig
     }
 
     /// Seals `count` messages, which must come out as they do in software.
@@ -65,7 +65,7 @@ impl Rig {
     fn wait_until_serving(&self) {
         let start = Instant::now();
         while !self.status().serving {
-            assert!(start.elapsed() < PATIENCE, "{:?}", self.status());
+            assert!(start.elapsed() < TIMEOUT, "{:?}", self.status());
             thread::sleep(Duration::from_millis(5));
         }
     }
@@ -79,10 +79,10 @@ fn settings(card: &Card) -> Settings {
 fn fixed() -> Tuning {
     Tuning {
         ciphers: vec![CIPHER],
-        staffing: Some(Staffing { threads: 1, depth: 16 }),
+        concurrency: Some(Concurrency { threads: 1, depth: 16 }),
         plan: Some(Plan { min_size: 1000, min_batch_bytes: 4000, percent: 100 }),
-        timeout: PATIENCE,
-        retry_after: PATIENCE,
+        timeout: TIMEOUT,
+        retry_after: TIMEOUT,
         ..Tuning::default()
     }
 }
@@ -97,9 +97,10 @@ fn reference(count: usize, size: usize) -> (Messages, Messages) {
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn small_messages_and_small_batches_stay_on_the_cpu() {
     for (filter, requests) in [(true, 4), (false, 21)] {
-        let Some(rig) = Rig::new(Behaviour::default(), Tuning { filter, ..fixed() }) else { return };
+        let rig = Rig::new(Behaviour::default(), Tuning { filter, ..fixed() });
         rig.seal(16, 900);
         rig.seal(1, 2000);
         rig.seal(4, 2000);
@@ -108,38 +109,42 @@ fn small_messages_and_small_batches_stay_on_the_cpu() {
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_batch_is_one_submission() {
     for (aggregate, submissions) in [(true, 1), (false, 12)] {
-        let Some(rig) = Rig::new(Behaviour::default(), Tuning { aggregate, ..fixed() }) else { return };
+        let rig = Rig::new(Behaviour::default(), Tuning { aggregate, ..fixed() });
         rig.seal(12, 2000);
         assert_eq!((rig.counters().requests, rig.counters().submissions), (12, submissions));
     }
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn completions_are_collected_in_groups_that_grow_with_the_load() {
     let slow = Behaviour { service_us: 1000, ..Behaviour::default() };
-    let Some(rig) = Rig::new(slow, Tuning { coalesce_deadline: PATIENCE, ..fixed() }) else { return };
+    let rig = Rig::new(slow, Tuning { coalesce_deadline: TIMEOUT, ..fixed() });
     for count in [4, 16] {
         let before = rig.counters().collections;
         rig.seal(count, 2000);
-        // A late bell may wake the driver once more.
+        // A late wake-up may wake the driver once more.
         assert!(rig.counters().collections - before <= 2, "{:?}", rig.counters());
     }
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn the_cpu_takes_what_a_full_card_cannot() {
     for (overflow, requests, overflowed) in [(true, 16, 24), (false, 40, 0)] {
-        let Some(rig) = Rig::new(Behaviour::default(), Tuning { overflow, ..fixed() }) else { return };
+        let rig = Rig::new(Behaviour::default(), Tuning { overflow, ..fixed() });
         rig.seal(40, 2000);
         assert_eq!((rig.counters().requests, rig.counters().overflowed), (requests, overflowed));
     }
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_caller_does_not_wait_for_a_card_that_another_has_filled() {
-    let Some(rig) = Rig::faulty(Fault::Hang, fixed()) else { return };
+    let rig = Rig::faulty(Fault::Hang, fixed());
     thread::scope(|scope| {
         let first = scope.spawn(|| rig.seal(16, 2000));
         while rig.counters().requests == 0 && !first.is_finished() {
@@ -153,18 +158,20 @@ fn a_caller_does_not_wait_for_a_card_that_another_has_filled() {
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn the_card_gets_only_its_share() {
     let plan = Some(Plan { percent: 25, ..Plan::EVERYTHING });
-    let Some(rig) = Rig::new(Behaviour::default(), Tuning { plan, ..fixed() }) else { return };
+    let rig = Rig::new(Behaviour::default(), Tuning { plan, ..fixed() });
     rig.seal(32, 2000);
     assert_eq!((rig.counters().requests, rig.counters().overflowed), (8, 0));
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_card_that_signals_nothing_is_polled() {
     for coalesce in [true, false] {
         let behaviour = Behaviour { silent: true, latency_us: 500, ..Behaviour::default() };
-        let Some(rig) = Rig::new(behaviour, Tuning { coalesce, ..fixed() }) else { return };
+        let rig = Rig::new(behaviour, Tuning { coalesce, ..fixed() });
         rig.seal(8, 2000);
         rig.open(8, &[]);
         assert_eq!((rig.counters().requests, rig.counters().faults), (16, 0));
@@ -172,11 +179,12 @@ fn a_card_that_signals_nothing_is_polled() {
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_card_that_seals_badly_is_dropped_and_nothing_is_lost() {
     for (fault, reason) in
         [(Fault::Error, "reported an error"), (Fault::CorruptText, "wrong result"), (Fault::CorruptTag, "wrong result")]
     {
-        let Some(rig) = Rig::faulty(fault, fixed()) else { return };
+        let rig = Rig::faulty(fault, fixed());
         rig.seal(10, 2000);
         rig.assert_dropped(reason);
         rig.seal(10, 2000);
@@ -186,6 +194,7 @@ fn a_card_that_seals_badly_is_dropped_and_nothing_is_lost() {
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_card_that_opens_badly_is_dropped_and_nothing_is_lost() {
     for (fault, reason) in [
         (Fault::Error, "refused a sound message"),
@@ -193,23 +202,25 @@ fn a_card_that_opens_badly_is_dropped_and_nothing_is_lost() {
         (Fault::CorruptTag, "refused a sound message"),
         (Fault::SkipCheck, "accepted a forged message"),
     ] {
-        let Some(rig) = Rig::faulty(fault, fixed()) else { return };
+        let rig = Rig::faulty(fault, fixed());
         rig.open(10, &[]);
         rig.assert_dropped(reason);
     }
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_card_that_checks_no_tags_lets_no_forgery_through() {
-    let Some(rig) = Rig::faulty(Fault::SkipCheck, fixed()) else { return };
+    let rig = Rig::faulty(Fault::SkipCheck, fixed());
     rig.open(10, &[0, 4, 9]);
     rig.assert_dropped("accepted a forged message");
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_fault_in_the_middle_of_a_batch_loses_nothing() {
     for overflow in [true, false] {
-        let Some(rig) = Rig::new(Behaviour::default(), Tuning { overflow, ..fixed() }) else { return };
+        let rig = Rig::new(Behaviour::default(), Tuning { overflow, ..fixed() });
         rig.card.set(Behaviour { after: 20, ..with(Fault::Error) }).unwrap();
         rig.seal(50, 2000);
         rig.seal(50, 2000);
@@ -218,18 +229,20 @@ fn a_fault_in_the_middle_of_a_batch_loses_nothing() {
 }
 
 #[test]
-fn forgeries_are_not_blamed_on_the_card() {
-    let Some(rig) = Rig::new(Behaviour::default(), fixed()) else { return };
+#[ignore = "needs OpenSSL 3"]
+fn a_forged_message_is_no_fault_of_the_card() {
+    let rig = Rig::new(Behaviour::default(), fixed());
     rig.open(4, &[0, 1, 2, 3]);
     rig.open(10, &[7]);
     assert_eq!((rig.counters().requests, rig.counters().faults), (14, 0));
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_hung_card_is_dropped_and_its_late_answer_touches_nothing() {
     for fault in [Fault::Hang, Fault::Block] {
         let (timeout, retry_after) = (Duration::from_millis(300), Duration::from_millis(10));
-        let Some(rig) = Rig::faulty(fault, Tuning { timeout, retry_after, ..fixed() }) else { return };
+        let rig = Rig::faulty(fault, Tuning { timeout, retry_after, ..fixed() });
         let (plain, sealed) = reference(10, 2000);
         let mut ours = plain.sealed(&rig.key);
         assert!(ours.buffer == sealed.buffer);
@@ -245,9 +258,10 @@ fn a_hung_card_is_dropped_and_its_late_answer_touches_nothing() {
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_dropped_card_serves_again_once_it_is_well() {
     let retry_after = Duration::from_millis(1);
-    let Some(rig) = Rig::faulty(Fault::CorruptText, Tuning { retry_after, ..fixed() }) else { return };
+    let rig = Rig::faulty(Fault::CorruptText, Tuning { retry_after, ..fixed() });
     rig.seal(10, 2000);
     rig.assert_dropped("");
     rig.card.set(Behaviour::default()).unwrap();
@@ -257,10 +271,11 @@ fn a_dropped_card_serves_again_once_it_is_well() {
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_card_that_is_wrong_from_the_start_gets_no_work_until_it_is_right() {
     for fault in [Fault::Error, Fault::CorruptText, Fault::CorruptTag, Fault::SkipCheck] {
         let retry_after = Duration::from_millis(1);
-        let Some(rig) = Rig::new(with(fault), Tuning { retry_after, ..fixed() }) else { return };
+        let rig = Rig::new(with(fault), Tuning { retry_after, ..fixed() });
         rig.seal(10, 2000);
         rig.assert_dropped("");
         assert_eq!(rig.counters().requests, 0);
@@ -270,20 +285,22 @@ fn a_card_that_is_wrong_from_the_start_gets_no_work_until_it_is_right() {
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_cipher_that_the_card_gets_wrong_stays_on_the_cpu() {
     // With no text, there is none to corrupt.
     let tuning = Tuning { ciphers: vec![Cipher::IntegrityOnly, CIPHER], ..fixed() };
-    let Some(rig) = Rig::new(with(Fault::CorruptText), tuning) else { return };
+    let rig = Rig::new(with(Fault::CorruptText), tuning);
     rig.seal(10, 2000);
     assert_eq!(rig.status().calibration.unwrap().ciphers, [Cipher::IntegrityOnly]);
     assert_eq!(rig.counters().requests, 0);
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn many_callers_get_right_answers_while_the_card_comes_and_goes() {
-    let staffing = Some(Staffing { threads: 2, depth: 8 });
-    let tuning = Tuning { staffing, retry_after: Duration::from_millis(1), ..fixed() };
-    let Some(rig) = Rig::new(Behaviour::default(), tuning) else { return };
+    let concurrency = Some(Concurrency { threads: 2, depth: 8 });
+    let tuning = Tuning { concurrency, retry_after: Duration::from_millis(1), ..fixed() };
+    let rig = Rig::new(Behaviour::default(), tuning);
     for after in [0, 15, 50] {
         rig.card.set(Behaviour { after, ..with(Fault::Error) }).unwrap();
         thread::scope(|scope| {
@@ -304,18 +321,20 @@ fn many_callers_get_right_answers_while_the_card_comes_and_goes() {
 }
 
 #[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_search_is_made_once_and_kept() {
     let (card, folder) = (Card::install(Behaviour::default()).unwrap(), tempfile::tempdir().unwrap());
     let settings = Settings { cache: Some(folder.path().join("new")), reserve_cores: usize::MAX, ..settings(&card) };
-    let tuning = Tuning { staffing: None, plan: None, ..fixed() };
-    let calibrate = |tuning: &Tuning| engine_if_possible(&settings, tuning)?.card()?.calibration;
-    let Some(first) = calibrate(&tuning) else { return };
-    assert_eq!(first.staffing.threads, 1, "only one core is not reserved");
-    assert!(first.trials.iter().any(|trial| trial.staffing == first.staffing));
-    assert_eq!(calibrate(&tuning).unwrap(), first);
+    let tuning = Tuning { concurrency: None, plan: None, ..fixed() };
+    let calibrate =
+        |tuning: &Tuning| Engine::with_tuning(&settings, tuning).unwrap().card().unwrap().calibration.unwrap();
+    let first = calibrate(&tuning);
+    assert_eq!(first.concurrency.threads, 1, "only one core is not reserved");
+    assert!(first.trials.iter().any(|trial| trial.concurrency == first.concurrency));
+    assert_eq!(calibrate(&tuning), first);
 
     let other = calibrate(&Tuning { ciphers: vec![Cipher::Aes128Gcm], ..fixed() });
-    assert_eq!(other.unwrap().ciphers, [Cipher::Aes128Gcm]);
+    assert_eq!(other.ciphers, [Cipher::Aes128Gcm]);
     fs::write(folder.path().join("new/engine.json"), "{").unwrap();
-    assert_eq!(calibrate(&fixed()).unwrap().ciphers, [CIPHER]);
+    assert_eq!(calibrate(&fixed()).ciphers, [CIPHER]);
 }

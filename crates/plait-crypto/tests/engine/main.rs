@@ -6,27 +6,10 @@ mod sealed;
 
 use std::time::Duration;
 
-use plait_crypto::{Cipher, Engine, Error, Job, Key, Settings, TAG_LEN, Tuning};
+use plait_crypto::{Cipher, Engine, Job, Key, TAG_LEN};
 
 /// A timeout that a sound card meets even on a loaded machine.
-const PATIENCE: Duration = Duration::from_secs(60);
-
-/// The engine, or `None` if this machine lacks a library that it needs.
-fn engine_if_possible(settings: &Settings, tuning: &Tuning) -> Option<Engine> {
-    let error = match Engine::with_tuning(settings, tuning) {
-        Ok(engine) => return Some(engine),
-        Err(error) => error,
-    };
-    let lacking = match &error {
-        Error::Unavailable { name, reason } => name == "ipsec-mb" && !reason.contains("known-answer"),
-        Error::Provider { reason, .. } => reason.contains("needs OpenSSL 3"),
-        _ => false,
-    };
-    let required = std::env::var_os("PLAIT_TEST_ALL").is_some() && cfg!(target_arch = "x86_64");
-    assert!(lacking && !required, "{error}");
-    eprintln!("not tested: {error}");
-    None
-}
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Messages in one buffer, with bytes between them that nothing may touch.
 #[derive(Clone, Default)]

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 mod api;
-mod flight;
+mod in_flight;
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::Path;
@@ -12,7 +12,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicIsize;
 
 use self::api::{Api, Param};
-pub(super) use self::flight::{Flight, Slots};
+pub(super) use self::in_flight::{InFlight, Slots};
 use crate::{Cipher, lock};
 
 /// A provider is never unloaded, since a hung job may still be inside it.
@@ -21,7 +21,7 @@ pub(super) struct Provider {
     name: String,
     version: String,
     ciphers: [Option<NonNull<c_void>>; Cipher::ALL.len()],
-    /// Dismissed drivers that have not ended, because it still has their work.
+    /// Drivers that were told to stop and have not, because it still has their work.
     pub stranded: AtomicIsize,
 }
 

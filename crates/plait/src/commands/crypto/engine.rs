@@ -8,17 +8,18 @@ use clap::builder::RangedU64ValueParser;
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressIterator};
 use plait_crypto::measure::{self, AUTO, BATCH, Row};
-use plait_crypto::{BackendInfo, Calibration, CardStatus, Cipher, Settings, Tuning};
+use plait_crypto::{BackendInfo, Calibration, CardStatus, Cipher, Engine, Settings, Tuning};
 use serde::Serialize;
 
-use super::{Overrides, start_engine};
+use super::settings::Overrides;
 use crate::Global;
+use crate::failure::usage;
 
 /// For each figure in the table.
 const DURATION: Duration = Duration::from_millis(15);
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -39,7 +40,7 @@ pub struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct Measurements {
     rows: Vec<Row>,
     backends: Vec<BackendInfo>,
     /// Why each other library cannot be used.
@@ -48,20 +49,22 @@ struct Report {
     card: Option<CardStatus>,
 }
 
-impl Arguments {
+impl Args {
     pub fn run(self, global: &Global) -> Result<()> {
         let settings = Settings { cache: None, ..self.engine.apply(global) };
         let ciphers: Vec<_> = Cipher::ALL.into_iter().filter(|cipher| self.ciphers.contains(cipher)).collect();
         let cases: Vec<_> =
             ciphers.iter().flat_map(|&cipher| self.sizes.iter().map(move |&size| (cipher, size))).collect();
-        let engine = start_engine(&settings, &Tuning { ciphers, ..Tuning::default() })?;
+        let engine = Engine::with_tuning(&settings, &Tuning { ciphers, ..Tuning::default() }).map_err(usage)?;
 
         let bar = ProgressBar::new(cases.len() as u64).with_finish(ProgressFinish::AndClear);
-        let rows =
-            cases.into_iter().progress_with(bar).map(|(cipher, size)| measure::row(&engine, cipher, size, DURATION));
-        let (rows, libraries, card) = (rows.collect(), measure::libraries(), engine.card());
+        let mut rows = Vec::new();
+        for (cipher, size) in cases.into_iter().progress_with(bar) {
+            rows.push(measure::row(&engine, cipher, size, DURATION));
+        }
+        let (libraries, card) = (measure::libraries(), engine.card());
         let own = |backend: &BackendInfo| card.as_ref().is_some_and(|card| card.name == backend.name);
-        let report = Report {
+        let measurements = Measurements {
             rows,
             backends: libraries.iter().flatten().cloned().chain(engine.backends().into_iter().filter(own)).collect(),
             unavailable: libraries.iter().filter_map(|library| Some(library.as_ref().err()?.to_string())).collect(),
@@ -71,18 +74,18 @@ impl Arguments {
 
         let mut out = io::stdout().lock();
         if self.json {
-            writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
+            writeln!(out, "{}", serde_json::to_string_pretty(&measurements)?)?;
         } else {
-            report.write(&mut out)?;
+            measurements.write(&mut out)?;
         }
-        if let Some(CardStatus { name, fault: Some(fault), .. }) = report.card {
+        if let Some(CardStatus { name, fault: Some(fault), .. }) = measurements.card {
             bail!("{name} cannot serve: {fault}");
         }
         Ok(())
     }
 }
 
-impl Report {
+impl Measurements {
     fn write(&self, out: &mut impl Write) -> io::Result<()> {
         writeln!(
             out,
@@ -120,12 +123,12 @@ impl Report {
     }
 
     fn write_card(&self, out: &mut impl Write, name: &str, calibration: &Calibration) -> io::Result<()> {
-        let Calibration { ciphers, staffing, .. } = calibration;
+        let Calibration { ciphers, concurrency, .. } = calibration;
         writeln!(out, "\n{name}")?;
         writeln!(
             out,
             "  threads that keep it busy: {}, with {} requests in flight on each",
-            staffing.threads, staffing.depth
+            concurrency.threads, concurrency.depth
         )?;
         writeln!(out, "  threads left to software: {}", self.workers)?;
         for &cipher in ciphers {

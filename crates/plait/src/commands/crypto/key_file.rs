@@ -14,7 +14,7 @@ use super::output::{Output, PRIVATE, is_standard, open_input};
 use crate::failure::usage;
 
 /// Far more than a key's line, and little to read of a file that was named by mistake.
-const LONGEST: usize = 1024;
+const MAX_LEN: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Keygen {
@@ -67,7 +67,7 @@ pub fn is_at(path: &Path) -> bool {
 
 fn parse(file: &File) -> io::Result<Result<FileKey, KeyError>> {
     // With room to spare, the buffer is never moved, and so leaves no copy behind.
-    let mut line = Zeroizing::new(Vec::with_capacity(2 * LONGEST));
-    file.take(LONGEST as u64).read_to_end(&mut line)?;
+    let mut line = Zeroizing::new(Vec::with_capacity(2 * MAX_LEN));
+    file.take(MAX_LEN as u64).read_to_end(&mut line)?;
     Ok(str::from_utf8(&line).map_or(Err(KeyError::Form), str::parse))
 }

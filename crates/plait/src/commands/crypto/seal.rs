@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use clap::builder::RangedU64ValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use plait_crypto::sealed::{self, Error, Input, MOST_WORKERS, Options};
-use plait_crypto::{Cipher, Tuning};
+use plait_crypto::sealed::{self, Error, Input, MAX_WORKERS, Options};
+use plait_crypto::{Cipher, Engine, Tuning};
 
 use super::output::{ORDINARY, Output, PRIVATE, is_standard, open_input, same_file};
-use super::{Overrides, key_file, start_engine};
+use super::{key_file, settings::Overrides};
 use crate::Global;
 use crate::failure::usage;
 
@@ -25,7 +25,7 @@ pub enum Action {
 }
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct Args {
     /// A key from `plait keygen`; - is standard input
     #[arg(short, long, value_name = "FILE")]
     key: PathBuf,
@@ -36,13 +36,13 @@ pub struct Arguments {
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
     /// The threads to use [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_WORKERS as u64))]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_WORKERS as u64))]
     workers: Option<usize>,
     #[command(flatten)]
     engine: Overrides,
 }
 
-impl Arguments {
+impl Args {
     pub fn run(self, action: Action, global: &Global) -> Result<()> {
         if is_standard(&self.key) && is_standard(&self.input) {
             return Err(usage("the key and the input cannot both come from standard input"));
@@ -51,7 +51,7 @@ impl Arguments {
         let settings = self.engine.apply(global);
         // A calibration that is shared with the site's daemon has to cover every cipher.
         let ciphers = if settings.cache.is_some() { Cipher::ALL.to_vec() } else { vec![key.cipher()] };
-        let engine = start_engine(&settings, &Tuning { ciphers, ..Tuning::default() })?;
+        let engine = Engine::with_tuning(&settings, &Tuning { ciphers, ..Tuning::default() }).map_err(usage)?;
 
         let (from, to) = (name(&self.input, "standard input"), name(&self.output, "standard output"));
         let input = open_input(&self.input).with_context(|| format!("cannot read {from}"))?;

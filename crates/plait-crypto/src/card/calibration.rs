@@ -10,19 +10,19 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::crew::{Crew, Staffing};
-use super::split::{Plan, Split};
-use super::{Card, Fault, Secret};
+use super::device::Device;
+use super::pool::DriverPool;
+use super::request::{Fault, Secret};
+use super::split::Split;
 use crate::cpu::{CpuKey, SIZES};
 use crate::job::Direction;
-use crate::measure::BATCH;
-use crate::workload::{Workload, blank_secret, race, winner};
-use crate::{Cipher, Job, Tuning};
+use crate::workload::{BATCH, Workload, blank_secret, compare_rates, fastest};
+use crate::{Cipher, Concurrency, Job, Plan, Tuning};
 
 const LARGE: usize = SIZES[SIZES.len() - 1];
 
-/// Fewer may keep a card busy, but a caller hands over its whole share at once, and then is deaf
-/// until its own is done. So there is always room for a batch.
+/// Fewer may keep a card busy, but a caller hands over its whole share at once, and submits no more
+/// until its own part is done. So there is always room for a batch.
 const DEPTHS: [usize; 3] = [BATCH, 2 * BATCH, 4 * BATCH];
 
 const PERCENTS: [usize; 7] = [25, 37, 50, 62, 75, 87, 100];
@@ -38,8 +38,9 @@ pub struct Calibration {
     /// The ciphers for which it gave the known answers.
     pub ciphers: Vec<Cipher>,
     /// The MM search's result.
-    pub staffing: Staffing,
-    /// Each step of that search; none if the staffing was given.
+    #[serde(rename = "staffing")]
+    pub concurrency: Concurrency,
+    /// Each step of that search; none if the concurrency was given.
     pub trials: Vec<Trial>,
     /// What it is given. For a cipher that is not here, the answer is "never".
     pub plans: Vec<(Cipher, Plan)>,
@@ -54,38 +55,39 @@ impl Calibration {
 /// One step of the MM search, on messages of 16 KiB.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Trial {
-    pub staffing: Staffing,
-    /// The card alone, so staffed.
+    #[serde(rename = "staffing")]
+    pub concurrency: Concurrency,
+    /// The card alone, at this concurrency.
     pub card_mb_per_s: f64,
     /// Software alone, on as many threads.
     pub cpu_mb_per_s: f64,
 }
 
-pub(super) fn calibrate(card: &Card, ciphers: &[Cipher]) -> Result<Calibration, Fault> {
+pub(super) fn calibrate(card: &Device, ciphers: &[Cipher]) -> Result<Calibration, Fault> {
     let typical = ciphers.iter().find(|&&cipher| cipher == Cipher::Aes256Gcm).or(ciphers.last());
-    let (staffing, trials) = match (card.tuning.staffing, typical) {
-        (None, Some(&cipher)) => mm_search(card.cores, |staffing| trial(card, cipher, staffing))?,
-        (given, _) => (given.unwrap_or(Staffing { threads: 1, depth: 1 }), Vec::new()),
+    let (concurrency, trials) = match (card.tuning.concurrency, typical) {
+        (None, Some(&cipher)) => mm_search(card.cores, |concurrency| trial(card, cipher, concurrency))?,
+        (given, _) => (given.unwrap_or(Concurrency { threads: 1, depth: 1 }), Vec::new()),
     };
-    let crew = card.spare_crew(staffing)?;
+    let pool = card.test_pool(concurrency)?;
     let mut plans = Vec::new();
     for &cipher in ciphers {
         let plan = match card.tuning.plan {
             Some(given) => Some(given),
-            None => find_plan(|size, batch, percents| gains(card, &crew, cipher, size, batch, percents))?,
+            None => find_plan(|size, batch, percents| gains(card, &pool, cipher, size, batch, percents))?,
         };
         plans.extend(plan.map(|plan| (cipher, plan)));
     }
-    Ok(Calibration { ciphers: ciphers.to_vec(), staffing, trials, plans })
+    Ok(Calibration { ciphers: ciphers.to_vec(), concurrency, trials, plans })
 }
 
 fn mm_search(
     cores: usize,
-    mut try_out: impl FnMut(Staffing) -> Result<Trial, Fault>,
-) -> Result<(Staffing, Vec<Trial>), Fault> {
+    mut try_out: impl FnMut(Concurrency) -> Result<Trial, Fault>,
+) -> Result<(Concurrency, Vec<Trial>), Fault> {
     let (mut trials, mut chosen) = (Vec::new(), None::<Trial>);
-    for threads in 1..=cores.clamp(1, Staffing::MOST.threads) {
-        let tried = DEPTHS.map(|depth| Staffing { threads, depth }).into_iter().map(&mut try_out);
+    for threads in 1..=cores.clamp(1, Concurrency::MAX.threads) {
+        let tried = DEPTHS.map(|depth| Concurrency { threads, depth }).into_iter().map(&mut try_out);
         let tried = tried.collect::<Result<Vec<_>, _>>()?;
         let most = tried.iter().map(|trial| trial.card_mb_per_s).fold(0.0, f64::max);
         let enough = tried.iter().find(|trial| trial.card_mb_per_s * GAIN >= most).copied();
@@ -99,28 +101,28 @@ fn mm_search(
             None => break,
         }
     }
-    Ok((chosen.map_or(Staffing { threads: 1, depth: DEPTHS[0] }, |trial| trial.staffing), trials))
+    Ok((chosen.map_or(Concurrency { threads: 1, depth: DEPTHS[0] }, |trial| trial.concurrency), trials))
 }
 
-fn trial(card: &Card, cipher: Cipher, staffing: Staffing) -> Result<Trial, Fault> {
-    let probe = Probe::alone(card, card.spare_crew(staffing)?, cipher);
+fn trial(card: &Device, cipher: Cipher, concurrency: Concurrency) -> Result<Trial, Fault> {
+    let sealer = TrialSealer::alone(card, card.test_pool(concurrency)?, cipher);
     // Two callers to a driver, so that the card has the batch of one while the other copies.
-    let workload = Workload::new(cipher, LARGE, staffing.depth / 2);
-    let rates = race(2, ROUNDS, |rival| match rival {
-        0 => workload.parallel_rate(&|buffer, jobs| probe.seal(buffer, jobs), 2 * staffing.threads, TURN),
-        _ => workload.parallel_rate(&|buffer, jobs| probe.seal_on_cpu(buffer, jobs), staffing.threads, TURN),
+    let workload = Workload::new(cipher, LARGE, concurrency.depth / 2);
+    let rates = compare_rates(2, ROUNDS, |candidate| match candidate {
+        0 => workload.parallel_rate(&|buffer, jobs| sealer.seal(buffer, jobs), 2 * concurrency.threads, TURN),
+        _ => workload.parallel_rate(&|buffer, jobs| sealer.seal_on_cpu(buffer, jobs), concurrency.threads, TURN),
     });
     let [card_mb_per_s, cpu_mb_per_s] = [rates[0], rates[1]].map(|rate| (rate / 1e6).round());
-    probe.fault().map_or(Ok(Trial { staffing, card_mb_per_s, cpu_mb_per_s }), Err)
+    sealer.fault().map_or(Ok(Trial { concurrency, card_mb_per_s, cpu_mb_per_s }), Err)
 }
 
 /// `gains(size, batch, percents)` gives the speed with each share on the card, over the CPU's alone.
 fn find_plan(mut gains: impl FnMut(usize, usize, &[usize]) -> Result<Vec<f64>, Fault>) -> Result<Option<Plan>, Fault> {
     let first = gains(LARGE, BATCH, &PERCENTS)?;
-    let best = winner(&first);
+    let best = fastest(&first);
     let percent = PERCENTS[best];
     let mut pays = |size, batch| Ok(gains(size, batch, &[percent])?[0] >= GAIN);
-    // The best of several is flattered by luck, so it has to win again.
+    // The best of several measurements is biased upwards by noise, so it is measured again.
     if first[best] < GAIN || !pays(LARGE, BATCH)? {
         return Ok(None);
     }
@@ -138,21 +140,21 @@ fn find_plan(mut gains: impl FnMut(usize, usize, &[usize]) -> Result<Vec<f64>, F
 }
 
 fn gains(
-    card: &Card,
-    crew: &Arc<Crew>,
+    card: &Device,
+    pool: &Arc<DriverPool>,
     cipher: Cipher,
     size: usize,
     batch: usize,
     percents: &[usize],
 ) -> Result<Vec<f64>, Fault> {
-    let probes: Vec<_> = percents.iter().map(|&percent| Probe::shared(card, crew, cipher, percent)).collect();
+    let sealers: Vec<_> = percents.iter().map(|&percent| TrialSealer::shared(card, pool, cipher, percent)).collect();
     let workload = Workload::new(cipher, size, batch);
-    let workers = card.cores.saturating_sub(crew.staffing().threads).max(1);
-    let mut rates = race(probes.len() + 1, ROUNDS, |rival| match probes.get(rival) {
-        Some(probe) => workload.parallel_rate(&|buffer, jobs| probe.seal(buffer, jobs), workers, TURN),
-        None => workload.parallel_rate(&|buffer, jobs| probes[0].seal_on_cpu(buffer, jobs), card.cores, TURN),
+    let workers = card.cores.saturating_sub(pool.concurrency().threads).max(1);
+    let mut rates = compare_rates(sealers.len() + 1, ROUNDS, |candidate| match sealers.get(candidate) {
+        Some(sealer) => workload.parallel_rate(&|buffer, jobs| sealer.seal(buffer, jobs), workers, TURN),
+        None => workload.parallel_rate(&|buffer, jobs| sealers[0].seal_on_cpu(buffer, jobs), card.cores, TURN),
     });
-    if let Some(fault) = probes.iter().find_map(Probe::fault) {
+    if let Some(fault) = sealers.iter().find_map(TrialSealer::fault) {
         return Err(fault);
     }
     let cpu = rates.pop().unwrap_or(f64::INFINITY);
@@ -160,8 +162,8 @@ fn gains(
 }
 
 /// Seals under a blank key by a fixed plan, and remembers the card's first fault.
-pub(crate) struct Probe {
-    crew: Arc<Crew>,
+pub(crate) struct TrialSealer {
+    pool: Arc<DriverPool>,
     plan: Plan,
     tuning: Tuning,
     secret: Arc<Secret>,
@@ -169,16 +171,16 @@ pub(crate) struct Probe {
     fault: OnceLock<Fault>,
 }
 
-impl Probe {
+impl TrialSealer {
     /// The card with no help from the CPU.
-    pub(super) fn alone(card: &Card, crew: Arc<Crew>, cipher: Cipher) -> Self {
+    pub(super) fn alone(card: &Device, pool: Arc<DriverPool>, cipher: Cipher) -> Self {
         let tuning = Tuning { overflow: false, spot_check: false, ..Tuning::default() };
-        Self { tuning, ..Self::shared(card, &crew, cipher, 100) }
+        Self { tuning, ..Self::shared(card, &pool, cipher, 100) }
     }
 
-    fn shared(card: &Card, crew: &Arc<Crew>, cipher: Cipher, percent: usize) -> Self {
+    fn shared(card: &Device, pool: &Arc<DriverPool>, cipher: Cipher, percent: usize) -> Self {
         Self {
-            crew: Arc::clone(crew),
+            pool: Arc::clone(pool),
             plan: Plan { percent, ..Plan::EVERYTHING },
             tuning: Tuning::default(),
             secret: Secret::new(cipher, blank_secret(cipher)),
@@ -188,8 +190,8 @@ impl Probe {
     }
 
     pub fn seal(&self, buffer: &mut [u8], jobs: &mut [Job]) {
-        let Self { crew, plan, tuning, secret, cpu, fault } = self;
-        let split = Split { crew, plan: *plan, shares: None, tuning, secret, cpu, direction: Direction::Seal };
+        let Self { pool, plan, tuning, secret, cpu, fault } = self;
+        let split = Split { pool, plan: *plan, shares: None, tuning, secret, cpu, direction: Direction::Seal };
         if fault.get().is_some() {
             self.seal_on_cpu(buffer, jobs);
         } else if let Err(met) = split.run(buffer, jobs) {
@@ -211,29 +213,29 @@ mod tests {
     use super::*;
 
     /// A core seals 1,000 MB/s; a driver feeds 3,000 at most, and 50 for each request in flight.
-    fn staffing_for(card_limit: f64, cores: usize) -> Staffing {
-        let model = |staffing: Staffing| {
-            let threads = staffing.threads as f64;
-            let fed = threads * (50.0 * staffing.depth as f64).min(3000.0);
-            Ok(Trial { staffing, card_mb_per_s: fed.min(card_limit), cpu_mb_per_s: threads * 1000.0 })
+    fn concurrency_for(card_limit: f64, cores: usize) -> Concurrency {
+        let model = |concurrency: Concurrency| {
+            let threads = concurrency.threads as f64;
+            let fed = threads * (50.0 * concurrency.depth as f64).min(3000.0);
+            Ok(Trial { concurrency, card_mb_per_s: fed.min(card_limit), cpu_mb_per_s: threads * 1000.0 })
         };
         mm_search(cores, model).unwrap().0
     }
 
     #[test]
     fn the_search_takes_the_fewest_threads_and_requests_that_fill_the_card() {
-        assert_eq!(staffing_for(1500.0, 16), Staffing { threads: 1, depth: 32 });
-        assert_eq!(staffing_for(9000.0, 16), Staffing { threads: 3, depth: 64 });
+        assert_eq!(concurrency_for(1500.0, 16), Concurrency { threads: 1, depth: 32 });
+        assert_eq!(concurrency_for(9000.0, 16), Concurrency { threads: 3, depth: 64 });
     }
 
     #[test]
     fn a_thread_that_would_do_more_in_software_is_left_to_it() {
-        assert_eq!(staffing_for(6800.0, 16).threads, 2);
+        assert_eq!(concurrency_for(6800.0, 16).threads, 2);
     }
 
     #[test]
     fn the_search_keeps_to_the_cores_it_may_use() {
-        assert_eq!(staffing_for(90_000.0, 4).threads, 4);
+        assert_eq!(concurrency_for(90_000.0, 4).threads, 4);
     }
 
     /// A card as fast as the CPU, at a cost to the caller for each request and each submission,

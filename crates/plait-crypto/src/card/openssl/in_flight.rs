@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::Provider;
 use super::api::{ASYNC_FINISH, ASYNC_PAUSE, Api, EVP_CTRL_AEAD_GET_TAG, EVP_CTRL_AEAD_SET_TAG, Handle};
 use crate::TAG_LEN;
-use crate::card::{Fault, Secret};
+use crate::card::request::{Fault, Secret};
 use crate::job::{Batch, Direction};
 
 /// What a job returns.
@@ -20,7 +20,7 @@ const DONE: c_int = 1;
 const REFUSED: c_int = 2;
 
 /// A batch while the card has it. Its buffer is neither touched nor freed until every job has ended.
-pub(in crate::card) struct Flight {
+pub struct InFlight {
     batch: Batch,
     /// The provider reads the key from here.
     secret: Option<Arc<Secret>>,
@@ -28,7 +28,7 @@ pub(in crate::card) struct Flight {
     fault: Option<Fault>,
 }
 
-impl Flight {
+impl InFlight {
     /// Starts every job of `batch`, which was filled by [`Batch::push`].
     pub fn start(slots: &mut Slots, secret: Arc<Secret>, direction: Direction, batch: Batch) -> Self {
         let provider = slots.provider;
@@ -60,7 +60,7 @@ impl Flight {
             // SAFETY: the ranges lie in the buffer, which the flight keeps with the key until no
             // job is paused.
             let outcome = unsafe { slot.advance(Some(&mut request)) };
-            flight.settle(slots, slot, outcome);
+            flight.record_outcome(slots, slot, outcome);
         }
         flight
     }
@@ -76,7 +76,7 @@ impl Flight {
         for (mut slot, ready) in mem::take(&mut self.paused).into_iter().zip(ready.chain(iter::repeat(true))) {
             // SAFETY: the slot's job is paused, and the flight still has what it points to.
             let outcome = if ready { unsafe { slot.advance(None) } } else { None };
-            self.settle(slots, slot, outcome);
+            self.record_outcome(slots, slot, outcome);
         }
         before - self.paused.len()
     }
@@ -87,7 +87,7 @@ impl Flight {
         self.fault.take().map_or_else(|| Ok(mem::take(&mut self.batch)), Err)
     }
 
-    fn settle(&mut self, slots: &mut Slots, mut slot: Slot, outcome: Option<c_int>) {
+    fn record_outcome(&mut self, slots: &mut Slots, mut slot: Slot, outcome: Option<c_int>) {
         let Some(outcome) = outcome else {
             return self.paused.push(slot);
         };
@@ -103,7 +103,7 @@ impl Flight {
     }
 }
 
-impl Drop for Flight {
+impl Drop for InFlight {
     /// Only a panic drops a flight early. The card may yet write, so what it has is leaked.
     fn drop(&mut self) {
         if !self.paused.is_empty() {
@@ -113,7 +113,7 @@ impl Drop for Flight {
 }
 
 /// One thread's idle slots.
-pub(in crate::card) struct Slots {
+pub struct Slots {
     provider: &'static Provider,
     free: Vec<Slot>,
 }
@@ -134,7 +134,7 @@ impl Slots {
 }
 
 /// What one request in flight needs.
-pub(in crate::card) struct Slot {
+pub struct Slot {
     api: &'static Api,
     context: Handle,
     wait: Handle,

@@ -1,55 +1,42 @@
-//! The threads that drive a card, and the room that they have.
+//! The threads that drive a card, and the requests that each may have in flight.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
-use serde::{Deserialize, Serialize};
 
+use super::counters::AtomicCounters;
 use super::driver::{Driver, Submission};
 use super::openssl::Provider;
-use super::{Fault, Secret, Tally};
+use super::request::{Fault, Secret};
 use crate::job::{Batch, Direction};
-use crate::{Tuning, lock};
+use crate::{Concurrency, Tuning, lock};
 
-/// How a card is kept busy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Staffing {
-    /// The threads that drive it: 1 to 64.
-    pub threads: usize,
-    /// The requests that each keeps in flight: 1 to 256. With all taken, the card is full.
-    pub depth: usize,
-}
-
-impl Staffing {
-    pub(super) const MOST: Self = Self { threads: 64, depth: 256 };
-}
-
-/// Dropping a crew dismisses its drivers. Each stays until the card has returned all that it holds.
-pub(super) struct Crew {
+/// Dropping a pool stops its drivers. Each stays until the card has returned all that it holds.
+pub(super) struct DriverPool {
     drivers: Vec<Driver>,
     depth: usize,
-    /// The free places of each driver.
+    /// The free slots of each driver.
     free: Mutex<Vec<usize>>,
     freed: Condvar,
     spare: Mutex<Vec<Batch>>,
     timeout: Duration,
-    pub tally: Arc<Tally>,
+    pub counters: Arc<AtomicCounters>,
 }
 
-impl Crew {
+impl DriverPool {
     pub fn start(
         provider: &'static Provider,
-        staffing: Staffing,
+        concurrency: Concurrency,
         tuning: &Tuning,
-        tally: &Arc<Tally>,
+        counters: &Arc<AtomicCounters>,
     ) -> Result<Self, Fault> {
-        let threads = staffing.threads.clamp(1, Staffing::MOST.threads);
-        let depth = staffing.depth.clamp(1, Staffing::MOST.depth);
+        let threads = concurrency.threads.clamp(1, Concurrency::MAX.threads);
+        let depth = concurrency.depth.clamp(1, Concurrency::MAX.depth);
         let deadline = tuning.coalesce.then_some(tuning.coalesce_deadline);
         let drivers = (0..threads)
-            .map(|_| Driver::spawn(provider, deadline, Arc::clone(tally)))
+            .map(|_| Driver::spawn(provider, deadline, Arc::clone(counters)))
             .collect::<Result<_, _>>()
             .map_err(|error| Fault::NoThread(error.to_string()))?;
         Ok(Self {
@@ -59,32 +46,32 @@ impl Crew {
             freed: Condvar::new(),
             spare: Mutex::default(),
             timeout: tuning.timeout,
-            tally: Arc::clone(tally),
+            counters: Arc::clone(counters),
         })
     }
 
-    pub fn staffing(&self) -> Staffing {
-        Staffing { threads: self.drivers.len(), depth: self.depth }
+    pub fn concurrency(&self) -> Concurrency {
+        Concurrency { threads: self.drivers.len(), depth: self.depth }
     }
 
-    /// Room for up to `wanted` requests, with the least busy driver. `None` if the card is full,
+    /// Slots for up to `wanted` requests, with the least busy driver. `None` if the card is full,
     /// and with `wait`, if it stays so until the timeout.
-    pub fn reserve(&self, wanted: usize, wait: bool) -> Option<Room<'_>> {
+    pub fn reserve(&self, wanted: usize, wait: bool) -> Option<Reservation<'_>> {
         let mut free = lock(&self.free);
         if wait {
-            let full = |free: &mut Vec<usize>| free.iter().all(|&places| places == 0);
+            let full = |free: &mut Vec<usize>| free.iter().all(|&slots| slots == 0);
             let waited = self.freed.wait_timeout_while(free, self.timeout, full);
             free = waited.unwrap_or_else(PoisonError::into_inner).0;
         }
-        let (driver, places) = free.iter_mut().enumerate().max_by_key(|(_, places)| **places)?;
-        let len = wanted.min(*places);
-        *places -= len;
-        (len > 0).then(|| Room { crew: self, driver, len })
+        let (driver, slots) = free.iter_mut().enumerate().max_by_key(|(_, slots)| **slots)?;
+        let len = wanted.min(*slots);
+        *slots -= len;
+        (len > 0).then(|| Reservation { pool: self, driver, len })
     }
 
-    /// Submits without asking for room: for a crew that has no other caller.
+    /// Submits without a reservation: for a pool that has no other caller.
     pub fn submit_to_first(&self, secret: &Arc<Secret>, direction: Direction, batch: Batch) -> Pending<'_> {
-        Room { crew: self, driver: 0, len: 0 }.submit(secret, direction, batch)
+        Reservation { pool: self, driver: 0, len: 0 }.submit(secret, direction, batch)
     }
 
     pub fn spare_batch(&self) -> Batch {
@@ -98,39 +85,39 @@ impl Crew {
     }
 }
 
-/// Places on the card, given back on drop.
-pub(super) struct Room<'a> {
-    crew: &'a Crew,
+/// Slots on the card, given back on drop.
+pub(super) struct Reservation<'a> {
+    pool: &'a DriverPool,
     driver: usize,
     len: usize,
 }
 
-impl<'a> Room<'a> {
+impl<'a> Reservation<'a> {
     pub fn len(&self) -> usize {
         self.len
     }
 
     pub fn submit(self, secret: &Arc<Secret>, direction: Direction, batch: Batch) -> Pending<'a> {
-        let crew = self.crew;
-        crew.tally.submissions.fetch_add(1, Relaxed);
-        crew.tally.requests.fetch_add(self.len as u64, Relaxed);
+        let pool = self.pool;
+        pool.counters.submissions.fetch_add(1, Relaxed);
+        pool.counters.requests.fetch_add(self.len as u64, Relaxed);
         let (reply, answer) = crossbeam_channel::bounded(1);
         let secret = Arc::clone(secret);
-        crew.drivers[self.driver].submit(Submission { secret, direction, batch, reply });
-        Pending { room: self, answer, since: Instant::now() }
+        pool.drivers[self.driver].submit(Submission { secret, direction, batch, reply });
+        Pending { reservation: self, answer, since: Instant::now() }
     }
 }
 
-impl Drop for Room<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        lock(&self.crew.free)[self.driver] += self.len;
-        self.crew.freed.notify_all();
+        lock(&self.pool.free)[self.driver] += self.len;
+        self.pool.freed.notify_all();
     }
 }
 
 /// A submission that the card has.
 pub(super) struct Pending<'a> {
-    room: Room<'a>,
+    reservation: Reservation<'a>,
     answer: Receiver<Result<Batch, Fault>>,
     since: Instant,
 }
@@ -138,7 +125,7 @@ pub(super) struct Pending<'a> {
 impl Pending<'_> {
     /// The batch, with each job's `ok` set. After a timeout the driver keeps it.
     pub fn wait(self) -> Result<Batch, Fault> {
-        let timeout = self.room.crew.timeout;
+        let timeout = self.reservation.pool.timeout;
         let answer = self.answer.recv_timeout(timeout.saturating_sub(self.since.elapsed()));
         answer.unwrap_or(Err(Fault::Hung(timeout)))
     }
