@@ -7,12 +7,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use serde::Deserialize;
 use tokio::net::{TcpStream, UnixStream};
 use tokio_util::either::Either;
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Backend {
     Address(SocketAddr),
     /// Resolved for each connection.
@@ -56,13 +54,7 @@ impl FromStr for Backend {
     }
 }
 
-impl TryFrom<String> for Backend {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
+deserialize_from_str!(Backend);
 
 impl fmt::Display for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -53,7 +53,7 @@ pub async fn serve(stream: &mut impl Duplex, target: &Backend) -> io::Result<()>
     let server = match target.connect(CONNECT_TIMEOUT).await {
         Ok(server) => server,
         Err(error) => {
-            let refusal = Refusal::passing(format_args!("the service's target does not answer: {error}"));
+            let refusal = Refusal::temporary(format_args!("the service's target does not answer: {error}"));
             return open::answer(stream, Some(refusal)).await.and(Err(error));
         }
     };

@@ -20,9 +20,9 @@ pub async fn send(to: &mut (impl AsyncWrite + Unpin), header: &impl Serialize) -
 }
 
 /// Receives a short message that has no data, and reads no byte beyond it.
-pub async fn receive<H: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin), patience: Duration) -> io::Result<H> {
+pub async fn receive<H: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin), timeout: Duration) -> io::Result<H> {
     let read = read_header(from, MAX_SHORT_HEADER, 0, None);
-    Ok(tokio::time::timeout(patience, read).await??.0)
+    Ok(tokio::time::timeout(timeout, read).await??.0)
 }
 
 pub(crate) async fn write(to: &mut (impl AsyncWrite + Unpin), header: &impl Serialize, data: &[u8]) -> io::Result<()> {
@@ -40,15 +40,15 @@ pub(crate) async fn write(to: &mut (impl AsyncWrite + Unpin), header: &impl Seri
     to.flush().await
 }
 
-/// Fails if no byte at all arrives for `stall`, however long the whole frame takes.
+/// Fails if no byte at all arrives for `idle_timeout`, however long the whole frame takes.
 pub(crate) async fn read<H: DeserializeOwned>(
     from: &mut (impl AsyncRead + Unpin),
-    buffers: &Buffers,
-    stall: Option<Duration>,
+    buffers: &BufferPool,
+    idle_timeout: Option<Duration>,
 ) -> io::Result<(H, Buffer)> {
-    let (header, length) = read_header(from, MAX_HEADER, MAX_DATA, stall).await?;
+    let (header, length) = read_header(from, MAX_HEADER, MAX_DATA, idle_timeout).await?;
     let mut data = buffers.take(length);
-    fill(from, &mut data, stall).await?;
+    fill(from, &mut data, idle_timeout).await?;
     Ok((header, data))
 }
 
@@ -56,25 +56,29 @@ async fn read_header<H: DeserializeOwned>(
     from: &mut (impl AsyncRead + Unpin),
     max_header: usize,
     max_data: usize,
-    stall: Option<Duration>,
+    idle_timeout: Option<Duration>,
 ) -> io::Result<(H, usize)> {
     let mut lengths = [0; 8];
-    fill(from, &mut lengths, stall).await?;
+    fill(from, &mut lengths, idle_timeout).await?;
     let lengths = u64::from_be_bytes(lengths);
     let (header, data) = ((lengths >> 32) as usize, lengths as u32 as usize);
     if header > max_header || data > max_data {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "a message is too long"));
     }
     let mut header = vec![0; header];
-    fill(from, &mut header, stall).await?;
+    fill(from, &mut header, idle_timeout).await?;
     let header = serde_json::from_slice(&header).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
     Ok((header, data))
 }
 
-async fn fill(from: &mut (impl AsyncRead + Unpin), mut room: &mut [u8], stall: Option<Duration>) -> io::Result<()> {
+async fn fill(
+    from: &mut (impl AsyncRead + Unpin),
+    mut room: &mut [u8],
+    idle_timeout: Option<Duration>,
+) -> io::Result<()> {
     while !room.is_empty() {
-        let read = match stall {
-            Some(stall) => tokio::time::timeout(stall, from.read(room))
+        let read = match idle_timeout {
+            Some(idle_timeout) => tokio::time::timeout(idle_timeout, from.read(room))
                 .await
                 .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the peer has gone silent"))??,
             None => from.read(room).await?,
@@ -90,16 +94,16 @@ async fn fill(from: &mut (impl AsyncRead + Unpin), mut room: &mut [u8], stall: O
 /// Reused buffers: the allocator would return each to the kernel, and the page faults cost more than the cipher.
 /// It holds as many as were ever in use at once, which the users' windows bound.
 #[derive(Clone, Default)]
-pub(crate) struct Buffers(Arc<Mutex<Vec<Vec<u8>>>>);
+pub(crate) struct BufferPool(Arc<Mutex<Vec<Vec<u8>>>>);
 
-impl Buffers {
+impl BufferPool {
     /// `length` bytes with any contents.
     pub fn take(&self, length: usize) -> Buffer {
         if length < MAX_DATA / 4 {
-            return Buffer { bytes: vec![0; length], length, home: None };
+            return Buffer { bytes: vec![0; length], length, pool: None };
         }
         let reused = self.0.lock().ok().and_then(|mut free| free.pop());
-        Buffer { bytes: reused.unwrap_or_else(|| vec![0; MAX_DATA]), length, home: Some(self.clone()) }
+        Buffer { bytes: reused.unwrap_or_else(|| vec![0; MAX_DATA]), length, pool: Some(self.clone()) }
     }
 }
 
@@ -107,7 +111,7 @@ impl Buffers {
 pub(crate) struct Buffer {
     bytes: Vec<u8>,
     length: usize,
-    home: Option<Buffers>,
+    pool: Option<BufferPool>,
 }
 
 impl Buffer {
@@ -132,7 +136,7 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(Ok(mut free)) = self.home.as_ref().map(|home| home.0.lock()) {
+        if let Some(Ok(mut free)) = self.pool.as_ref().map(|pool| pool.0.lock()) {
             free.push(std::mem::take(&mut self.bytes));
         }
     }

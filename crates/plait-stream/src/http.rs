@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST: usize = 16 * 1024;
 const MAX_HEADERS: usize = 100;
-const DEADLINE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const PLAIN_TEXT: &str = "text/plain; charset=utf-8";
@@ -39,7 +39,7 @@ pub async fn serve<M: Monitored>(listener: TcpListener, monitored: Arc<M>) {
         }
         let monitored = monitored.clone();
         open.push_back(AbortOnDropHandle::new(tokio::spawn(async move {
-            if let Ok(Err(error)) = timeout(DEADLINE, answer(client, &*monitored)).await {
+            if let Ok(Err(error)) = timeout(REQUEST_TIMEOUT, answer(client, &*monitored)).await {
                 tracing::debug!(%error, "a request for metrics failed");
             }
         })));

@@ -36,7 +36,7 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-/// The next client. A lack of descriptors or memory passes, so it is waited out.
+/// The next client. A lack of descriptors or memory is temporary, so it is waited out.
 pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     let mut warned = false;
     loop {

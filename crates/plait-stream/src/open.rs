@@ -6,13 +6,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 
-use crate::speedtest::Role;
 use crate::{Duplex, Text, frame};
 
-/// Each side states the highest version that it speaks, and both use the lower.
+/// A fixed field of both messages. Nothing here reads it, but release 0.1.0 refuses a message without it.
 const VERSION: u32 = 1;
 /// Longer than a service may take to accept its connection.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -22,10 +21,22 @@ pub enum Purpose {
     Speedtest(Role),
 }
 
+/// What the serving side does on a speed test's stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// Sends without end.
+    Source,
+    /// Discards what it gets. Every 10 ms or more it says how much that was, as 8 big-endian bytes.
+    Sink,
+    /// Returns what it gets.
+    Echo,
+}
+
 /// What a command asks of its own site, on the control socket.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Errand {
+pub enum LocalRequest {
     /// The connection becomes a stream to the peer. Only a speed test chooses its channel.
     Stream { peer: String, purpose: Purpose, channel: Option<String> },
     /// One more message follows the answer: a list of [`ShareInfo`].
@@ -44,27 +55,30 @@ pub struct ShareInfo {
 pub struct Refusal {
     pub reason: Text,
     /// Whether the same request may succeed a little later.
-    pub passing: bool,
+    #[serde(rename = "passing")]
+    pub temporary: bool,
 }
 
 impl Refusal {
-    pub fn passing(reason: impl ToString) -> Self {
-        Self { reason: Text(reason.to_string().into()), passing: true }
+    pub fn temporary(reason: impl ToString) -> Self {
+        Self { reason: Text(reason.to_string().into()), temporary: true }
     }
 
-    pub fn lasting(reason: impl ToString) -> Self {
-        Self { passing: false, ..Self::passing(reason) }
+    pub fn permanent(reason: impl ToString) -> Self {
+        Self { temporary: false, ..Self::temporary(reason) }
     }
 }
 
 #[derive(Serialize, Deserialize)]
-struct Question<T> {
+struct Request<T> {
+    #[serde(skip_deserializing)]
     version: u32,
     open: T,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Answer {
+    #[serde(skip_deserializing)]
     version: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     refused: Option<Refusal>,
@@ -73,22 +87,22 @@ struct Answer {
 /// Asks for `what` and waits for the answer. `early` is the start of the stream's data, sent without that wait.
 pub async fn ask(stream: &mut impl Duplex, what: &impl Serialize, early: &[u8]) -> Result<(), Refusal> {
     let exchange = async {
-        frame::send(stream, &Question { version: VERSION, open: what }).await?;
+        frame::send(stream, &Request { version: VERSION, open: what }).await?;
         stream.write_all(early).await?;
         stream.flush().await?;
-        frame::receive::<Answer>(stream, PATIENCE).await
+        frame::receive::<Answer>(stream, TIMEOUT).await
     };
-    exchange.await.map_err(Refusal::passing)?.refused.map_or(Ok(()), Err)
+    exchange.await.map_err(Refusal::temporary)?.refused.map_or(Ok(()), Err)
 }
 
 /// Reads what the opener asks for. Follow it with [`answer`].
-pub async fn hear<T: serde::de::DeserializeOwned>(stream: &mut impl Duplex) -> Result<T, Refusal> {
-    match frame::receive::<Question<T>>(stream, PATIENCE).await {
-        Ok(question) => Ok(question.open),
+pub async fn read_request<T: serde::de::DeserializeOwned>(stream: &mut impl Duplex) -> Result<T, Refusal> {
+    match frame::receive::<Request<T>>(stream, TIMEOUT).await {
+        Ok(request) => Ok(request.open),
         Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-            Err(Refusal::lasting(format_args!("this release of Plait does not understand the request: {error}")))
+            Err(Refusal::permanent(format_args!("this release of Plait does not understand the request: {error}")))
         }
-        Err(error) => Err(Refusal::passing(error)),
+        Err(error) => Err(Refusal::temporary(error)),
     }
 }
 

@@ -16,11 +16,11 @@ use crate::Duplex;
 use crate::tls::BATCH;
 
 /// How much one direction moves before other connections get their turn.
-const TURN: usize = 4 * BATCH;
-/// Time for one side's last words to reach the other, before a reset discards them.
+const QUANTUM: usize = 4 * BATCH;
+/// Time for one side's last bytes to reach the other, before a reset discards them.
 const LINGER: Duration = Duration::from_millis(500);
 /// How long the other direction may stall once one side has stopped taking bytes.
-const LAST_WORDS_TIMEOUT: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 86_400);
 
 thread_local! {
@@ -42,23 +42,23 @@ pub async fn relay<A: Duplex, B: Duplex>(
     let mut active = Instant::now();
     let mut timer = pin!(sleep(idle_timeout));
     let result = poll_fn(|cx| {
-        let before = (there.read, back.read, there.refused.is_some() || back.refused.is_some());
+        let (before, had_failed) = ((there.read, back.read), there.write_error.is_some() || back.write_error.is_some());
         let first = there.poll(cx, a, b, back.was_reset());
         let second = back.poll(cx, b, a, there.was_reset());
         count(there.read - before.0, back.read - before.1);
         if let (Poll::Ready(()), Poll::Ready(())) = (first?, second?) {
-            return Poll::Ready(there.refused.take().or(back.refused.take()).map_or(Ok(()), Err));
+            return Poll::Ready(there.write_error.take().or(back.write_error.take()).map_or(Ok(()), Err));
         }
         // Only a socket or the timer wakes this task, so any other wake-up than the timer's is a sign of life.
         if !timer.is_elapsed() {
             active = Instant::now();
         }
-        if !before.2 && (there.refused.is_some() || back.refused.is_some()) {
-            idle_timeout = idle_timeout.min(LAST_WORDS_TIMEOUT);
+        if !had_failed && (there.write_error.is_some() || back.write_error.is_some()) {
+            idle_timeout = idle_timeout.min(DRAIN_TIMEOUT);
             timer.as_mut().reset(active + idle_timeout);
         }
         while timer.as_mut().poll(cx).is_ready() {
-            if (there.read, back.read) != (before.0, before.1) {
+            if (there.read, back.read) != before {
                 active = Instant::now();
             }
             if active.elapsed() >= idle_timeout {
@@ -90,7 +90,7 @@ struct Direction {
     source_closed: bool,
     finished: bool,
     /// Why the receiver stopped taking bytes. What it said before that is still delivered, by the other direction.
-    refused: Option<io::Error>,
+    write_error: Option<io::Error>,
 }
 
 impl Direction {
@@ -101,13 +101,13 @@ impl Direction {
         to: &mut (impl AsyncWrite + Unpin),
         source_was_reset: bool,
     ) -> Poll<io::Result<()>> {
-        let turn_ends = self.read + TURN as u64;
+        let quantum_end = self.read + QUANTUM as u64;
         while !self.finished {
             if let Err(error) = ready!(self.poll_deliver(cx, Pin::new(to))) {
-                (self.refused, self.finished) = (Some(error), true);
+                (self.write_error, self.finished) = (Some(error), true);
             } else if self.source_closed {
                 self.finished = true;
-            } else if self.read >= turn_ends {
+            } else if self.read >= quantum_end {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             } else {
@@ -152,7 +152,7 @@ impl Direction {
         if !self.source_closed {
             match to.poll_write(cx, data) {
                 Poll::Ready(Ok(taken)) => self.held = data[taken..].to_vec(),
-                Poll::Ready(Err(error)) => (self.refused, self.finished) = (Some(error), true),
+                Poll::Ready(Err(error)) => (self.write_error, self.finished) = (Some(error), true),
                 Poll::Pending => self.held = data.to_vec(),
             }
         }
@@ -160,7 +160,7 @@ impl Direction {
     }
 
     fn was_reset(&self) -> bool {
-        self.refused.as_ref().is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
+        self.write_error.as_ref().is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
     }
 }
 
@@ -209,7 +209,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn last_words_arrive_and_the_loss_is_reported() {
+    async fn the_last_bytes_arrive_and_the_loss_is_reported() {
         let (mut client, mut server, task) = relayed(None);
         client.write_all(b"more than is wanted").await.unwrap();
         server.write_all(b"too large").await.unwrap();

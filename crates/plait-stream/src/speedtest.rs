@@ -8,43 +8,30 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Duplex;
-use crate::open::Refusal;
+use crate::open::{Refusal, Role};
 
 /// The most that each direction may be measured for.
-pub const LONGEST: Duration = Duration::from_secs(60);
-const SERVED_FOR: Duration = Duration::from_secs(300);
+pub const MAX_DURATION: Duration = Duration::from_secs(60);
+const SERVE_TIMEOUT: Duration = Duration::from_secs(300);
 const WARM_UP: Duration = Duration::from_millis(1500);
 /// Lets one direction's queues empty before the other is measured.
-const REST: Duration = Duration::from_secs(1);
-const AT_REST_FOR: Duration = Duration::from_millis(500);
+const DRAIN_TIME: Duration = Duration::from_secs(1);
+const IDLE_DURATION: Duration = Duration::from_millis(500);
 const PING_INTERVAL: Duration = Duration::from_millis(50);
-const PATIENCE: Duration = Duration::from_secs(15);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
 const CHUNK: usize = 256 * 1024;
 
-/// What the serving side does on a stream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    /// Sends without end.
-    Source,
-    /// Discards what it gets. Every 10 ms or more it says how much that was, as 8 big-endian bytes.
-    Sink,
-    /// Returns what it gets.
-    Echo,
-}
-
-pub struct Measured {
-    pub up: Loaded,
-    pub down: Loaded,
+pub struct Results {
+    pub up: LoadResult,
+    pub down: LoadResult,
     pub idle_delay: Duration,
 }
 
-pub struct Loaded {
+pub struct LoadResult {
     pub bits_per_second: f64,
     /// The median round trip.
     pub delay: Duration,
@@ -61,23 +48,23 @@ pub async fn serve(mut stream: impl Duplex, role: Role) -> io::Result<()> {
             }
         }
     };
-    timeout(SERVED_FOR, play).await?
+    timeout(SERVE_TIMEOUT, play).await?
 }
 
 pub async fn measure<S: Duplex>(
     open: impl AsyncFn(Role) -> Result<S, Refusal>,
     streams: usize,
     duration: Duration,
-) -> Result<Measured, Refusal> {
+) -> Result<Results, Refusal> {
     let mut echo = open(Role::Echo).await?;
-    let idle_delay = median_delay(&mut echo, AT_REST_FOR).await.map_err(Refusal::passing)?;
+    let idle_delay = median_delay(&mut echo, IDLE_DURATION).await.map_err(Refusal::temporary)?;
     let mut load = async |role| {
         let streams = try_join_all((0..streams).map(|_| open(role))).await?;
-        under_load(streams, role, &mut echo, duration).await.map_err(Refusal::passing)
+        under_load(streams, role, &mut echo, duration).await.map_err(Refusal::temporary)
     };
     let down = load(Role::Source).await?;
-    sleep(REST).await;
-    Ok(Measured { up: load(Role::Sink).await?, down, idle_delay })
+    sleep(DRAIN_TIME).await;
+    Ok(Results { up: load(Role::Sink).await?, down, idle_delay })
 }
 
 async fn under_load(
@@ -85,7 +72,7 @@ async fn under_load(
     role: Role,
     echo: &mut impl Duplex,
     duration: Duration,
-) -> io::Result<Loaded> {
+) -> io::Result<LoadResult> {
     let arrived = AtomicU64::new(0);
     let load = try_join_all(streams.into_iter().map(|stream| load(stream, role, &arrived)));
     let observe = async {
@@ -93,7 +80,7 @@ async fn under_load(
         let (start, before) = (Instant::now(), arrived.load(Relaxed));
         let delay = median_delay(echo, duration).await?;
         let bits = 8.0 * (arrived.load(Relaxed) - before) as f64;
-        Ok(Loaded { bits_per_second: bits / start.elapsed().as_secs_f64(), delay })
+        Ok(LoadResult { bits_per_second: bits / start.elapsed().as_secs_f64(), delay })
     };
     tokio::select! {
         ended = load => Err(ended.err().unwrap_or(io::ErrorKind::UnexpectedEof.into())),
@@ -126,7 +113,7 @@ async fn median_delay(echo: &mut impl Duplex, duration: Duration) -> io::Result<
         let sent = Instant::now();
         echo.write_u8(0).await?;
         echo.flush().await?;
-        timeout(PATIENCE, echo.read_u8()).await??;
+        timeout(PING_TIMEOUT, echo.read_u8()).await??;
         delays.push(sent.elapsed());
         sleep(PING_INTERVAL).await;
     }

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::message::{Hash, Outcome, Request, Response};
-use super::{Entry, Fault, Folder, Name, RelativePath, Remote};
-use crate::frame::{Buffer, Buffers};
+use super::message::{Outcome, Request, Response};
+use super::{Entry, Fault, Folder, Hash, Name, RelativePath, Remote};
+use crate::frame::{Buffer, BufferPool};
 
 /// With a batch of files open on each, these stay under the usual limit of 1,024 descriptors.
 static DISK_THREADS: Semaphore = Semaphore::const_new(16);
 
 pub enum Endpoint {
-    Local(Arc<Folder>, Buffers),
+    Local(Arc<Folder>, BufferPool),
     Remote(Arc<Remote>),
 }
 

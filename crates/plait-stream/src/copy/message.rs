@@ -5,7 +5,7 @@ use std::io;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::{Name, RelativePath};
+use super::{Hash, Name, RelativePath};
 use crate::Text;
 use crate::frame::MAX_DATA;
 
@@ -127,16 +127,6 @@ pub struct Claim {
     pub name: Name,
     #[serde(with = "hex")]
     pub token: [u8; 16],
-}
-
-/// XXH3-128. It guards against faults; TLS guards against people.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Hash(#[serde(with = "hex")] pub [u8; 16]);
-
-impl Hash {
-    pub fn of(data: &[u8]) -> Self {
-        Self(twox_hash::XxHash3_128::oneshot(data).to_be_bytes())
-    }
 }
 
 #[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]

@@ -11,21 +11,23 @@
 
 mod endpoint;
 mod folder;
+mod hash;
 mod message;
 mod path;
 mod plan;
+mod progress;
 mod remote;
-mod report;
 mod server;
 mod transfer;
 mod tuner;
 mod walk;
 
 pub use folder::Folder;
+use hash::Hash;
 pub use message::{Cause, Entry, Fault, Kind, Time, decode};
 pub use path::{Name, RelativePath};
-pub use plan::{Location, Options, copy, list};
+pub use plan::{Location, copy, list};
+pub use progress::{Event, Progress};
 pub use remote::{Dial, Remote};
-pub use report::{Event, Report};
 pub use server::{Access, serve};
-pub use walk::Excludes;
+pub use walk::{Excludes, Options};

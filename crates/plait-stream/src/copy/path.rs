@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use serde::{Deserialize, Serialize};
 
-use super::message::Hash;
+use super::Hash;
 use crate::Text;
 
 const MAX_PATH: usize = 4095;

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use super::endpoint::Endpoint;
 use super::message::Request;
-use super::transfer::{Transfer, Window};
+use super::transfer::{FolderPair, Transfer, Window};
 use super::tuner::Tuner;
-use super::walk::{self, Place};
-use super::{Cause, Entry, Excludes, Fault, Folder, Kind, Name, RelativePath, Remote, Report};
+use super::walk::{self, Options};
+use super::{Cause, Entry, Fault, Folder, Kind, Name, Progress, RelativePath, Remote};
 use crate::Text;
-use crate::frame::{Buffer, Buffers};
+use crate::frame::{Buffer, BufferPool};
 
 const TUNING_TICK: Duration = Duration::from_millis(20);
 
@@ -23,19 +23,10 @@ pub enum Location {
     Remote { remote: Arc<Remote>, site: String, share: String, path: RelativePath, ends_in_slash: bool },
 }
 
-#[derive(Default)]
-pub struct Options {
-    pub recursive: bool,
-    pub dry_run: bool,
-    /// Found automatically if not given.
-    pub streams: Option<usize>,
-    pub excludes: Excludes,
-}
-
-/// Failures of single files go to `report`, and the copy goes on. `Err` is a failure that ended it.
-pub async fn copy(sources: &[Location], to: &Location, options: &Options, report: &Report) -> Result<(), Fault> {
+/// Failures of single files go to `progress`, and the copy goes on. `Err` is a failure that ended it.
+pub async fn copy(sources: &[Location], to: &Location, options: &Options, progress: &Progress) -> Result<(), Fault> {
     let mut tuner = Tuner::new(options.streams, Instant::now());
-    let (window, buffers) = (Window::new(tuner.window()), Buffers::default());
+    let (window, buffers) = (Window::new(tuner.window()), BufferPool::default());
     let remotes = || sources.iter().chain([to]).filter_map(Location::remote);
     let tune = async {
         loop {
@@ -43,14 +34,14 @@ pub async fn copy(sources: &[Location], to: &Location, options: &Options, report
             window.resize(tuner.window());
             tokio::time::sleep(TUNING_TICK).await;
             let round_trip = remotes().filter_map(Remote::round_trip).max().unwrap_or_default();
-            tuner.handle_progress(Instant::now(), report.sent_bytes.get(), window.is_backlogged(), round_trip);
+            tuner.handle_progress(Instant::now(), progress.sent_bytes.get(), window.is_backlogged(), round_trip);
         }
     };
     let run = async {
         for source in sources {
             let copy =
-                Copy { source, to, several: sources.len() > 1, options, report, window: &window, buffers: &buffers };
-            copy.run().await.or_else(|fault| report.fail(fault))?;
+                Copy { source, to, several: sources.len() > 1, options, progress, window: &window, buffers: &buffers };
+            copy.run().await.or_else(|fault| progress.fail(fault))?;
         }
         Ok(())
     };
@@ -62,14 +53,14 @@ pub async fn copy(sources: &[Location], to: &Location, options: &Options, report
 
 /// Shows a folder's entries in byte order, or the one entry of anything else.
 pub async fn list<E: From<Fault>>(at: &Location, mut show: impl FnMut(Entry) -> Result<(), E>) -> Result<(), E> {
-    let (buffers, about) = (Buffers::default(), |fault: Fault| fault.about(at));
+    let (buffers, about) = (BufferPool::default(), |fault: Fault| fault.about(at));
     let entry = at.stat(&buffers).await.map_err(about)?;
     if entry.kind != Kind::Folder {
         return show(entry);
     }
-    let ((endpoint, folder), mut after) = (at.as_folder(&buffers), None);
+    let (folder, mut after) = (at.as_folder(&buffers), None);
     loop {
-        let (entries, next) = endpoint.list(&folder, after).await.map_err(about)?;
+        let (entries, next) = folder.endpoint.list(&folder.path, after).await.map_err(about)?;
         entries.into_iter().try_for_each(&mut show)?;
         let Some(next) = next else { return Ok(()) };
         after = Some(next);
@@ -81,14 +72,14 @@ struct Copy<'a> {
     to: &'a Location,
     several: bool,
     options: &'a Options,
-    report: &'a Report,
+    progress: &'a Progress,
     window: &'a Window,
-    buffers: &'a Buffers,
+    buffers: &'a BufferPool,
 }
 
 impl Copy<'_> {
     async fn run(&self) -> Result<(), Fault> {
-        let Self { source, options, report, window, buffers, .. } = *self;
+        let Self { source, options, progress, window, buffers, .. } = *self;
         let entry = source.stat(buffers).await.map_err(|fault| fault.about(source))?;
         let is_folder = match entry.kind {
             Kind::Folder if options.recursive => true,
@@ -97,7 +88,7 @@ impl Copy<'_> {
             _ => return Err(Fault::other("this is neither a file nor a folder").about(source)),
         };
         let to = &self.destination(is_folder).await.map_err(|fault| fault.about(self.to))?;
-        let ((from_end, from), (to_end, folder), rename) = if is_folder {
+        let (from, into, rename) = if is_folder {
             (source.as_folder(buffers), to.as_folder(buffers), None)
         } else {
             let (from, _) = source.as_file(buffers).map_err(|fault| fault.about(source))?;
@@ -105,11 +96,12 @@ impl Copy<'_> {
             (from, into, Some(name))
         };
         if !options.dry_run {
-            let request = Request::MakeFolder { path: folder.clone(), private: is_folder };
-            to_end.perform(request, Buffer::default()).await.map_err(|fault| fault.about(to))?;
+            let request = Request::MakeFolder { path: into.path.clone(), private: is_folder };
+            into.endpoint.perform(request, Buffer::default()).await.map_err(|fault| fault.about(to))?;
         }
-        let transfer = Transfer::new(from_end, to_end, window, report);
-        walk::run(&transfer, options, Place { from, to: folder, rename, shown: source.to_string() }, entry).await
+        let transfer = Transfer::new(from.endpoint, into.endpoint, window, progress);
+        let pair = FolderPair { from: from.path, to: into.path, rename, shown: source.to_string() };
+        walk::run(&transfer, options, pair, entry).await
     }
 
     /// Where the copy itself goes.
@@ -152,42 +144,41 @@ impl Location {
         }
     }
 
-    async fn stat(&self, buffers: &Buffers) -> Result<Entry, Fault> {
+    async fn stat(&self, buffers: &BufferPool) -> Result<Entry, Fault> {
         match self {
             Self::Local(path) if !std::fs::metadata(path)?.is_dir() => {
-                let ((endpoint, folder), name) = self.as_file(buffers)?;
-                endpoint.stat(&folder.join(&name).map_err(Fault::other)?).await
+                let (folder, name) = self.as_file(buffers)?;
+                folder.endpoint.stat(&folder.path.join(&name).map_err(Fault::other)?).await
             }
             _ => {
-                let (endpoint, path) = self.as_folder(buffers);
+                let Directory { endpoint, path } = self.as_folder(buffers);
                 endpoint.stat(&path).await
             }
         }
     }
 
     /// A local folder is its own root, so that nothing a peer lists can lead out of it.
-    fn as_folder(&self, buffers: &Buffers) -> (Endpoint, RelativePath) {
+    fn as_folder(&self, buffers: &BufferPool) -> Directory {
         match self {
-            Self::Local(path) => (local(path, buffers), RelativePath::default()),
-            Self::Remote { remote, path, .. } => (Endpoint::Remote(remote.clone()), path.clone()),
+            Self::Local(path) => local(path, buffers),
+            Self::Remote { remote, path, .. } => {
+                Directory { endpoint: Endpoint::Remote(remote.clone()), path: path.clone() }
+            }
         }
     }
 
     /// The folder that holds this file, and its name there. A local symlink is followed: the user named it.
-    fn as_file(&self, buffers: &Buffers) -> Result<((Endpoint, RelativePath), Name), Fault> {
+    fn as_file(&self, buffers: &BufferPool) -> Result<(Directory, Name), Fault> {
         let is_folder = || Fault::other("this is a folder");
         match self {
             Self::Local(path) => {
                 let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
                 let (parent, name) = path.parent().zip(path.file_name()).ok_or_else(is_folder)?;
-                Ok((
-                    (local(parent, buffers), RelativePath::default()),
-                    Name::new(name.as_bytes()).map_err(Fault::other)?,
-                ))
+                Ok((local(parent, buffers), Name::new(name.as_bytes()).map_err(Fault::other)?))
             }
             Self::Remote { remote, path, .. } => {
                 let (parent, name) = path.split().ok_or_else(is_folder)?;
-                Ok(((Endpoint::Remote(remote.clone()), parent), name))
+                Ok((Directory { endpoint: Endpoint::Remote(remote.clone()), path: parent }, name))
             }
         }
     }
@@ -231,8 +222,15 @@ impl Location {
     }
 }
 
-fn local(root: &Path, buffers: &Buffers) -> Endpoint {
-    Endpoint::Local(Arc::new(Folder::local(root.to_owned())), buffers.clone())
+/// A folder at one end of a copy.
+struct Directory {
+    endpoint: Endpoint,
+    path: RelativePath,
+}
+
+fn local(root: &Path, buffers: &BufferPool) -> Directory {
+    let endpoint = Endpoint::Local(Arc::new(Folder::local(root.to_owned())), buffers.clone());
+    Directory { endpoint, path: RelativePath::default() }
 }
 
 impl std::fmt::Display for Location {

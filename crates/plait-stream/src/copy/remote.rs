@@ -19,18 +19,18 @@ use tokio::time::{Instant, sleep, timeout};
 use super::message::{Call, Reply, Request, Response};
 use super::server::READ_AHEAD;
 use super::tuner::MAX_STREAMS;
-use super::{Cause, Event, Fault, Report};
+use super::{Cause, Event, Fault, Progress};
 use crate::Duplex;
-use crate::frame::{self, Buffer, Buffers};
+use crate::frame::{self, Buffer, BufferPool};
 use crate::open::Refusal;
 
 /// Many heartbeats long. A new stream may take another path.
-const STALL: Duration = Duration::from_secs(15);
+const STALL_TIMEOUT: Duration = Duration::from_secs(15);
 /// A peer that has not answered yet is more likely down than in an outage.
-const FIRST_PATIENCE: Duration = Duration::from_secs(5);
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// A request that has ended this many streams is not going to pass.
+const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(5);
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// A request that has ended this many streams is not going to succeed.
 const MAX_ATTEMPTS: usize = 50;
 
 /// Opens one stream to the share.
@@ -44,20 +44,20 @@ pub struct Remote {
 
 struct Pool {
     dial: Dial,
-    patience: Duration,
-    report: Arc<Report>,
+    retry_timeout: Duration,
+    progress: Arc<Progress>,
     wanted: watch::Sender<usize>,
     state: watch::Sender<State>,
 }
 
 struct State {
     open: Vec<Arc<Queue>>,
-    /// When the last stream went, and how long to try from then.
-    outage: (Instant, Duration),
+    /// When to give up, if no stream is open by then.
+    retry_deadline: Instant,
     failure: Option<Fault>,
 }
 
-/// One open stream's requests. The engine's window and its limit on jobs bound them.
+/// One open stream's requests. The engine's window and its limit on tasks bound them.
 struct Queue {
     calls: mpsc::UnboundedSender<Queued>,
     load: AtomicUsize,
@@ -69,11 +69,12 @@ struct Queued {
 }
 
 impl Remote {
-    /// Starts with one stream. An outage that lasts longer than `patience` fails every request.
-    pub fn new(dial: Dial, patience: Duration, report: Arc<Report>) -> Arc<Self> {
-        let state = State { open: Vec::new(), outage: (Instant::now(), patience.min(FIRST_PATIENCE)), failure: None };
+    /// Starts with one stream. An outage that lasts longer than `retry_timeout` fails every request.
+    pub fn new(dial: Dial, retry_timeout: Duration, progress: Arc<Progress>) -> Arc<Self> {
+        let retry_deadline = Instant::now() + retry_timeout.min(FIRST_CONTACT_TIMEOUT);
+        let state = State { open: Vec::new(), retry_deadline, failure: None };
         let (wanted, state) = (watch::Sender::new(1), watch::Sender::new(state));
-        let pool = Arc::new(Pool { dial, patience, report, wanted, state });
+        let pool = Arc::new(Pool { dial, retry_timeout, progress, wanted, state });
         let streams = (0..MAX_STREAMS).map(|index| pool.clone().keep_open(index)).collect();
         Arc::new(Self { pool, least_delay_micros: u64::MAX.into(), _streams: streams })
     }
@@ -139,29 +140,29 @@ impl Drop for Load {
 impl Pool {
     /// Keeps stream number `index` open for as long as that many are wanted.
     async fn keep_open(self: Arc<Self>, index: usize) {
-        let (mut wanted, mut pause) = (self.wanted.subscribe(), FIRST_PAUSE);
+        let (mut wanted, mut backoff) = (self.wanted.subscribe(), MIN_BACKOFF);
         while wanted.wait_for(|&wanted| index < wanted).await.is_ok() {
-            let refusal = match timeout(STALL, (self.dial)()).await {
+            let refusal = match timeout(STALL_TIMEOUT, (self.dial)()).await {
                 Ok(Ok(stream)) => match self.run(stream, index).await {
                     Ok(()) => continue,
                     Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                        Refusal::lasting(format_args!("the peer sent a bad message: {error}"))
+                        Refusal::permanent(format_args!("the peer sent a bad message: {error}"))
                     }
                     Err(error) => {
-                        pause = FIRST_PAUSE;
-                        Refusal::passing(error)
+                        backoff = MIN_BACKOFF;
+                        Refusal::temporary(error)
                     }
                 },
                 Ok(Err(refusal)) => refusal,
-                Err(_) => Refusal::passing("the peer does not answer"),
+                Err(_) => Refusal::temporary("the peer does not answer"),
             };
-            let hopeless = |state: &State| state.open.is_empty() && state.outage.0.elapsed() >= state.outage.1;
-            if !refusal.passing || hopeless(&self.state.borrow()) {
+            let timed_out = |state: &State| state.open.is_empty() && Instant::now() >= state.retry_deadline;
+            if !refusal.temporary || timed_out(&self.state.borrow()) {
                 self.state.send_modify(|state| _ = state.failure.get_or_insert(Fault::new(Cause::Lost, refusal)));
                 return;
             }
-            sleep(pause).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
+            sleep(backoff).await;
+            backoff = MAX_BACKOFF.min(backoff * 2);
         }
     }
 
@@ -182,9 +183,9 @@ impl Pool {
             Ok(())
         };
         let receive = async {
-            let (mut from, buffers) = (BufReader::with_capacity(READ_AHEAD, from), Buffers::default());
+            let (mut from, buffers) = (BufReader::with_capacity(READ_AHEAD, from), BufferPool::default());
             loop {
-                let (Reply { id, response }, data) = frame::read(&mut from, &buffers, Some(STALL)).await?;
+                let (Reply { id, response }, data) = frame::read(&mut from, &buffers, Some(STALL_TIMEOUT)).await?;
                 if let Some(caller) = awaited().remove(&id) {
                     let _ = caller.send((response, data));
                 }
@@ -194,7 +195,7 @@ impl Pool {
             let _ = self.wanted.subscribe().wait_for(|&wanted| index >= wanted).await;
             self.withdraw(&queue);
             while queue.load.load(Relaxed) > 0 {
-                sleep(FIRST_PAUSE).await;
+                sleep(MIN_BACKOFF).await;
             }
         };
         self.state.send_modify(|state| state.open.push(queue.clone()));
@@ -204,7 +205,7 @@ impl Pool {
             () = retire => Ok(()),
         };
         if let (true, Err(error)) = (self.withdraw(&queue), &result) {
-            self.report.tell(Event::Interrupted(error));
+            self.progress.notify(Event::Interrupted(error));
         }
         result
     }
@@ -215,7 +216,7 @@ impl Pool {
             let removed = state.open.extract_if(.., |open| Arc::ptr_eq(open, queue)).count() > 0;
             let last = removed && state.open.is_empty();
             if last {
-                state.outage = (Instant::now(), self.patience);
+                state.retry_deadline = Instant::now() + self.retry_timeout;
             }
             last
         })

@@ -11,12 +11,12 @@ use tokio::time::timeout;
 use super::message::{Call, Reply, Request, Response};
 use super::{Cause, Fault, Folder};
 use crate::Duplex;
-use crate::frame::{self, Buffer, Buffers};
+use crate::frame::{self, Buffer, BufferPool};
 
 /// Requests of one stream that are running, or whose answers wait to be sent.
 const IN_PROGRESS: usize = 8;
 /// Lets the client tell a slow disk from a dead path.
-const HEARTBEAT: Duration = Duration::from_secs(2);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// Enough for a request's header; data is read past this buffer.
 pub(super) const READ_AHEAD: usize = 4096;
 
@@ -59,18 +59,18 @@ async fn take_requests(
     access: Access,
     replies: mpsc::Sender<(Reply, Buffer)>,
 ) -> io::Result<()> {
-    let (mut from, buffers) = (BufReader::with_capacity(READ_AHEAD, from), Buffers::default());
-    while let Ok(place) = replies.clone().reserve_owned().await {
+    let (mut from, buffers) = (BufReader::with_capacity(READ_AHEAD, from), BufferPool::default());
+    while let Ok(permit) = replies.clone().reserve_owned().await {
         let (Call::<Request> { id, request }, data) = frame::read(&mut from, &buffers, None).await?;
         if let Err(fault) = access.check(&request) {
-            place.send((Reply { id, response: Response::Failed(fault) }, Buffer::default()));
+            permit.send((Reply { id, response: Response::Failed(fault) }, Buffer::default()));
             continue;
         }
         let (folder, buffers, thread) = (folder.clone(), buffers.clone(), DISK_THREADS.acquire().await);
         tokio::task::spawn_blocking(move || {
             let (response, read) = folder.execute(&request, &data, &buffers);
             drop((thread, data));
-            place.send((Reply { id, response }, read));
+            permit.send((Reply { id, response }, read));
         });
     }
     Ok(())
@@ -81,7 +81,7 @@ async fn send_replies(
     mut finished: mpsc::Receiver<(Reply, Buffer)>,
 ) -> io::Result<()> {
     let heartbeat = || Some((Reply { id: 0, response: Response::Done }, Buffer::default()));
-    while let Some((reply, data)) = timeout(HEARTBEAT, finished.recv()).await.unwrap_or_else(|_| heartbeat()) {
+    while let Some((reply, data)) = timeout(HEARTBEAT_INTERVAL, finished.recv()).await.unwrap_or_else(|_| heartbeat()) {
         frame::write(&mut to, &reply, &data).await?;
     }
     Ok(())

@@ -13,15 +13,15 @@ const MAX_AUTOMATIC_STREAMS: usize = 32;
 const MAX_WINDOW: usize = 256;
 const BLOCKS_PER_STREAM: usize = 4;
 
-const WORTHWHILE: f64 = 1.2;
-const SHORTEST_PERIOD: Duration = Duration::from_millis(250);
+const MIN_GAIN: f64 = 1.2;
+const MIN_PERIOD: Duration = Duration::from_millis(250);
 /// About what a new stream takes to connect and leave slow start.
 const PERIOD_IN_ROUND_TRIPS: u32 = 8;
-const HOLD: Duration = Duration::from_secs(30);
+const HOLD_TIME: Duration = Duration::from_secs(30);
 /// Added to the round trip, for the time that disks and queues take.
 const SLACK: Duration = Duration::from_millis(5);
 /// A peer this far away is likely behind a cap on each flow.
-const DISTANT: Duration = Duration::from_millis(5);
+const DISTANT_ROUND_TRIP: Duration = Duration::from_millis(5);
 
 pub struct Tuner {
     streams: usize,
@@ -37,7 +37,7 @@ enum Phase {
     Idle,
     Probing {
         rate_before: f64,
-        settled: bool,
+        warmed_up: bool,
     },
     Holding {
         until: Instant,
@@ -55,7 +55,7 @@ impl Tuner {
         let (elapsed, bytes) = (now - self.period_start.0, sent - self.period_start.1);
         if let Phase::Idle = self.phase {
             if backlogged {
-                self.streams = if round_trip < DISTANT { 2 } else { 4 };
+                self.streams = if round_trip < DISTANT_ROUND_TRIP { 2 } else { 4 };
                 self.phase = Phase::Holding { until: now };
             }
             self.period_start = (now, sent);
@@ -63,7 +63,7 @@ impl Tuner {
         }
         // Progress comes in whole blocks, so a rate taken over a few of them would be mostly noise.
         let enough = bytes >= 2 * BLOCK * self.streams as u64;
-        if elapsed < SHORTEST_PERIOD.max(round_trip * PERIOD_IN_ROUND_TRIPS) || !enough {
+        if elapsed < MIN_PERIOD.max(round_trip * PERIOD_IN_ROUND_TRIPS) || !enough {
             return;
         }
         let rate = bytes as f64 / elapsed.as_secs_f64();
@@ -71,12 +71,12 @@ impl Tuner {
         self.in_flight = rate * (round_trip + SLACK).as_secs_f64();
         match self.phase {
             Phase::Holding { until } if now >= until && backlogged => self.double(rate, now),
-            Phase::Probing { rate_before, .. } if rate >= rate_before * WORTHWHILE => self.double(rate, now),
-            Phase::Probing { rate_before, settled: false } => {
-                self.phase = Phase::Probing { rate_before, settled: true }
+            Phase::Probing { rate_before, .. } if rate >= rate_before * MIN_GAIN => self.double(rate, now),
+            Phase::Probing { rate_before, warmed_up: false } => {
+                self.phase = Phase::Probing { rate_before, warmed_up: true }
             }
             Phase::Probing { .. } => {
-                (self.streams, self.phase) = (self.streams / 2, Phase::Holding { until: now + HOLD })
+                (self.streams, self.phase) = (self.streams / 2, Phase::Holding { until: now + HOLD_TIME })
             }
             _ => {}
         }
@@ -84,9 +84,9 @@ impl Tuner {
 
     fn double(&mut self, rate: f64, now: Instant) {
         if self.streams < MAX_AUTOMATIC_STREAMS {
-            (self.streams, self.phase) = (self.streams * 2, Phase::Probing { rate_before: rate, settled: false });
+            (self.streams, self.phase) = (self.streams * 2, Phase::Probing { rate_before: rate, warmed_up: false });
         } else {
-            self.phase = Phase::Holding { until: now + HOLD };
+            self.phase = Phase::Holding { until: now + HOLD_TIME };
         }
     }
 
@@ -105,7 +105,7 @@ mod tests {
     use super::*;
 
     /// Runs 20 simulated seconds on a link, with rates in bytes a second. Gives the streams and rate at the end.
-    fn settle(fixed: Option<usize>, per_flow: f64, link: f64, round_trip_ms: u64) -> (usize, f64) {
+    fn simulate(fixed: Option<usize>, per_flow: f64, link: f64, round_trip_ms: u64) -> (usize, f64) {
         let (start, round_trip) = (Instant::now(), Duration::from_millis(round_trip_ms));
         let (mut tuner, mut sent, mut rate) = (Tuner::new(fixed, start), 0.0, 0.0);
         for tick in 1..=1000 {
@@ -124,14 +124,14 @@ mod tests {
 
     #[test]
     fn streams_are_added_until_the_link_is_full_and_no_further() {
-        assert_eq!(settle(None, 5e6, 75e6, 50), (16, 75e6));
-        assert_eq!(settle(None, 1e9, 12e6, 50), (4, 12e6));
-        assert_eq!(settle(None, 1e9, 1e9, 1), (2, 1e9));
-        assert_eq!(settle(None, 1e6, 1e9, 50).0, MAX_AUTOMATIC_STREAMS);
+        assert_eq!(simulate(None, 5e6, 75e6, 50), (16, 75e6));
+        assert_eq!(simulate(None, 1e9, 12e6, 50), (4, 12e6));
+        assert_eq!(simulate(None, 1e9, 1e9, 1), (2, 1e9));
+        assert_eq!(simulate(None, 1e6, 1e9, 50).0, MAX_AUTOMATIC_STREAMS);
     }
 
     #[test]
     fn a_fixed_number_stays_while_the_window_grows_to_fit() {
-        assert_eq!(settle(Some(1), 1e9, 400e6, 100), (1, 400e6));
+        assert_eq!(simulate(Some(1), 1e9, 400e6, 100), (1, 400e6));
     }
 }

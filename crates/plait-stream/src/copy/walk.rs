@@ -1,6 +1,6 @@
-//! Walks the source, as a stack of jobs of which many run at once.
+//! Walks the source, as a stack of tasks of which many run at once.
 //!
-//! The newest job runs first, so the walk stays only a little ahead of the data, and its memory does not grow with the
+//! The newest task runs first, so the walk stays only a little ahead of the data, and its memory does not grow with the
 //! tree.
 
 use std::sync::Arc;
@@ -10,44 +10,29 @@ use futures_util::stream::FuturesUnordered;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
 use super::message::{BLOCK, MAX_BATCH, Outcome, Request};
-use super::transfer::Transfer;
-use super::{Entry, Event, Fault, Kind, Name, Options, RelativePath};
+use super::transfer::{FolderPair, Transfer};
+use super::{Entry, Event, Fault, Kind, Name, RelativePath};
 use crate::frame::Buffer;
 
-/// Each job spends most of its time waiting for a round trip.
-const RUNNING_JOBS: usize = 256;
-/// Listings wait while this many jobs do.
-const WAITING_JOBS: usize = 256;
+/// Each task spends most of its time waiting for a round trip.
+const MAX_RUNNING_TASKS: usize = 256;
+/// Listings wait while this many tasks do.
+const MAX_WAITING_TASKS: usize = 256;
 const PREPARED_AT_ONCE: usize = 256;
 const PREPARED_WEIGHT: usize = 1 << 20;
 
-/// A folder of the source, and its counterpart.
-pub struct Place {
-    pub from: RelativePath,
-    pub to: RelativePath,
-    /// Set when the source is one file: the name of its copy.
-    pub rename: Option<Name>,
-    /// The source as the user would write it.
-    pub shown: String,
+#[derive(Default)]
+pub struct Options {
+    pub recursive: bool,
+    pub dry_run: bool,
+    /// Found automatically if not given.
+    pub streams: Option<usize>,
+    pub excludes: Excludes,
 }
 
-impl Place {
-    /// The entry under the name that its copy has.
-    pub fn target(&self, entry: &Entry) -> Entry {
-        Entry { name: self.rename.as_ref().unwrap_or(&entry.name).clone(), ..entry.clone() }
-    }
-
-    pub fn show(&self, entry: &Entry) -> String {
-        match self.rename {
-            Some(_) => self.shown.clone(),
-            None => format!("{}/{}", self.shown.trim_end_matches('/'), entry.name),
-        }
-    }
-}
-
-/// Every job in a folder holds its visit. The last one to let go finishes the folder.
+/// Every task in a folder holds its visit. The last one to let go finishes the folder.
 struct Visit {
-    place: Place,
+    pair: FolderPair,
     /// From the top of the copy, for matching patterns.
     path: RelativePath,
     entry: Option<Entry>,
@@ -61,27 +46,27 @@ enum Work {
     Large(Entry),
 }
 
-enum Job {
+enum Task {
     In(Arc<Visit>, Work),
     Finish(Visit),
 }
 
-pub async fn run(transfer: &Transfer<'_>, options: &Options, place: Place, top: Entry) -> Result<(), Fault> {
+pub async fn run(transfer: &Transfer<'_>, options: &Options, pair: FolderPair, top: Entry) -> Result<(), Fault> {
     let walk = Walk { transfer, options };
     let (entry, work) =
         if top.kind == Kind::Folder { (Some(top), Work::List(None)) } else { (None, Work::Prepare(vec![top])) };
     let mut waiting =
-        vec![Job::In(Arc::new(Visit { place, path: RelativePath::default(), entry, parent: None }), work)];
+        vec![Task::In(Arc::new(Visit { pair, path: RelativePath::default(), entry, parent: None }), work)];
     let (mut listings, mut running) = (Vec::new(), FuturesUnordered::new());
     loop {
-        while running.len() < RUNNING_JOBS {
-            let listing = if waiting.len() < WAITING_JOBS { listings.pop() } else { None };
-            let Some(job) = listing.or_else(|| waiting.pop()) else { break };
-            running.push(walk.run(job));
+        while running.len() < MAX_RUNNING_TASKS {
+            let listing = if waiting.len() < MAX_WAITING_TASKS { listings.pop() } else { None };
+            let Some(task) = listing.or_else(|| waiting.pop()) else { break };
+            running.push(walk.run(task));
         }
         let Some(done) = running.next().await else { return Ok(()) };
-        for job in done?.into_iter().rev() {
-            if matches!(job, Job::In(_, Work::List(_))) { listings.push(job) } else { waiting.push(job) }
+        for task in done?.into_iter().rev() {
+            if matches!(task, Task::In(_, Work::List(_))) { listings.push(task) } else { waiting.push(task) }
         }
     }
 }
@@ -92,70 +77,70 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    /// Returns the jobs that follow from this one.
-    async fn run(&self, job: Job) -> Result<Vec<Job>, Fault> {
-        let (mut jobs, transfer) = (Vec::new(), self.transfer);
-        let released = match job {
-            Job::In(visit, work) => {
-                let place = &visit.place;
+    /// Returns the tasks that follow from this one.
+    async fn run(&self, task: Task) -> Result<Vec<Task>, Fault> {
+        let (mut tasks, transfer) = (Vec::new(), self.transfer);
+        let released = match task {
+            Task::In(visit, work) => {
+                let pair = &visit.pair;
                 let result = match work {
-                    Work::List(after) => self.list(&visit, after, &mut jobs).await,
-                    Work::Prepare(entries) => self.prepare(&visit, entries, &mut jobs).await,
-                    Work::Small(files) => transfer.small(place, files).await,
-                    Work::Large(file) => transfer.large(place, &file).await,
+                    Work::List(after) => self.list(&visit, after, &mut tasks).await,
+                    Work::Prepare(entries) => self.prepare(&visit, entries, &mut tasks).await,
+                    Work::Small(files) => transfer.small(pair, files).await,
+                    Work::Large(file) => transfer.large(pair, &file).await,
                 };
-                result.or_else(|fault| transfer.report.fail(fault))?;
+                result.or_else(|fault| transfer.progress.fail(fault))?;
                 Some(visit)
             }
-            Job::Finish(Visit { place, entry, parent, .. }) => {
+            Task::Finish(Visit { pair, entry, parent, .. }) => {
                 if !self.options.dry_run {
                     let finished =
-                        transfer.to.perform(Request::Finish { folder: place.to, like: entry }, Buffer::default());
-                    finished.await.or_else(|fault| transfer.report.fail(fault.about(&place.shown)))?;
+                        transfer.to.perform(Request::Finish { folder: pair.to, like: entry }, Buffer::default());
+                    finished.await.or_else(|fault| transfer.progress.fail(fault.about(&pair.shown)))?;
                 }
                 parent
             }
         };
-        jobs.extend(released.and_then(Arc::into_inner).map(Job::Finish));
-        Ok(jobs)
+        tasks.extend(released.and_then(Arc::into_inner).map(Task::Finish));
+        Ok(tasks)
     }
 
-    async fn list(&self, visit: &Arc<Visit>, after: Option<Name>, jobs: &mut Vec<Job>) -> Result<(), Fault> {
-        let place = &visit.place;
-        let listed = self.transfer.from.list(&place.from, after).await;
-        let (mut entries, next) = listed.map_err(|fault| fault.about(&place.shown))?;
+    async fn list(&self, visit: &Arc<Visit>, after: Option<Name>, tasks: &mut Vec<Task>) -> Result<(), Fault> {
+        let pair = &visit.pair;
+        let listed = self.transfer.from.list(&pair.from, after).await;
+        let (mut entries, next) = listed.map_err(|fault| fault.about(&pair.shown))?;
         entries.retain(|entry| !self.options.excludes.matches(&visit.path, entry));
         for special in entries.extract_if(.., |entry| entry.kind == Kind::Special) {
-            self.transfer.report.tell(Event::Skipped(&place.show(&special)));
+            self.transfer.progress.notify(Event::Skipped(&pair.show(&special)));
         }
         let batches = batches(entries, PREPARED_AT_ONCE, PREPARED_WEIGHT, Entry::weight).into_iter().map(Work::Prepare);
-        jobs.extend(batches.chain(next.map(|next| Work::List(Some(next)))).map(|work| Job::In(visit.clone(), work)));
+        tasks.extend(batches.chain(next.map(|next| Work::List(Some(next)))).map(|work| Task::In(visit.clone(), work)));
         Ok(())
     }
 
-    async fn prepare(&self, visit: &Arc<Visit>, entries: Vec<Entry>, jobs: &mut Vec<Job>) -> Result<(), Fault> {
-        let (place, report, dry_run) = (&visit.place, self.transfer.report, self.options.dry_run);
-        let targets = entries.iter().map(|entry| place.target(entry)).collect();
-        let request = Request::Prepare { folder: place.to.clone(), entries: targets, dry_run };
+    async fn prepare(&self, visit: &Arc<Visit>, entries: Vec<Entry>, tasks: &mut Vec<Task>) -> Result<(), Fault> {
+        let (pair, progress, dry_run) = (&visit.pair, self.transfer.progress, self.options.dry_run);
+        let targets = entries.iter().map(|entry| pair.target(entry)).collect();
+        let request = Request::Prepare { folder: pair.to.clone(), entries: targets, dry_run };
         let prepared = self.transfer.to.outcomes(request, Buffer::default(), entries.len()).await;
         let mut small = Vec::new();
-        for (outcome, entry) in prepared.map_err(|fault| fault.about(&place.shown))?.0.into_iter().zip(entries) {
+        for (outcome, entry) in prepared.map_err(|fault| fault.about(&pair.shown))?.0.into_iter().zip(entries) {
             match (outcome, entry.kind) {
                 (Outcome::Failed(fault), _) => {
-                    report.fail(fault.about(place.show(&entry)))?;
+                    progress.fail(fault.about(pair.show(&entry)))?;
                     continue;
                 }
                 (Outcome::Unchanged, Kind::Folder) => {}
-                (Outcome::Unchanged, _) => report.unchanged_files.add(1),
+                (Outcome::Unchanged, _) => progress.unchanged_files.add(1),
                 (Outcome::Made, Kind::Folder | Kind::Link) => {
-                    report.tell(Event::Copied(&place.show(&entry), entry.kind))
+                    progress.notify(Event::Copied(&pair.show(&entry), entry.kind))
                 }
                 (Outcome::Wanted, Kind::File) => {
-                    report.found_bytes.add(entry.size);
+                    progress.found_bytes.add(entry.size);
                     match entry.size {
-                        _ if dry_run => report.tell(Event::Copied(&place.show(&entry), Kind::File)),
+                        _ if dry_run => progress.notify(Event::Copied(&pair.show(&entry), Kind::File)),
                         ..=BLOCK => small.push(entry),
-                        _ => jobs.push(Job::In(visit.clone(), Work::Large(entry))),
+                        _ => tasks.push(Task::In(visit.clone(), Work::Large(entry))),
                     }
                     continue;
                 }
@@ -163,22 +148,22 @@ impl Walk<'_> {
             }
             if entry.kind == Kind::Folder {
                 match enter(visit, &entry) {
-                    Ok(inner) => jobs.push(Job::In(Arc::new(inner), Work::List(None))),
-                    Err(problem) => report.fail(Fault::other(problem).about(place.show(&entry)))?,
+                    Ok(inner) => tasks.push(Task::In(Arc::new(inner), Work::List(None))),
+                    Err(problem) => progress.fail(Fault::other(problem).about(pair.show(&entry)))?,
                 }
             }
         }
         let batches = batches(small, MAX_BATCH, BLOCK as usize, |file| file.size as usize);
-        jobs.extend(batches.into_iter().map(|files| Job::In(visit.clone(), Work::Small(files))));
+        tasks.extend(batches.into_iter().map(|files| Task::In(visit.clone(), Work::Small(files))));
         Ok(())
     }
 }
 
 fn enter(parent: &Arc<Visit>, folder: &Entry) -> Result<Visit, String> {
-    let (outer, name) = (&parent.place, &folder.name);
-    let place =
-        Place { from: outer.from.join(name)?, to: outer.to.join(name)?, rename: None, shown: outer.show(folder) };
-    Ok(Visit { place, path: parent.path.join(name)?, entry: Some(folder.clone()), parent: Some(parent.clone()) })
+    let (outer, name) = (&parent.pair, &folder.name);
+    let pair =
+        FolderPair { from: outer.from.join(name)?, to: outer.to.join(name)?, rename: None, shown: outer.show(folder) };
+    Ok(Visit { pair, path: parent.path.join(name)?, entry: Some(folder.clone()), parent: Some(parent.clone()) })
 }
 
 fn batches(entries: Vec<Entry>, most: usize, heaviest: usize, weigh: impl Fn(&Entry) -> usize) -> Vec<Vec<Entry>> {

@@ -1,7 +1,6 @@
 //! Reads certificates and keys as certbot and HAProxy users keep them, and picks one for each client.
 
 use std::collections::HashMap;
-use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -69,19 +68,19 @@ fn load(files: &CertificateFiles) -> Result<Loaded, Error> {
     let mut chain: Vec<CertificateDer> = read_all(&files.cert, "certificate")?;
     let key_file = files.key.as_ref().unwrap_or(&files.cert);
     let key = any_supported_type(&read_key(key_file)?).map_err(|_| {
-        problem(key_file, "the key is not RSA of 2048 to 8192 bits, ECDSA on P-256, P-384 or P-521, or Ed25519")
+        Error::file(key_file, "the key is not RSA of 2048 to 8192 bits, ECDSA on P-256, P-384 or P-521, or Ed25519")
     })?;
     let public_key = key.public_key();
     let mut leaf = None;
     for (index, der) in chain.iter().enumerate() {
         let (_, certificate) = X509Certificate::from_der(der)
-            .map_err(|error| problem(&files.cert, format_args!("certificate {} is damaged: {error}", index + 1)))?;
+            .map_err(|error| Error::file(&files.cert, format_args!("certificate {} is damaged: {error}", index + 1)))?;
         if leaf.is_none() && Some(certificate.public_key().raw) == public_key.as_deref() {
-            leaf = Some((index, names(&certificate), certificate.validity().not_after));
+            leaf = Some((index, certificate));
         }
     }
-    let (index, names, expires) =
-        leaf.ok_or_else(|| Error::KeyMismatch { key: key_file.clone(), cert: files.cert.clone() })?;
+    let (index, leaf) = leaf.ok_or_else(|| Error::KeyMismatch { key: key_file.clone(), cert: files.cert.clone() })?;
+    let (names, expires) = (names(&leaf), leaf.validity().not_after);
     // TLS wants the server's own certificate first, wherever the file has it.
     chain[..=index].rotate_right(1);
     Ok(Loaded { key: Arc::new(CertifiedKey::new(chain, key)), names, expires })
@@ -108,10 +107,10 @@ fn read_key(file: &Path) -> Result<PrivateKeyDer<'static>, Error> {
     let pem = read(file)?;
     PrivateKeyDer::from_pem_slice(&pem).map_err(|error| match error {
         _ if pem.windows(9).any(|word| word == b"ENCRYPTED") => {
-            problem(file, "the key is encrypted with a passphrase; `openssl pkey` writes a copy without one")
+            Error::file(file, "the key is encrypted with a passphrase; `openssl pkey` writes a copy without one")
         }
-        rustls_pki_types::pem::Error::NoItemsFound => problem(file, "there is no private key in PEM form"),
-        _ => problem(file, "the PEM is damaged"),
+        rustls_pki_types::pem::Error::NoItemsFound => Error::file(file, "there is no private key in PEM form"),
+        _ => Error::file(file, "the PEM is damaged"),
     })
 }
 
@@ -120,17 +119,13 @@ pub fn read_all<T: PemObject>(file: &Path, kind: &str) -> Result<Vec<T>, Error> 
     let pem = read(file)?;
     let sections: Result<Vec<T>, _> = T::pem_slice_iter(&pem).collect();
     match sections {
-        Ok(sections) if sections.is_empty() => Err(problem(file, format_args!("there is no {kind} in PEM form"))),
+        Ok(sections) if sections.is_empty() => Err(Error::file(file, format_args!("there is no {kind} in PEM form"))),
         Ok(sections) => Ok(sections),
         // The parser's own error would quote a line, which may belong to a key.
-        Err(_) => Err(problem(file, "the PEM is damaged, or holds a key that is encrypted with a passphrase")),
+        Err(_) => Err(Error::file(file, "the PEM is damaged, or holds a key that is encrypted with a passphrase")),
     }
 }
 
 fn read(file: &Path) -> Result<Zeroizing<Vec<u8>>, Error> {
-    std::fs::read(file).map(Zeroizing::new).map_err(|error| problem(file, error))
-}
-
-pub fn problem(file: &Path, problem: impl Display) -> Error {
-    Error::File { file: file.to_owned(), problem: problem.to_string() }
+    std::fs::read(file).map(Zeroizing::new).map_err(|error| Error::file(file, error))
 }

@@ -19,11 +19,11 @@ use crate::backend;
 use crate::relay::{Idle, relay};
 use crate::tls::TlsStream;
 
-/// A back end that is down fails every client, and one line says as much as thousands.
+/// A back end that is down fails every client, and a warning for each would flood the log.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// One table, with its files read.
-pub struct Service {
+pub struct Frontend {
     pub settings: Settings,
     pub expiries: Vec<Expiry>,
     acceptor: Acceptor,
@@ -31,7 +31,7 @@ pub struct Service {
     warned: Mutex<Option<Instant>>,
 }
 
-impl Service {
+impl Frontend {
     pub fn new(settings: Settings, metrics: &Metrics) -> Result<Self, Error> {
         let (certificates, expiries) = Certificates::load(&settings.certs)?;
         let acceptor = Acceptor::new(&settings, certificates)?;
@@ -39,7 +39,7 @@ impl Service {
     }
 
     /// Takes a place under the connection limit, if there is one.
-    pub fn admit(self: Arc<Self>) -> Option<Admitted> {
+    pub fn admit(self: Arc<Self>) -> Option<ConnectionPermit> {
         self.counters.accepted.inc();
         if self.counters.open.get() as usize >= self.settings.max_connections.get() {
             self.counters.failed(Failure::Limit);
@@ -47,7 +47,7 @@ impl Service {
             return None;
         }
         self.counters.open.inc();
-        Some(Admitted(self))
+        Some(ConnectionPermit(self))
     }
 
     async fn set_up(&self, client: TcpStream, from: SocketAddr) -> Option<(TlsStream<TcpStream>, backend::Connection)> {
@@ -96,12 +96,12 @@ impl Service {
 }
 
 /// A place under the connection limit.
-pub struct Admitted(Arc<Service>);
+pub struct ConnectionPermit(Arc<Frontend>);
 
-impl Admitted {
+impl ConnectionPermit {
     pub async fn serve(self, client: TcpStream, from: SocketAddr) {
-        let Service { settings, counters, .. } = &*self.0;
-        // Boxed, so that an idle connection does not keep the room that its handshake needed.
+        let Frontend { settings, counters, .. } = &*self.0;
+        // Boxed, so that an idle connection does not keep the memory that its handshake needed.
         let Some((mut client, mut server)) = Box::pin(self.0.set_up(client, from)).await else { return };
         let count = |received, sent| {
             counters.received.inc_by(received);
@@ -118,7 +118,7 @@ impl Admitted {
     }
 }
 
-impl Drop for Admitted {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         self.0.counters.open.dec();
     }

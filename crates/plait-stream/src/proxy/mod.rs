@@ -4,15 +4,14 @@
 
 mod certificates;
 mod connection;
+mod error;
 mod header;
 mod metrics;
 mod settings;
 mod tls_config;
 
 use std::collections::{HashMap, HashSet};
-use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,30 +20,12 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use self::connection::Service;
+use self::connection::Frontend;
+pub use self::error::Error;
 use self::metrics::Metrics;
 pub use self::settings::{CertificateFiles, ProxyProtocol, Settings, TlsVersion};
 pub use crate::Backend;
 use crate::{http, net};
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{}: {problem}", file.display())]
-    File { file: PathBuf, problem: String },
-    #[error("the key in {} does not match the certificate in {}", key.display(), cert.display())]
-    KeyMismatch { key: PathBuf, cert: PathBuf },
-    #[error("the proxy on {listen}: {problem}")]
-    Settings { listen: SocketAddr, problem: String },
-    #[error("cannot listen on {address}: {cause}")]
-    Listen { address: SocketAddr, cause: io::Error },
-}
-
-impl Error {
-    /// Whether the mistake is in the settings or the files that they name, rather than in the state of the host.
-    pub fn is_configuration(&self) -> bool {
-        !matches!(self, Self::Listen { .. })
-    }
-}
 
 /// Reads every file that `tables` name, as starting would, but opens no socket.
 pub fn check(tables: &[Settings]) -> Result<(), Error> {
@@ -61,7 +42,7 @@ pub struct Proxy {
 
 struct Listener {
     bound: SocketAddr,
-    service: watch::Sender<Arc<Service>>,
+    frontend: watch::Sender<Arc<Frontend>>,
     _accepting: AbortOnDropHandle<()>,
 }
 
@@ -90,7 +71,7 @@ impl Proxy {
     }
 
     fn apply(&mut self, tables: &[Settings]) -> Result<(), Error> {
-        let services = prepare(tables, &self.metrics)?;
+        let frontends = prepare(tables, &self.metrics)?;
         let listen: HashSet<_> = tables.iter().map(|table| table.listen).collect();
         let monitor: HashSet<_> = tables.iter().filter_map(|table| table.metrics).collect();
         let mut new_listeners = bind(listen.iter().filter(|address| !self.listeners.contains_key(address)))?;
@@ -98,17 +79,17 @@ impl Proxy {
 
         self.listeners.retain(|address, _| listen.contains(address));
         self.monitors.retain(|address, _| monitor.contains(address));
-        self.metrics.loaded(services.iter().flat_map(|service| &service.expiries));
-        for service in services.into_iter().map(Arc::new) {
-            let address = service.settings.listen;
+        self.metrics.loaded(frontends.iter().flat_map(|frontend| &frontend.expiries));
+        for frontend in frontends.into_iter().map(Arc::new) {
+            let address = frontend.settings.listen;
             if let Some(socket) = new_listeners.remove(&address) {
                 let bound = socket.local_addr().unwrap_or(address);
-                tracing::info!(listen = %bound, to = %service.settings.to, "the proxy is listening");
-                let (service, current) = watch::channel(service);
+                tracing::info!(listen = %bound, to = %frontend.settings.to, "the proxy is listening");
+                let (frontend, current) = watch::channel(frontend);
                 let task = tokio::spawn(accept(socket, current, self.connections.clone()));
-                self.listeners.insert(address, Listener { bound, service, _accepting: AbortOnDropHandle::new(task) });
+                self.listeners.insert(address, Listener { bound, frontend, _accepting: AbortOnDropHandle::new(task) });
             } else {
-                self.listeners[&address].service.send_replace(service);
+                self.listeners[&address].frontend.send_replace(frontend);
             }
         }
         for (address, socket) in new_monitors {
@@ -129,7 +110,7 @@ impl Proxy {
 
     /// Stops listening and waits for open connections, up to `drain_timeout`. Returns how many are left.
     pub async fn drain(mut self) -> usize {
-        let timeouts = self.listeners.drain().map(|(_, listener)| listener.service.borrow().settings.drain_timeout);
+        let timeouts = self.listeners.drain().map(|(_, listener)| listener.frontend.borrow().settings.drain_timeout);
         let timeout = timeouts.max().unwrap_or(Duration::ZERO);
         self.metrics.draining.set(1);
         self.connections.close();
@@ -139,15 +120,15 @@ impl Proxy {
     }
 }
 
-fn prepare(tables: &[Settings], metrics: &Metrics) -> Result<Vec<Service>, Error> {
-    let mut taken = HashSet::new();
-    let prepare = |table: &Settings| {
-        if !taken.insert(table.listen) {
+fn prepare(tables: &[Settings], metrics: &Metrics) -> Result<Vec<Frontend>, Error> {
+    let mut frontends: Vec<Frontend> = Vec::new();
+    for table in tables {
+        if frontends.iter().any(|earlier| earlier.settings.listen == table.listen) {
             return Err(Error::Settings { listen: table.listen, problem: "two tables have this address".into() });
         }
-        Service::new(table.clone(), metrics)
-    };
-    tables.iter().map(prepare).collect()
+        frontends.push(Frontend::new(table.clone(), metrics)?);
+    }
+    Ok(frontends)
 }
 
 fn bind<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> Result<HashMap<SocketAddr, TcpListener>, Error> {
@@ -155,12 +136,12 @@ fn bind<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> Result<HashMap<S
     addresses.map(bind).collect()
 }
 
-async fn accept(socket: TcpListener, service: watch::Receiver<Arc<Service>>, connections: TaskTracker) {
+async fn accept(socket: TcpListener, frontend: watch::Receiver<Arc<Frontend>>, connections: TaskTracker) {
     loop {
         let (client, from) = net::accept(&socket).await;
-        let service = service.borrow().clone();
-        if let Some(admitted) = service.admit() {
-            connections.spawn(admitted.serve(client, from));
+        let frontend = frontend.borrow().clone();
+        if let Some(permit) = frontend.admit() {
+            connections.spawn(permit.serve(client, from));
         }
     }
 }

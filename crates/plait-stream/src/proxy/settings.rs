@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use plait_core::units::Span;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
@@ -36,14 +37,14 @@ pub struct Settings {
     pub resumption: bool,
     #[serde(default = "default_max_connections")]
     pub max_connections: NonZeroUsize,
-    #[serde(default = "default_setup_timeout", deserialize_with = "timeout")]
+    #[serde(default = "seconds::<10>", deserialize_with = "timeout")]
     pub handshake_timeout: Duration,
-    #[serde(default = "default_setup_timeout", deserialize_with = "timeout")]
+    #[serde(default = "seconds::<10>", deserialize_with = "timeout")]
     pub connect_timeout: Duration,
-    #[serde(default = "default_idle_timeout", deserialize_with = "timeout")]
+    #[serde(default = "seconds::<3600>", deserialize_with = "timeout")]
     pub idle_timeout: Duration,
     /// How long open connections may go on after SIGTERM.
-    #[serde(default = "default_drain_timeout", deserialize_with = "timeout")]
+    #[serde(default = "seconds::<30>", deserialize_with = "timeout")]
     pub drain_timeout: Duration,
     /// Threads are shared by all tables, so the largest number counts. One for each core by default.
     pub workers: Option<NonZeroU16>,
@@ -66,32 +67,23 @@ impl Settings {
             proxy_protocol: None,
             resumption: default_resumption(),
             max_connections: default_max_connections(),
-            handshake_timeout: default_setup_timeout(),
-            connect_timeout: default_setup_timeout(),
-            idle_timeout: default_idle_timeout(),
-            drain_timeout: default_drain_timeout(),
+            handshake_timeout: seconds::<10>(),
+            connect_timeout: seconds::<10>(),
+            idle_timeout: seconds::<3600>(),
+            drain_timeout: seconds::<30>(),
             workers: None,
             metrics: None,
         }
     }
 
     /// Takes relative paths to start from `folder`, the one that holds plait.toml.
-    pub fn anchor(&mut self, folder: &Path) {
+    pub fn resolve_paths(&mut self, folder: &Path) {
         let certs = self.certs.iter_mut().flat_map(|files| [Some(&mut files.cert), files.key.as_mut()]);
         for path in certs.chain([self.client_ca.as_mut(), self.client_crl.as_mut()]).flatten() {
             *path = folder.join(&*path);
         }
         if let Backend::Unix(path) = &mut self.to {
             *path = folder.join(&*path);
-        }
-    }
-
-    /// Reads a time-out such as `90s`, as the file and the command line write it.
-    pub fn parse_timeout(text: &str) -> Result<Duration, String> {
-        match humantime::parse_duration(&text.trim().to_ascii_lowercase()) {
-            Ok(time) if (Duration::from_secs(1)..=LONGEST_TIMEOUT).contains(&time) => Ok(time),
-            Ok(_) => Err(format!("{text:?} is not between 1s and 10 years")),
-            Err(error) => Err(format!("{text:?} is not a duration such as \"30s\" or \"1h\": {error}")),
         }
     }
 
@@ -104,8 +96,6 @@ impl Settings {
     }
 }
 
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(3653 * 86_400);
-
 /// A certificate chain and its private key, in PEM.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -115,8 +105,7 @@ pub struct CertificateFiles {
     pub key: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TlsVersion {
     #[default]
     V1_2,
@@ -135,17 +124,8 @@ impl FromStr for TlsVersion {
     }
 }
 
-impl TryFrom<String> for TlsVersion {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
 /// The header that tells the back end who the client is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProxyProtocol {
     V1,
     V2,
@@ -167,13 +147,7 @@ impl FromStr for ProxyProtocol {
     }
 }
 
-impl TryFrom<String> for ProxyProtocol {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
+deserialize_from_str!(TlsVersion, ProxyProtocol);
 
 fn certificates<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<CertificateFiles>, D::Error> {
     let certs = Vec::deserialize(from)?;
@@ -189,7 +163,7 @@ fn protocols<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error
 }
 
 fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    Settings::parse_timeout(&String::deserialize(from)?).map_err(D::Error::custom)
+    Span::deserialize(from).map(|span| span.0)
 }
 
 fn default_resumption() -> bool {
@@ -200,33 +174,25 @@ fn default_max_connections() -> NonZeroUsize {
     const { NonZeroUsize::new(20_000).unwrap() }
 }
 
-fn default_setup_timeout() -> Duration {
-    Duration::from_secs(10)
-}
-
-fn default_idle_timeout() -> Duration {
-    Duration::from_secs(3600)
-}
-
-fn default_drain_timeout() -> Duration {
-    Duration::from_secs(30)
+fn seconds<const N: u64>() -> Duration {
+    Duration::from_secs(N)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const LEAST: &str = "listen = '[::]:443'\nto = '127.0.0.1:8080'\ncerts = [{ cert = 'both.pem' }]\n";
+    const MINIMAL: &str = "listen = '[::]:443'\nto = '127.0.0.1:8080'\ncerts = [{ cert = 'both.pem' }]\n";
 
     #[test]
     fn the_file_and_the_flags_share_their_defaults() {
-        let read: Settings = toml::from_str(LEAST).unwrap();
+        let read: Settings = toml::from_str(MINIMAL).unwrap();
         assert_eq!(read, Settings::new(read.listen, read.to.clone(), read.certs.clone()));
     }
 
     #[test]
     fn letter_case_and_a_space_before_the_unit_do_not_matter() {
-        let read: Settings = toml::from_str(&format!("{LEAST}proxy_protocol = 'V2'\nidle_timeout = '2 H'")).unwrap();
+        let read: Settings = toml::from_str(&format!("{MINIMAL}proxy_protocol = 'V2'\nidle_timeout = '2 H'")).unwrap();
         assert_eq!((read.proxy_protocol, read.idle_timeout.as_secs()), (Some(ProxyProtocol::V2), 7200));
     }
 
@@ -235,19 +201,19 @@ mod tests {
         for (line, cause) in [
             ("min_tls = '1.0'", "not \"1.0\""),
             ("alpn = ['']", "1 to 255"),
-            ("idle_timeout = '0s'", "between 1s"),
+            ("idle_timeout = '0s'", "from 1s"),
             ("max_connections = 0", "nonzero"),
             ("idle = '1h'", "unknown field"),
         ] {
-            let error = toml::from_str::<Settings>(&format!("{LEAST}{line}")).unwrap_err().to_string();
+            let error = toml::from_str::<Settings>(&format!("{MINIMAL}{line}")).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
         }
     }
 
     #[test]
     fn relative_paths_start_at_the_folder() {
-        let mut read: Settings = toml::from_str(&format!("{LEAST}client_ca = '/ca.pem'")).unwrap();
-        read.anchor(Path::new("/etc/plait"));
+        let mut read: Settings = toml::from_str(&format!("{MINIMAL}client_ca = '/ca.pem'")).unwrap();
+        read.resolve_paths(Path::new("/etc/plait"));
         assert_eq!(read.certs[0].cert, Path::new("/etc/plait/both.pem"));
         assert_eq!(read.client_ca.unwrap(), Path::new("/ca.pem"));
     }

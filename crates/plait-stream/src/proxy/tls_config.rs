@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::certificates::{Certificates, problem, read_all};
+use super::certificates::{Certificates, read_all};
 use super::{Error, Settings, TlsVersion};
 
 /// For TLS 1.2 clients that resume by session ID. Tickets need no memory here.
@@ -106,11 +106,11 @@ fn client_verifier(settings: &Settings, provider: Arc<CryptoProvider>) -> Result
     };
     let mut roots = RootCertStore::empty();
     for certificate in read_all(file, "certificate")? {
-        roots.add(certificate).map_err(|error| problem(file, error))?;
+        roots.add(certificate).map_err(|error| Error::file(file, error))?;
     }
     let mut verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider);
     if let Some(crl) = &settings.client_crl {
         verifier = verifier.with_crls(read_all(crl, "revocation list")?).only_check_end_entity_revocation();
     }
-    verifier.build().map_err(|error| problem(settings.client_crl.as_ref().unwrap_or(file), error))
+    verifier.build().map_err(|error| Error::file(settings.client_crl.as_ref().unwrap_or(file), error))
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, UNIX_EPOCH};
 
-use plait_stream::copy::{self, Access, Excludes, Fault, Options, Report};
+use plait_stream::copy::{self, Access, Excludes, Fault, Options, Progress};
 
 use crate::share::Share;
 
@@ -49,7 +49,7 @@ async fn a_tree_goes_there_and_back_with_all_that_it_has() {
     chmod(share.path("tree/-rf"), 0o400);
     chmod(share.path("tree/empty"), 0o1500);
 
-    assert_eq!(share.cp("tree", ":/").await.ok().report.copied_files.get(), 15);
+    assert_eq!(share.cp("tree", ":/").await.ok().progress.copied_files.get(), 15);
     share.cp(":tree", "back").await.ok();
     assert_same(&share.path("tree"), &share.path("share/tree"));
     assert_same(&share.path("tree"), &share.path("back"));
@@ -57,7 +57,7 @@ async fn a_tree_goes_there_and_back_with_all_that_it_has() {
     chmod(share.path("tree/.hidden"), 0o600);
     share.write("tree/deep/er/1", 2);
     let again = share.cp("tree", ":/").await.ok();
-    assert_eq!((again.names.len(), again.report.unchanged_files.get()), (1, 14));
+    assert_eq!((again.names.len(), again.progress.unchanged_files.get()), (1, 14));
     assert!(again.wire_bytes < 10_000);
     assert_same(&share.path("tree"), &share.path("share/tree"));
 }
@@ -107,7 +107,7 @@ async fn a_file_and_a_folder_never_replace_each_other() {
     for name in ["tree/a/inner", "tree/b", "tree/c", "share/tree/a", "share/tree/b/kept"] {
         share.write(name, 1);
     }
-    assert_eq!(share.cp("tree", ":tree").await.report.failures.get(), 2);
+    assert_eq!(share.cp("tree", ":tree").await.progress.failures.get(), 2);
     assert!(["a", "b/kept", "c"].iter().all(|name| share.path("share/tree").join(name).is_file()));
 }
 
@@ -130,7 +130,7 @@ async fn a_long_folder_is_listed_whole_and_in_order() {
     let names: Vec<_> = (0..9000).map(|number| format!("{number:04}")).collect();
     share.write("file", 0);
     names.iter().for_each(|name| fs::hard_link(share.path("file"), share.path("share").join(name)).unwrap());
-    let (location, mut listed) = (share.locate(":", &Arc::new(Report::new(|_| {}))), Vec::new());
+    let (location, mut listed) = (share.locate(":", &Arc::new(Progress::new(|_| {}))), Vec::new());
     let note = |entry: copy::Entry| {
         listed.push(entry.name.to_string());
         Ok::<_, Fault>(())
@@ -194,7 +194,7 @@ async fn a_copy_outlasts_streams_that_keep_breaking() {
 async fn interrupt(share: &mut Share, from: &str, to: &str, folder: &str) -> String {
     let (wire, limit) = (share.wire.clone(), share.wire.bytes.load(SeqCst) + 4 * MB as u64);
     share.tap(move |_, total| !wire.down.fetch_or(total > limit, SeqCst));
-    share.patience = Duration::ZERO;
+    share.retry_timeout = Duration::ZERO;
     share.cp_with(&[from], to, Options { streams: Some(1), ..Options::default() }).await.fails("big");
     share.tap(|_, _| true);
     share.wire.down.store(false, SeqCst);
@@ -213,7 +213,11 @@ async fn an_interrupted_copy_resumes_and_trusts_nothing_that_it_finds() {
         File::options().write(true).open(share.path(source)).unwrap().write_all_at(b"new", BLOCK as u64).unwrap();
 
         let resumed = share.cp(from, to).await.ok();
-        assert!(resumed.report.resumed_bytes.get() > 0 && resumed.wire_bytes < 5 * MB as u64, "{}", resumed.wire_bytes);
+        assert!(
+            resumed.progress.resumed_bytes.get() > 0 && resumed.wire_bytes < 5 * MB as u64,
+            "{}",
+            resumed.wire_bytes
+        );
         assert_same(&share.path(source), &share.path(folder).join("big"));
         assert_eq!(share.names(folder), ["big"]);
     }

@@ -20,7 +20,7 @@ async fn connect(target: Backend, early: &[u8]) -> (TcpStream, JoinHandle<io::Re
         client.carry(&mut near).await
     };
     let service = async move {
-        open::hear::<Purpose>(&mut far).await.map_err(io::Error::other)?;
+        open::read_request::<Purpose>(&mut far).await.map_err(io::Error::other)?;
         forward::serve(&mut far, &target).await
     };
     (program, tokio::spawn(async { tokio::try_join!(opener, service).map(drop) }))

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use plait_stream::Duplex;
-use plait_stream::copy::{self, Access, Dial, Event, Fault, Folder, Location, Options, RelativePath, Remote, Report};
+use plait_stream::copy::{self, Access, Dial, Event, Fault, Folder, Location, Options, Progress, RelativePath, Remote};
 use plait_stream::open::Refusal;
 use tempfile::TempDir;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, split};
@@ -18,7 +18,7 @@ type Tap = Box<dyn FnMut(&mut [u8], u64) -> bool + Send>;
 pub struct Share {
     root: TempDir,
     pub access: Access,
-    pub patience: Duration,
+    pub retry_timeout: Duration,
     pub wire: Arc<Wire>,
 }
 
@@ -31,7 +31,7 @@ pub struct Wire {
 }
 
 pub struct Copied {
-    pub report: Arc<Report>,
+    pub progress: Arc<Progress>,
     pub names: Vec<String>,
     pub errors: String,
     pub wire_bytes: u64,
@@ -54,7 +54,7 @@ impl Share {
     pub fn new() -> Self {
         let (root, access) = (TempDir::new().unwrap(), Access { read: true, write: true });
         fs::create_dir(root.path().join("share")).unwrap();
-        Self { root, access, patience: Duration::from_secs(60), wire: Arc::default() }
+        Self { root, access, retry_timeout: Duration::from_secs(60), wire: Arc::default() }
     }
 
     /// The share is the folder `share`.
@@ -90,23 +90,23 @@ impl Share {
     pub async fn cp_with(&self, from: &[&str], to: &str, options: Options) -> Copied {
         let seen = Arc::new(Mutex::new((Vec::new(), String::new())));
         let log = seen.clone();
-        let report = Arc::new(Report::new(move |event| match event {
+        let progress = Arc::new(Progress::new(move |event| match event {
             Event::Copied(name, _) => log.lock().unwrap().0.push(name.to_owned()),
             Event::Failed(fault) => log.lock().unwrap().1 += &format!("{fault}\n"),
             _ => {}
         }));
         let before = self.wire.bytes.load(SeqCst);
-        let sources: Vec<_> = from.iter().map(|text| self.locate(text, &report)).collect();
-        let result = copy::copy(&sources, &self.locate(to, &report), &options, &report).await;
+        let sources: Vec<_> = from.iter().map(|text| self.locate(text, &progress)).collect();
+        let result = copy::copy(&sources, &self.locate(to, &progress), &options, &progress).await;
         let (names, mut errors) = seen.lock().unwrap().clone();
         errors.extend(result.err().as_ref().map(Fault::to_string));
-        Copied { report, names, errors, wire_bytes: self.wire.bytes.load(SeqCst) - before }
+        Copied { progress, names, errors, wire_bytes: self.wire.bytes.load(SeqCst) - before }
     }
 
-    pub fn locate(&self, text: &str, report: &Arc<Report>) -> Location {
+    pub fn locate(&self, text: &str, progress: &Arc<Progress>) -> Location {
         let Some(path) = text.strip_prefix(':') else { return Location::Local(self.path(text)) };
         Location::Remote {
-            remote: Remote::new(self.dial(), self.patience, report.clone()),
+            remote: Remote::new(self.dial(), self.retry_timeout, progress.clone()),
             site: "cloud".into(),
             share: "backups".into(),
             path: RelativePath::parse(path.as_bytes()).unwrap(),
@@ -120,7 +120,7 @@ impl Share {
             let (wire, folder) = (wire.clone(), folder.clone());
             Box::pin(async move {
                 if wire.down.load(SeqCst) {
-                    return Err(Refusal::passing("the link is down"));
+                    return Err(Refusal::temporary("the link is down"));
                 }
                 wire.streams.fetch_add(1, SeqCst);
                 let ((client, near), (far, server)) = (duplex(65_536), duplex(65_536));

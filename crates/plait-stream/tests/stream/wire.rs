@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use plait_stream::copy::{self, Access, Dial, Folder, Location, Options, RelativePath, Remote, Report};
+use plait_stream::copy::{self, Access, Dial, Folder, Location, Options, Progress, RelativePath, Remote};
 use plait_stream::open::{self, Purpose, Refusal};
 use plait_stream::{Duplex, frame};
 use serde_json::{Value, json};
@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use crate::share::Share;
 
 const SAMPLE: &str = include_str!("samples/copy-v1.txt");
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn framed(header: &[u8]) -> Vec<u8> {
     [&(header.len() as u32).to_be_bytes(), &[0; 4], header].concat()
@@ -27,7 +27,7 @@ fn serve(share: &Share) -> (DuplexStream, tokio::task::JoinHandle<std::io::Resul
 async fn exchange(client: &mut DuplexStream, request: &[u8]) -> Option<Value> {
     client.write_all(&framed(request)).await.ok()?;
     loop {
-        let reply: Value = frame::receive(client, PATIENCE).await.ok()?;
+        let reply: Value = frame::receive(client, TIMEOUT).await.ok()?;
         if reply != json!({"id": 0, "response": "done"}) {
             return Some(reply);
         }
@@ -50,7 +50,7 @@ async fn version_1_of_the_opening_is_still_spoken() {
     let (mut opener, mut other) = duplex(1000);
     other.write_all(&framed(br#"{"version":7,"refused":{"reason":"no","passing":true},"new":1}"#)).await.unwrap();
     let refusal = open::ask(&mut opener, &Purpose::Service("db".into()), b"early").await.unwrap_err();
-    assert_eq!((refusal.to_string().as_str(), refusal.passing), ("no", true));
+    assert_eq!((refusal.to_string().as_str(), refusal.temporary), ("no", true));
     drop(opener);
     let mut sent = Vec::new();
     other.read_to_end(&mut sent).await.unwrap();
@@ -62,7 +62,7 @@ async fn an_overlong_or_unknown_opening_is_refused_at_once() {
     for bytes in [vec![0xff; 8], framed(br#"{"version":9,"open":{"teleport":1}}"#), framed(b"\xff")] {
         let (mut opener, mut other) = duplex(1000);
         opener.write_all(&bytes).await.unwrap();
-        assert!(matches!(open::hear::<Purpose>(&mut other).await, Err(Refusal { passing: false, .. })));
+        assert!(matches!(open::read_request::<Purpose>(&mut other).await, Err(Refusal { temporary: false, .. })));
     }
 }
 
@@ -106,18 +106,18 @@ async fn a_download_refuses_a_listing_that_climbs_or_repeats_a_name() {
             let ((client, mut server), responses) = (duplex(65_536), responses.clone());
             tokio::spawn(async move {
                 for response in responses {
-                    let call: Value = frame::receive(&mut server, PATIENCE).await?;
+                    let call: Value = frame::receive(&mut server, TIMEOUT).await?;
                     frame::send(&mut server, &json!({"id": call["id"], "response": response})).await?;
                 }
                 server.read_u8().await
             });
             Box::pin(async { Ok(Box::new(client) as Box<dyn Duplex>) })
         });
-        let (share, report) = (Share::new(), Arc::new(Report::new(|_| {})));
-        let (remote, path) = (Remote::new(dial, PATIENCE, report.clone()), RelativePath::default());
+        let (share, progress) = (Share::new(), Arc::new(Progress::new(|_| {})));
+        let (remote, path) = (Remote::new(dial, TIMEOUT, progress.clone()), RelativePath::default());
         let source = Location::Remote { remote, site: "a".into(), share: "b".into(), path, ends_in_slash: false };
         let options = Options { recursive: true, ..Options::default() };
-        assert!(copy::copy(&[source], &Location::Local(share.path("share")), &options, &report).await.is_err());
+        assert!(copy::copy(&[source], &Location::Local(share.path("share")), &options, &progress).await.is_err());
         assert_eq!((share.names("").len(), share.names("share").len()), (1, 0));
     }
 }

@@ -211,7 +211,7 @@ pub struct Share {
 
 impl File {
     fn finish(mut self, table: Option<Table>, folder: &Path) -> Contents {
-        self.proxy.iter_mut().for_each(|proxy| proxy.anchor(folder));
+        self.proxy.iter_mut().for_each(|proxy| proxy.resolve_paths(folder));
         self.share.iter_mut().for_each(|share| share.dir = folder.join(&share.dir));
         for service in &mut self.service {
             if let proxy::Backend::Unix(path) = &mut service.target {

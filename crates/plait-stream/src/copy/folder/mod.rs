@@ -3,6 +3,7 @@
 //! The kernel resolves each path beneath the folder's root, and every change is made to one name in an open folder,
 //! following no symlink.
 
+mod attributes;
 mod partial;
 mod read;
 mod write;
@@ -15,7 +16,7 @@ use rustix::io::Errno;
 
 use super::RelativePath;
 use super::message::{Fault, Request, Response};
-use crate::frame::{Buffer, Buffers};
+use crate::frame::{Buffer, BufferPool};
 
 /// `openat2` gives up if anything on the host is renamed while it follows a `..` in a symlink.
 const RESOLVE_ATTEMPTS: usize = 16;
@@ -36,7 +37,7 @@ impl Folder {
         Self { root, shared: false }
     }
 
-    pub(super) fn execute(&self, request: &Request, data: &[u8], buffers: &Buffers) -> (Response, Buffer) {
+    pub(super) fn execute(&self, request: &Request, data: &[u8], buffers: &BufferPool) -> (Response, Buffer) {
         let mut read = Buffer::default();
         let result = match request {
             Request::Stat { path } => self.stat(path),

@@ -14,11 +14,11 @@ use rustix::fs::{self, Advice, AtFlags, FileType, FlockOperation, Mode, OFlags, 
 use rustix::io::Errno;
 
 use super::Folder;
+use super::attributes::{is_same_file, set_attributes};
 use super::read::{hash_blocks, look_up};
-use super::write::{is_same_file, set_attributes};
-use crate::copy::message::{BLOCK, Claim, Hash, Response};
-use crate::copy::{Cause, Entry, Fault, Name};
-use crate::frame::Buffers;
+use crate::copy::message::{BLOCK, Claim, Response};
+use crate::copy::{Cause, Entry, Fault, Hash, Name};
+use crate::frame::BufferPool;
 
 const TRAILER: u64 = 32;
 const OPEN_ATTEMPTS: usize = 8;
@@ -48,7 +48,7 @@ impl Folder {
         claim: &Claim,
         offset: u64,
         length: u64,
-        buffers: &Buffers,
+        buffers: &BufferPool,
     ) -> Result<Response, Fault> {
         let folder = self.open_folder(&claim.folder)?;
         let (partial, size) = Partial::claimed(folder.as_fd(), claim, FlockOperation::LockShared)?;

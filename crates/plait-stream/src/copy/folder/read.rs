@@ -10,9 +10,9 @@ use rustix::io::Errno;
 
 use super::Folder;
 use crate::Text;
-use crate::copy::message::{BLOCK, Hash, MAX_BATCH, MAX_HASHED, Outcome, Part, Response};
-use crate::copy::{Cause, Entry, Fault, Kind, Name, RelativePath, Time};
-use crate::frame::{Buffer, Buffers};
+use crate::copy::message::{BLOCK, MAX_BATCH, MAX_HASHED, Outcome, Part, Response};
+use crate::copy::{Cause, Entry, Fault, Hash, Kind, Name, RelativePath, Time};
+use crate::frame::{Buffer, BufferPool};
 
 const PAGE_ENTRIES: usize = 4096;
 const PAGE_WEIGHT: usize = 1800 * 1024;
@@ -61,7 +61,7 @@ impl Folder {
         &self,
         folder: &RelativePath,
         parts: &[Part],
-        buffers: &Buffers,
+        buffers: &BufferPool,
         data: &mut Buffer,
     ) -> Result<Response, Fault> {
         let total = parts.iter().fold(0, |total: u64, part| total.saturating_add(part.length));
@@ -69,19 +69,23 @@ impl Folder {
             return Err(Fault::other("too much was asked for at once"));
         }
         *data = buffers.take(total as usize);
-        let mut filled = 0;
-        let mut read = |part: &Part| {
-            let room = &mut data[filled..filled + part.length as usize];
-            read_unchanged(&self.open_file(folder, &part.file)?, &part.file, part.offset, room)?;
-            filled += room.len();
-            Ok(Outcome::Read(Hash::of(room)))
-        };
-        let outcomes = parts.iter().map(|part| read(part).unwrap_or_else(Outcome::Failed)).collect();
+        let (mut filled, mut outcomes) = (0, Vec::new());
+        for Part { file: listed, offset, length } in parts {
+            let room = &mut data[filled..filled + *length as usize];
+            let read = self.open_file(folder, listed).and_then(|file| read_unchanged(&file, listed, *offset, room));
+            filled += if read.is_ok() { room.len() } else { 0 };
+            outcomes.push(read.map_or_else(Outcome::Failed, |()| Outcome::Read(Hash::of(room))));
+        }
         data.truncate(filled);
         Ok(Response::Outcomes(outcomes))
     }
 
-    pub(super) fn hash_file(&self, folder: &RelativePath, part: &Part, buffers: &Buffers) -> Result<Response, Fault> {
+    pub(super) fn hash_file(
+        &self,
+        folder: &RelativePath,
+        part: &Part,
+        buffers: &BufferPool,
+    ) -> Result<Response, Fault> {
         let file = self.open_file(folder, &part.file)?;
         hash_blocks(part.offset, part.length, buffers, |at, room| {
             read_unchanged(&file, &part.file, at, room).map(|()| true)
@@ -101,17 +105,17 @@ impl Folder {
 pub(super) fn hash_blocks(
     offset: u64,
     length: u64,
-    buffers: &Buffers,
+    buffers: &BufferPool,
     read: impl Fn(u64, &mut [u8]) -> Result<bool, Fault>,
 ) -> Result<Response, Fault> {
     let end = offset.checked_add(length).filter(|_| length <= MAX_HASHED * BLOCK);
     let end = end.ok_or_else(|| Fault::other("too much was asked for at once"))?;
-    let mut buffer = buffers.take(BLOCK as usize);
-    let hash = |at: u64| {
+    let (mut buffer, mut hashes) = (buffers.take(BLOCK as usize), Vec::new());
+    for at in (offset..end).step_by(BLOCK as usize) {
         let block = &mut buffer[..BLOCK.min(end - at) as usize];
-        Ok(read(at, block)?.then(|| Hash::of(block)))
-    };
-    (offset..end).step_by(BLOCK as usize).map(hash).collect::<Result<_, _>>().map(Response::Hashes)
+        hashes.push(read(at, block)?.then(|| Hash::of(block)));
+    }
+    Ok(Response::Hashes(hashes))
 }
 
 fn read_unchanged(file: &File, listed: &Entry, offset: u64, room: &mut [u8]) -> Result<(), Fault> {

@@ -4,17 +4,16 @@ use std::fs::DirBuilder;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 
-use rustix::fs::{self, AtFlags, Mode, OFlags, Timespec, Timestamps};
+use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::Folder;
+use super::attributes::{KEPT_BITS, is_same_file, kept, set_attributes, times};
 use super::partial::{Partial, verify};
 use super::read::look_up;
-use crate::copy::message::{Hash, MAX_BATCH, Outcome, Response};
-use crate::copy::{Cause, Entry, Fault, Kind, Name, RelativePath};
+use crate::copy::message::{MAX_BATCH, Outcome, Response};
+use crate::copy::{Cause, Entry, Fault, Hash, Kind, Name, RelativePath};
 
-/// All but set-uid and set-gid.
-const KEPT_BITS: u32 = 0o1777;
 /// A folder's mode while it is being filled.
 const PRIVATE: u32 = 0o700;
 
@@ -23,7 +22,7 @@ impl Folder {
     pub(super) fn make_folder(&self, path: &RelativePath, private: bool) -> Result<Response, Fault> {
         let mode = |last: bool| if last && private { PRIVATE } else { 0o777 };
         if !self.shared && !self.root.is_dir() {
-            self.root.parent().map(std::fs::create_dir_all).transpose()?;
+            std::fs::create_dir_all(self.root.parent().unwrap_or(&self.root))?;
             DirBuilder::new().mode(mode(path.is_empty())).create(&self.root)?;
         }
         let mut made = RelativePath::default();
@@ -67,14 +66,17 @@ impl Folder {
             return Err(Fault::other("a batch of files is too long, or out of order"));
         }
         let folder = self.open_folder(folder)?;
-        let written: Vec<_> = (files.iter())
-            .map(|(entry, hash)| write_whole(folder.as_fd(), entry, *hash, data.split_off(..entry.size as usize)))
-            .collect();
-        let synced: Vec<_> = written.into_iter().map(|partial| partial.and_then(Partial::sync)).collect();
-        let install = |synced: Result<_, Fault>| synced.and_then(Partial::install);
-        let outcomes =
-            synced.into_iter().map(|synced| install(synced).map_or_else(Outcome::Failed, |()| Outcome::Made));
-        Ok(Response::Outcomes(outcomes.collect()))
+        let (mut written, mut synced, mut outcomes) = (Vec::new(), Vec::new(), Vec::new());
+        for (entry, hash) in files {
+            written.push(write_whole(folder.as_fd(), entry, *hash, data.split_off(..entry.size as usize)));
+        }
+        for partial in written {
+            synced.push(partial.and_then(Partial::sync));
+        }
+        for partial in synced {
+            outcomes.push(partial.and_then(Partial::install).map_or_else(Outcome::Failed, |()| Outcome::Made));
+        }
+        Ok(Response::Outcomes(outcomes))
     }
 
     /// Gives a folder its mode and time, once nothing more will change in it, and syncs its renames.
@@ -165,28 +167,8 @@ fn outcome_of_making(entry: &Entry) -> Outcome {
     if entry.kind == Kind::File { Outcome::Wanted } else { Outcome::Made }
 }
 
-pub(super) fn is_same_file(there: &Entry, source: &Entry) -> bool {
-    (there.kind, there.size, there.modified) == (Kind::File, source.size, source.modified)
-}
-
 /// `fchmodat` would follow a symlink that had taken the name.
 fn change_mode(folder: BorrowedFd<'_>, name: &Name, mode: u32) -> Result<(), Fault> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     Ok(fs::fchmod(fs::openat(folder, name.as_bytes(), flags, Mode::empty())?, kept(mode))?)
-}
-
-pub(super) fn set_attributes(file: BorrowedFd<'_>, like: &Entry) -> Result<(), Fault> {
-    let result = fs::fchmod(file, kept(like.mode)).and_then(|()| fs::futimens(file, &times(like)));
-    result.map_err(|errno| Fault::from(errno).about("cannot set the mode and time"))
-}
-
-fn kept(mode: u32) -> Mode {
-    Mode::from_raw_mode(mode & KEPT_BITS)
-}
-
-fn times(like: &Entry) -> Timestamps {
-    Timestamps {
-        last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
-        last_modification: Timespec { tv_sec: like.modified.0, tv_nsec: like.modified.1.into() },
-    }
 }

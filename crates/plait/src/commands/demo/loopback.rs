@@ -8,7 +8,7 @@ use anyhow::Result;
 use plait_lab::{Host, Pair, Site, listen};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::report::{self, Chart, say};
+use super::print::{self, Chart, say};
 use super::workload::{CLASSES, Service, Workload};
 
 const MBIT: u64 = 50;
@@ -23,7 +23,7 @@ pub fn run(program: &Path) -> Result<()> {
     remove_when_interrupted([pair.cloud.folder().to_owned(), pair.office.folder().to_owned()])?;
 
     let [monitoring, database, backup] = CLASSES.map(|_| -> Result<Service> {
-        Ok(Service { listener: listen(&cloud, (Ipv4Addr::LOCALHOST, 0))?, entrance: free_address(&office)? })
+        Ok(Service { listener: listen(&cloud, (Ipv4Addr::LOCALHOST, 0))?, address: free_address(&office)? })
     });
     let workload = Workload { client: office, monitoring: monitoring?, database: database?, backup: backup? };
     let services = CLASSES.iter().zip([&workload.monitoring, &workload.database, &workload.backup]);
@@ -39,15 +39,15 @@ pub fn run(program: &Path) -> Result<()> {
     let forward = |office: &Site| {
         office.set("peer.cloud.path.main", &format!("rate = '{MBIT}mbit'"))?;
         services.clone().try_for_each(|(class, service)| {
-            office.append(&format!("[[forward]]\nlisten = '{}'\nto = 'cloud/{}'", service.entrance, class.name))
+            office.append(&format!("[[forward]]\nlisten = '{}'\nto = 'cloud/{}'", service.address, class.name))
         })
     };
-    super::join(&mut pair, &endpoint.to_string(), "--no-interface", [&offer, &forward])?;
+    super::setup::join(&mut pair, &endpoint.to_string(), "--no-interface", [&offer, &forward])?;
 
     let chart = Chart::begin(CHART_MS)?;
     chart.add("no backup", &workload.at_rest()?)?;
     chart.add("backup, three channels", &workload.during_backup()?)?;
-    report::channels(&pair.office.peer()?)
+    print::channels(&pair.office.peer()?)
 }
 
 fn free_address(host: &Host) -> Result<SocketAddr> {

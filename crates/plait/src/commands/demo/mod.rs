@@ -2,7 +2,8 @@
 
 mod loopback;
 mod namespaces;
-mod report;
+mod print;
+mod setup;
 mod workload;
 
 use std::env;
@@ -10,9 +11,8 @@ use std::path::Path;
 use std::process;
 
 use anyhow::{Context, Result};
-use plait_lab::{Pair, Site};
 
-use report::say;
+use print::say;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -32,7 +32,7 @@ impl Command {
         let Self::Demo { no_interface, obstacle } = self;
         let program = env::current_exe().context("cannot find this program")?;
         if obstacle {
-            return namespaces::rehearse().or_else(|error| say(format_args!("{error:#}")));
+            return namespaces::check_privileges().or_else(|error| say(format_args!("{error:#}")));
         }
         if no_interface {
             return loopback::run(&program);
@@ -65,27 +65,4 @@ fn remedy(program: &Path) -> String {
     } else {
         format!("run:\n\n  sudo '{}' demo", program.display().to_string().replace('\'', r"'\''"))
     }
-}
-
-/// A change to a site's file before it starts.
-type Edit<'a> = &'a dyn Fn(&Site) -> Result<()>;
-
-/// Joins the two sites with the five commands that a user would type, showing each.
-fn join(pair: &mut Pair, endpoint: &str, options: &str, prepare: [Edit; 2]) -> Result<()> {
-    let show =
-        |site: &Site, command: &str| say(format_args!("  {:7} plait {}", format!("{}$", site.name()), command.trim()));
-    let Pair { cloud, office } = pair;
-    show(cloud, &format!("init cloud --endpoint {endpoint} {options}"))?;
-    cloud.init(endpoint, options)?;
-    prepare[0](cloud)?;
-    show(cloud, "up")?;
-    cloud.up()?;
-    show(cloud, "invite office")?;
-    show(office, &format!("join TOKEN {options}"))?;
-    cloud.admit(office, "", options)?;
-    prepare[1](office)?;
-    show(office, "up")?;
-    office.up()?;
-    office.wait()?;
-    cloud.wait()
 }

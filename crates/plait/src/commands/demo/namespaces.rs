@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use plait_lab::{CLOUD, CLOUD_WAN, Host, Link, PORT, Pair, Shape, listen};
 
-use super::report::{self, Chart, say};
+use super::print::{self, Chart, say};
 use super::workload::{CLASSES, Service, Workload};
 
 const MBIT: u64 = 50;
@@ -15,7 +15,7 @@ const ROUND_TRIP_MS: u64 = 20;
 const BUFFER_MS: u64 = 200;
 
 /// Makes one of everything that needs a privilege.
-pub fn rehearse() -> Result<()> {
+pub fn check_privileges() -> Result<()> {
     plait_lab::isolate()?;
     File::options().read(true).write(true).open("/dev/net/tun").context("cannot open /dev/net/tun")?;
     Link::new("wan0", (&Host::new("cloud")?, "192.0.2.1/24"), (&Host::new("office")?, "192.0.2.2/24"), Shape::new())?;
@@ -30,7 +30,7 @@ pub fn run(program: &Path) -> Result<()> {
     ))?;
     let (mut pair, _link) =
         Pair::linked(program, Shape::new().mbit(MBIT).delay_ms(ROUND_TRIP_MS / 2).buffer_ms(BUFFER_MS))?;
-    super::join(&mut pair, &format!("{CLOUD_WAN}:{PORT}"), "", [&|_| Ok(()); 2])?;
+    super::setup::join(&mut pair, &format!("{CLOUD_WAN}:{PORT}"), "", [&|_| Ok(()); 2])?;
 
     let (plain, tunnel) = (workload(&pair, CLOUD_WAN)?, workload(&pair, CLOUD)?);
     let chart = Chart::begin(ROUND_TRIP_MS + BUFFER_MS)?;
@@ -39,7 +39,7 @@ pub fn run(program: &Path) -> Result<()> {
     chart.add("backup, three channels", &tunnel.during_backup()?)?;
 
     let peer = pair.office.peer()?;
-    report::channels(&peer)?;
+    print::channels(&peer)?;
     if let Some(rate) = peer.paths.first().and_then(|path| path.rate_bps) {
         say(format_args!(
             "\nNothing was tuned. Plait found the link's rate by itself and now sends at {:.0} Mbit/s,\n\
@@ -54,7 +54,7 @@ pub fn run(program: &Path) -> Result<()> {
 fn workload(pair: &Pair, address: Ipv4Addr) -> Result<Workload> {
     let [monitoring, database, backup] = CLASSES.map(|class| -> Result<Service> {
         let listener = listen(&pair.cloud.host, (address, class.port))?;
-        Ok(Service { entrance: listener.local_addr()?, listener })
+        Ok(Service { address: listener.local_addr()?, listener })
     });
     Ok(Workload { client: pair.office.host.clone(), monitoring: monitoring?, database: database?, backup: backup? })
 }

@@ -29,7 +29,7 @@ pub const CLASSES: [Class; 3] = [
 
 /// A listener in the cloud, and the address by which the office reaches it.
 pub struct Service {
-    pub entrance: SocketAddr,
+    pub address: SocketAddr,
     pub listener: TcpListener,
 }
 
@@ -56,7 +56,7 @@ impl Workload {
 
     pub fn during_backup(&self) -> Result<Measurement> {
         let load = Load { connections: BACKUP_CONNECTIONS, ..Load::default() };
-        let backup = Bulk::start_through(&self.client, self.backup.entrance, &self.backup.listener, load)?;
+        let backup = Bulk::start_through(&self.client, self.backup.address, &self.backup.listener, load)?;
         thread::sleep(WARM_UP);
         let measurement = self.query_during(|| Some(backup.measure(MEASUREMENT)))?;
         backup.finish()?;
@@ -64,7 +64,7 @@ impl Workload {
     }
 
     fn query_during(&self, meanwhile: impl FnOnce() -> Option<Transfer>) -> Result<Measurement> {
-        let start = |service: &Service| Queries::start(&self.client, service.entrance, &service.listener);
+        let start = |service: &Service| Queries::start(&self.client, service.address, &service.listener);
         let (monitoring, database) = (start(&self.monitoring)?, start(&self.database)?);
         let backup = meanwhile();
         Ok(Measurement { monitoring: monitoring.finish()?, database: database.finish()?, backup })

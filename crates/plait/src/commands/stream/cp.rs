@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
-use plait_stream::copy::{self, Event, Excludes, Kind, Location, Options, Report};
+use plait_core::units::Span;
+use plait_stream::copy::{self, Event, Excludes, Kind, Location, Options, Progress};
 
-use super::remote::{Address, Site};
+use super::remote::{Address, Daemon};
 use crate::Global;
 use crate::failure::{Reported, usage};
 
@@ -35,8 +36,8 @@ pub struct Args {
     #[arg(short = 'n', long)]
     dry_run: bool,
     /// Keep trying through an outage for this long
-    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = humantime::parse_duration)]
-    retry_for: Duration,
+    #[arg(long, value_name = "DURATION", default_value = "1m")]
+    pub(super) retry_for: Span,
     /// Print each name as it is copied
     #[arg(short, long)]
     verbose: bool,
@@ -56,33 +57,33 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     bar.set_style(ProgressStyle::with_template(
         "{wide_bar} {decimal_bytes} of {decimal_total_bytes}  {decimal_bytes_per_sec}  {eta} left  {msg}",
     )?);
-    let report = Arc::new(Report::new(printer(bar.clone(), args.verbose || args.dry_run)));
-    let locations = locate(&args, global, &report)?;
+    let progress = Arc::new(Progress::new(printer(bar.clone(), args.verbose || args.dry_run)));
+    let locations = locate(&args, global, &progress)?;
     let (sources, dest) = (&locations[..args.sources.len()], &locations[args.sources.len()]);
 
     let start = Instant::now();
     let result = tokio::select! {
-        result = copy::copy(sources, dest, &options, &report) => result,
-        never = show_progress(&bar, &report) => never,
+        result = copy::copy(sources, dest, &options, &progress) => result,
+        never = show_progress(&bar, &progress) => never,
     };
     bar.finish_and_clear();
     result?;
-    let failures = report.failures.get();
-    if !args.quiet && (failures == 0 || report.copied_files.get() > 0) {
-        eprintln!("{}", summary(&report, args.dry_run, start.elapsed()));
+    let failures = progress.failures.get();
+    if !args.quiet && (failures == 0 || progress.copied_files.get() > 0) {
+        eprintln!("{}", summary(&progress, args.dry_run, start.elapsed()));
     }
     if failures == 0 { Ok(()) } else { Err(Reported.into()) }
 }
 
 /// The sources, then the destination.
-fn locate(args: &Args, global: &Global, report: &Arc<Report>) -> anyhow::Result<Vec<Location>> {
-    let (site, mut locations) = (Site::new(global)?, Vec::new());
+fn locate(args: &Args, global: &Global, progress: &Arc<Progress>) -> anyhow::Result<Vec<Location>> {
+    let (daemon, mut locations) = (Daemon::new(global)?, Vec::new());
     for text in args.sources.iter().chain([&args.dest]) {
         locations.push(match Address::parse(text)? {
             Some(address) if address.share.is_empty() => {
                 return Err(usage(format_args!("{0}: name a share; `plait ls {0}` lists them", text.display())));
             }
-            Some(address) => site.locate(address, &locations, args.retry_for, report),
+            Some(address) => daemon.locate(address, &locations, args.retry_for.0, progress),
             None if text.is_empty() => return Err(usage("a path is empty")),
             None => Location::Local(text.into()),
         });
@@ -110,26 +111,27 @@ fn printer(bar: ProgressBar, names: bool) -> impl Fn(Event<'_>) + Send + Sync {
     }
 }
 
-async fn show_progress<T>(bar: &ProgressBar, report: &Report) -> T {
+async fn show_progress<T>(bar: &ProgressBar, progress: &Progress) -> T {
     loop {
         tokio::time::sleep(Duration::from_millis(100)).await;
         // What is resumed comes off the total, so that it does not count towards the rate.
-        bar.set_length(report.found_bytes.get().saturating_sub(report.resumed_bytes.get()));
-        bar.set_position(report.sent_bytes.get());
-        bar.set_message(files(report.copied_files.get() + report.unchanged_files.get()));
+        bar.set_length(progress.found_bytes.get().saturating_sub(progress.resumed_bytes.get()));
+        bar.set_position(progress.sent_bytes.get());
+        bar.set_message(files(progress.copied_files.get() + progress.unchanged_files.get()));
     }
 }
 
-fn summary(report: &Report, dry_run: bool, elapsed: Duration) -> String {
-    let (copied, sent, seconds) = (files(report.copied_files.get()), report.sent_bytes.get(), elapsed.as_secs_f64());
+fn summary(progress: &Progress, dry_run: bool, elapsed: Duration) -> String {
+    let (copied, sent, seconds) =
+        (files(progress.copied_files.get()), progress.sent_bytes.get(), elapsed.as_secs_f64());
     let mut parts = vec![if dry_run {
-        format!("would copy {copied}, {}", DecimalBytes(report.found_bytes.get()))
+        format!("would copy {copied}, {}", DecimalBytes(progress.found_bytes.get()))
     } else {
         let rate = DecimalBytes((sent as f64 / seconds) as u64);
         format!("copied {copied}, {} in {seconds:.1} s ({rate}/s)", DecimalBytes(sent))
     }];
     let (resumed, unchanged, failed) =
-        (report.resumed_bytes.get(), report.unchanged_files.get(), report.failures.get());
+        (progress.resumed_bytes.get(), progress.unchanged_files.get(), progress.failures.get());
     parts.extend((resumed > 0).then(|| format!("{} resumed", DecimalBytes(resumed))));
     parts.extend((unchanged > 0).then(|| format!("{unchanged} unchanged")));
     parts.extend((failed > 0).then(|| format!("{failed} failed")));

@@ -5,18 +5,18 @@ use std::io::{BufWriter, Write, stdout};
 use std::sync::Arc;
 use std::time::Duration;
 
-use plait_stream::copy::{self, Entry, Kind, Report};
+use plait_stream::copy::{self, Entry, Kind, Progress};
 use plait_stream::frame;
-use plait_stream::open::{self, Errand, ShareInfo};
+use plait_stream::open::{self, LocalRequest, ShareInfo};
 use serde_json::json;
 use time::OffsetDateTime;
 use time::macros::format_description;
 
-use super::remote::{Address, Site};
+use super::remote::{Address, Daemon};
 use crate::Global;
 use crate::failure::usage;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,14 +34,14 @@ pub struct Args {
 pub async fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     let address = Address::parse(&args.address)?;
     let address = address.ok_or_else(|| usage("name a peer's files as SITE:SHARE/PATH, or its shares as SITE:"))?;
-    let (site, mut out) = (Site::new(global)?, BufWriter::new(stdout()));
+    let (daemon, mut out) = (Daemon::new(global)?, BufWriter::new(stdout()));
     if address.share.is_empty() {
-        let mut socket = site.ask(&Errand::Shares { peer: address.site }).await?;
-        for share in frame::receive::<Vec<ShareInfo>>(&mut socket, open::PATIENCE).await? {
+        let mut socket = daemon.ask(&LocalRequest::Shares { peer: address.site }).await?;
+        for share in frame::receive::<Vec<ShareInfo>>(&mut socket, open::TIMEOUT).await? {
             writeln!(out, "{}", args.show_share(&share))?;
         }
     } else {
-        let location = site.locate(address, &[], PATIENCE, &Arc::new(Report::new(|_| {})));
+        let location = daemon.locate(address, &[], RETRY_TIMEOUT, &Arc::new(Progress::new(|_| {})));
         copy::list(&location, |entry| anyhow::Ok(writeln!(out, "{}", args.show_entry(&entry))?)).await?;
     }
     Ok(out.flush()?)

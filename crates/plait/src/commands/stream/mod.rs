@@ -4,10 +4,10 @@ mod cp;
 mod ls;
 mod proxy;
 mod remote;
+mod runtime;
 mod speedtest;
 
-use tokio::runtime::Builder;
-
+use self::runtime::block_on;
 use crate::Global;
 
 #[derive(clap::Subcommand)]
@@ -33,11 +33,22 @@ impl Command {
     }
 }
 
-fn block_on(threads: usize, command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let mut builder = if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-    let runtime = builder.worker_threads(threads).enable_all().build()?;
-    let result = runtime.block_on(command);
-    // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_timeout(std::time::Duration::from_secs(1));
-    result
+#[cfg(test)]
+mod tests {
+    use clap::{FromArgMatches, Subcommand};
+
+    use super::*;
+
+    #[test]
+    fn a_capital_m_is_a_minute_in_every_command() {
+        let parse = |line: &str| {
+            let matches =
+                Command::augment_subcommands(clap::Command::new("plait")).try_get_matches_from(line.split(' '));
+            Command::from_arg_matches(&matches.unwrap()).unwrap()
+        };
+        assert!(matches!(parse("plait cp a b: --retry-for 1M"), Command::Cp(cp) if cp.retry_for.0.as_secs() == 60));
+        assert!(
+            matches!(parse("plait speedtest b --duration 1M"), Command::Speedtest(it) if it.duration.as_secs() == 60)
+        );
+    }
 }

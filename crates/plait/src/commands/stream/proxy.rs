@@ -5,6 +5,7 @@ use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use plait_core::units::Span;
 use plait_stream::proxy::{self, Backend, CertificateFiles, Proxy, ProxyProtocol, Settings, TlsVersion};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
@@ -53,17 +54,17 @@ pub struct Args {
     #[arg(long, value_name = "N", requires = "listen")]
     max_connections: Option<NonZeroUsize>,
     /// Time for a client's handshake [default: 10s]
-    #[arg(long, value_name = "DURATION", requires = "listen", value_parser = Settings::parse_timeout)]
-    handshake_timeout: Option<Duration>,
+    #[arg(long, value_name = "DURATION", requires = "listen")]
+    handshake_timeout: Option<Span>,
     /// Time for reaching the back end [default: 10s]
-    #[arg(long, value_name = "DURATION", requires = "listen", value_parser = Settings::parse_timeout)]
-    connect_timeout: Option<Duration>,
+    #[arg(long, value_name = "DURATION", requires = "listen")]
+    connect_timeout: Option<Span>,
     /// Close a connection that is silent for this long [default: 1h]
-    #[arg(long, value_name = "DURATION", requires = "listen", value_parser = Settings::parse_timeout)]
-    idle_timeout: Option<Duration>,
+    #[arg(long, value_name = "DURATION", requires = "listen")]
+    idle_timeout: Option<Span>,
     /// Time for open connections after SIGTERM [default: 30s]
-    #[arg(long, value_name = "DURATION", requires = "listen", value_parser = Settings::parse_timeout)]
-    drain_timeout: Option<Duration>,
+    #[arg(long, value_name = "DURATION", requires = "listen")]
+    drain_timeout: Option<Span>,
     /// Serve /metrics and /healthz here
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
@@ -75,7 +76,7 @@ pub struct Args {
 pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
     let tables = args.tables(global)?;
     let workers = workers(&tables);
-    super::block_on(workers, async {
+    super::runtime::block_on(workers, async {
         // Until these exist, a signal would kill the process.
         let [hangup, terminate, interrupt] =
             [SignalKind::hangup(), SignalKind::terminate(), SignalKind::interrupt()].map(signal);
@@ -181,10 +182,10 @@ impl Args {
             proxy_protocol: self.proxy_protocol,
             resumption: !self.no_resumption,
             max_connections: self.max_connections.unwrap_or(defaults.max_connections),
-            handshake_timeout: self.handshake_timeout.unwrap_or(defaults.handshake_timeout),
-            connect_timeout: self.connect_timeout.unwrap_or(defaults.connect_timeout),
-            idle_timeout: self.idle_timeout.unwrap_or(defaults.idle_timeout),
-            drain_timeout: self.drain_timeout.unwrap_or(defaults.drain_timeout),
+            handshake_timeout: self.handshake_timeout.map_or(defaults.handshake_timeout, |span| span.0),
+            connect_timeout: self.connect_timeout.map_or(defaults.connect_timeout, |span| span.0),
+            idle_timeout: self.idle_timeout.map_or(defaults.idle_timeout, |span| span.0),
+            drain_timeout: self.drain_timeout.map_or(defaults.drain_timeout, |span| span.0),
             ..defaults
         })
     }

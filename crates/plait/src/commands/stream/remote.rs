@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use plait_stream::Duplex;
-use plait_stream::copy::{Dial, Location, RelativePath, Remote, Report};
-use plait_stream::open::{self, Errand, Purpose, Refusal};
+use plait_stream::copy::{Dial, Location, Progress, RelativePath, Remote};
+use plait_stream::open::{self, LocalRequest, Purpose, Refusal};
 use tokio::net::UnixStream;
 
 use crate::Global;
@@ -46,20 +46,20 @@ fn split(bytes: &[u8], at: u8) -> Option<(&[u8], &[u8])> {
     bytes.iter().position(|&byte| byte == at).map(|index| (&bytes[..index], &bytes[index + 1..]))
 }
 
-/// The running site.
+/// The daemon of the running site.
 #[derive(Clone)]
-pub struct Site {
+pub struct Daemon {
     client: Client,
     /// A site that was running and is gone may be restarting; one that never answered is not waited for.
     seen: Arc<AtomicBool>,
 }
 
-impl Site {
+impl Daemon {
     pub fn new(global: &Global) -> anyhow::Result<Self> {
         Ok(Self { client: Client::new(global.folder()?.socket()), seen: Arc::default() })
     }
 
-    pub async fn ask(&self, errand: &Errand) -> Result<UnixStream, Refusal> {
+    pub async fn ask(&self, request: &LocalRequest) -> Result<UnixStream, Refusal> {
         let client = self.client.clone();
         let connect = async {
             let socket = tokio::task::spawn_blocking(move || client.stream()).await??;
@@ -67,27 +67,33 @@ impl Site {
             anyhow::Ok(UnixStream::from_std(socket)?)
         };
         let failed =
-            |error| Refusal { passing: self.seen.load(Relaxed), ..Refusal::lasting(format_args!("{error:#}")) };
+            |error| Refusal { temporary: self.seen.load(Relaxed), ..Refusal::permanent(format_args!("{error:#}")) };
         let mut socket = connect.await.map_err(failed)?;
         self.seen.store(true, Relaxed);
-        open::ask(&mut socket, errand, &[]).await?;
+        open::ask(&mut socket, request, &[]).await?;
         Ok(socket)
     }
 
     /// Shares the streams of any of `known` that is in the same share.
-    pub fn locate(&self, address: Address, known: &[Location], patience: Duration, report: &Arc<Report>) -> Location {
+    pub fn locate(
+        &self,
+        address: Address,
+        known: &[Location],
+        retry_timeout: Duration,
+        progress: &Arc<Progress>,
+    ) -> Location {
         let Address { site, share, path, ends_in_slash } = address;
         let same = known.iter().find_map(|location| match location {
             Location::Remote { remote, site: s, share: h, .. } if (s, h) == (&site, &share) => Some(remote.clone()),
             _ => None,
         });
-        let remote = same.unwrap_or_else(|| Remote::new(self.dial(&site, &share), patience, report.clone()));
+        let remote = same.unwrap_or_else(|| Remote::new(self.dial(&site, &share), retry_timeout, progress.clone()));
         Location::Remote { remote, site, share, path, ends_in_slash }
     }
 
     fn dial(&self, peer: &str, share: &str) -> Dial {
-        let errand = Errand::Stream { peer: peer.into(), purpose: Purpose::Share(share.into()), channel: None };
-        let shared = Arc::new((self.clone(), errand));
+        let request = LocalRequest::Stream { peer: peer.into(), purpose: Purpose::Share(share.into()), channel: None };
+        let shared = Arc::new((self.clone(), request));
         Arc::new(move || {
             let shared = shared.clone();
             Box::pin(async move { Ok(Box::new(shared.0.ask(&shared.1).await?) as Box<dyn Duplex>) })

@@ -4,10 +4,11 @@ use std::io::{Write, stdout};
 use std::time::Duration;
 
 use indicatif::ProgressBar;
-use plait_stream::open::{Errand, Purpose};
-use plait_stream::speedtest::{self, Measured};
+use plait_core::units::Span;
+use plait_stream::open::{LocalRequest, Purpose};
+use plait_stream::speedtest::{self, Results};
 
-use super::remote::Site;
+use super::remote::Daemon;
 use crate::Global;
 
 #[derive(clap::Args)]
@@ -19,7 +20,7 @@ pub struct Args {
     channel: Option<String>,
     /// How long to measure each direction
     #[arg(long, value_name = "DURATION", default_value = "3s", value_parser = duration)]
-    duration: Duration,
+    pub(super) duration: Duration,
     /// How many streams carry the load
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..=64))]
     streams: u8,
@@ -29,14 +30,19 @@ pub struct Args {
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    let allowed = |time: &Duration| (Duration::from_secs(1)..=speedtest::LONGEST).contains(time);
-    humantime::parse_duration(text).ok().filter(allowed).ok_or("give a time from 1s to 60s")
+    let time = text.parse().ok().map(|Span(time)| time);
+    time.filter(|time| *time <= speedtest::MAX_DURATION).ok_or("give a time from 1s to 60s")
 }
 
 pub async fn run(args: Args, global: &Global) -> anyhow::Result<()> {
-    let (site, Args { peer, channel, .. }) = (Site::new(global)?, &args);
+    let (daemon, Args { peer, channel, .. }) = (Daemon::new(global)?, &args);
     let open = async |role| {
-        site.ask(&Errand::Stream { peer: peer.clone(), purpose: Purpose::Speedtest(role), channel: channel.clone() })
+        daemon
+            .ask(&LocalRequest::Stream {
+                peer: peer.clone(),
+                purpose: Purpose::Speedtest(role),
+                channel: channel.clone(),
+            })
             .await
     };
     let spinner = ProgressBar::new_spinner().with_message(format!("measuring the link to {peer}"));
@@ -44,7 +50,7 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     let measured = speedtest::measure(open, args.streams.into(), args.duration).await;
     spinner.finish_and_clear();
 
-    let Measured { up, down, idle_delay } = measured?;
+    let Results { up, down, idle_delay } = measured?;
     let milliseconds = |delay: Duration| delay.as_micros() as f64 / 1e3;
     let mut out = stdout();
     if args.json {

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use plait_pki::Name;
 use plait_stream::Backend;
 use plait_stream::copy::Access;
-use plait_stream::open::{Purpose, Refusal, ShareInfo};
-use plait_stream::speedtest::Role;
+use plait_stream::open::{Purpose, Refusal, Role, ShareInfo};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Service, Share};
@@ -58,7 +57,7 @@ impl Offers {
                     what: Granted::Service(service.target.clone()),
                 })
                 .ok_or_else(|| {
-                    Refusal::lasting(format_args!("there is no service {name:?} whose `allow` names {peer}"))
+                    Refusal::permanent(format_args!("there is no service {name:?} whose `allow` names {peer}"))
                 }),
             Purpose::Share(name) => (self.shares_of(peer))
                 .find(|(share, _)| share.name == **name)
@@ -67,7 +66,7 @@ impl Offers {
                     what: Granted::Share(share.dir.clone(), access),
                 })
                 .ok_or_else(|| {
-                    Refusal::lasting(format_args!("there is no share {name:?} whose `read` or `write` names {peer}"))
+                    Refusal::permanent(format_args!("there is no share {name:?} whose `read` or `write` names {peer}"))
                 }),
             Purpose::Speedtest(role) => Ok(Grant { channel: None, what: Granted::Speedtest(*role) }),
         }

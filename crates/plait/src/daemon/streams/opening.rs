@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use plait_stream::open::{self, Errand, Purpose, Refusal};
+use plait_stream::open::{self, LocalRequest, Purpose, Refusal};
 use plait_stream::relay::relay;
 use plait_stream::{forward, frame, net};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
@@ -31,7 +31,7 @@ impl Streams {
             tokio::spawn(async move {
                 let result = match place {
                     Ok(_place) => streams.forward(client, &to).await,
-                    Err(_) => Err(Refusal::passing(format_args!("it has {MAX_CONNECTIONS} connections already"))),
+                    Err(_) => Err(Refusal::temporary(format_args!("it has {MAX_CONNECTIONS} connections already"))),
                 };
                 let mut warned = lock(&warned);
                 if let Err(refusal) = result
@@ -45,7 +45,7 @@ impl Streams {
     }
 
     async fn forward(&self, client: TcpStream, to: &Target) -> Result<(), Refusal> {
-        let mut client = forward::Client::new(client).map_err(Refusal::passing)?;
+        let mut client = forward::Client::new(client).map_err(Refusal::temporary)?;
         let purpose = Purpose::Service(to.service.to_string());
         // Boxed, so that an idle connection does not keep the room that its handshake needed.
         let mut stream = Box::pin(self.open(&to.peer, &purpose, Some(&mut client))).await?;
@@ -63,8 +63,8 @@ impl Streams {
     }
 
     async fn run_errand(&self, mut command: UnixStream) -> io::Result<()> {
-        let refusal = match open::hear(&mut command).await {
-            Ok(Errand::Stream { peer, purpose, channel }) => {
+        let refusal = match open::read_request(&mut command).await {
+            Ok(LocalRequest::Stream { peer, purpose, channel }) => {
                 let opened = match channel {
                     Some(channel) => self.open_on(&peer, &channel, &purpose, None).await,
                     None => self.open(&peer, &purpose, None).await,
@@ -79,7 +79,7 @@ impl Streams {
                     Err(refusal) => refusal,
                 }
             }
-            Ok(Errand::Shares { peer }) => match self.query(&peer, Query::Shares).await {
+            Ok(LocalRequest::Shares { peer }) => match self.query(&peer, Query::Shares).await {
                 Ok(Answer::Shares(shares)) => {
                     open::answer(&mut command, None).await?;
                     return frame::send(&mut command, &shares).await;
@@ -137,7 +137,7 @@ impl Streams {
         client: Option<&mut forward::Client>,
     ) -> Result<Metered, Refusal> {
         let mut stream = Metered::from(self.0.control.open_stream(peer, channel).await.map_err(refusal)?);
-        let early = client.map(forward::Client::early).transpose().map_err(Refusal::passing)?;
+        let early = client.map(forward::Client::early).transpose().map_err(Refusal::temporary)?;
         open::ask(&mut stream, purpose, early.unwrap_or_default()).await?;
         Ok(stream)
     }
@@ -151,9 +151,9 @@ impl Streams {
 }
 
 fn refusal(error: plait_control::Error) -> Refusal {
-    if error.is_final() { Refusal::lasting(error) } else { Refusal::passing(error) }
+    if error.is_final() { Refusal::permanent(error) } else { Refusal::temporary(error) }
 }
 
 fn unexpected(peer: &str) -> Refusal {
-    Refusal::lasting(format_args!("{peer} gave an answer that does not fit the question"))
+    Refusal::permanent(format_args!("{peer} gave an answer that does not fit the question"))
 }

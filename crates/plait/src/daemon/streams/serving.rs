@@ -32,10 +32,10 @@ impl Streams {
         let mut offers = self.0.offers.subscribe();
         let admit = async {
             let place = self.take_place(peer, false)?;
-            let purpose = open::hear(&mut stream).await?;
+            let purpose = open::read_request(&mut stream).await?;
             let grant = offers.borrow().grant(peer, &purpose)?;
             if !matches!(purpose, Purpose::Speedtest(_)) && self.channel_of(&grant)? != channel {
-                return Err(Refusal::passing(format_args!("that is not offered on channel {channel}")));
+                return Err(Refusal::temporary(format_args!("that is not offered on channel {channel}")));
             }
             let place = if matches!(purpose, Purpose::Service(_)) { place } else { self.take_place(peer, true)? };
             Ok((purpose, grant, place))
@@ -58,7 +58,7 @@ impl Streams {
         let mut rooms = lock(&self.0.room);
         let empty = || [MAX_STREAMS, MAX_BULK_STREAMS].map(|most| Arc::new(Semaphore::new(most)));
         let room = rooms.entry(peer.to_owned()).or_insert_with(empty)[usize::from(bulk)].clone();
-        room.try_acquire_owned().map_err(|_| Refusal::passing(format_args!("{peer} has too many streams open")))
+        room.try_acquire_owned().map_err(|_| Refusal::temporary(format_args!("{peer} has too many streams open")))
     }
 
     /// Answers a peer's question over the link.
@@ -69,14 +69,14 @@ impl Streams {
             Ok(Query::ChannelOf(purpose)) => {
                 offers.grant(peer, &purpose).and_then(|grant| self.channel_of(&grant)).map(Answer::Channel)
             }
-            Err(_) => Err(Refusal::lasting("this release of Plait does not understand the request")),
+            Err(_) => Err(Refusal::permanent("this release of Plait does not understand the request")),
         };
         serde_json::json!(answer.unwrap_or_else(Answer::Refused))
     }
 
     fn channel_of(&self, grant: &Grant) -> Result<String, Refusal> {
         let channel = grant.channel.as_ref().map(ToString::to_string).or_else(|| self.0.control.rest_channel());
-        channel.ok_or_else(|| Refusal::passing("the site has no channel table yet"))
+        channel.ok_or_else(|| Refusal::temporary("the site has no channel table yet"))
     }
 }
 

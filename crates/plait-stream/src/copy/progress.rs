@@ -17,7 +17,7 @@ pub enum Event<'a> {
     Interrupted(&'a io::Error),
 }
 
-pub struct Report {
+pub struct Progress {
     /// The size of the files that were found to need copying so far.
     pub found_bytes: Count,
     pub sent_bytes: Count,
@@ -29,14 +29,14 @@ pub struct Report {
     listener: Box<dyn Fn(Event<'_>) + Send + Sync>,
 }
 
-impl Report {
+impl Progress {
     pub fn new(listener: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
         let [found_bytes, sent_bytes, resumed_bytes, copied_files, unchanged_files, failures] = Default::default();
         let listener = Box::new(listener);
         Self { found_bytes, sent_bytes, resumed_bytes, copied_files, unchanged_files, failures, listener }
     }
 
-    pub(super) fn tell(&self, event: Event<'_>) {
+    pub(super) fn notify(&self, event: Event<'_>) {
         match event {
             Event::Copied(_, Kind::File | Kind::Link) => self.copied_files.add(1),
             Event::Failed(_) => self.failures.add(1),
@@ -50,7 +50,7 @@ impl Report {
         if fault.ends_the_copy() {
             return Err(fault);
         }
-        self.tell(Event::Failed(&fault));
+        self.notify(Event::Failed(&fault));
         Ok(())
     }
 }
