@@ -5,13 +5,11 @@ use std::hash::Hash;
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
-use plait_core::{
-    api::{Bind, MAX_PATHS, Transport},
-    policy::table::Table,
-};
+use plait_core::api::{Bind, MAX_PATHS, Transport};
+use plait_core::policy::table::Table;
 use plait_pki::{Credentials, Name};
 
-use super::{Config, File, Peer, PeerPath, Site};
+use super::schema::{Config, File, Peer, PeerPath, SiteSection};
 
 const MAX_PEERS: usize = 4096;
 const MAX_ROUTES: usize = 1024;
@@ -81,7 +79,7 @@ pub(super) fn against_keys(config: &Config, credentials: &Credentials) -> Checke
     }
 }
 
-fn site(site: &Site) -> Checked {
+fn site(site: &SiteSection) -> Checked {
     at_most(MAX_ADDRESSES, "site.address", site.address.len())?;
     at_most(MAX_ROUTES, "site.routes", site.routes.len())?;
     if let Some((index, address)) = first_repeat(site.address.iter().map(IpNet::addr)) {
@@ -100,22 +98,16 @@ fn table(file: &File) -> Checked<Option<Table>> {
     if file.channel.is_empty() {
         return Ok(None);
     }
-    for (index, channel) in file.channel.iter().enumerate() {
-        if channel.name.is_empty() {
-            return fault(format!("channel.{index}.name"), "a channel needs a `name`");
-        }
-        let paths = channel.paths.iter().map(|name| ("paths", name));
-        for (key, name) in [("name", &channel.name)].into_iter().chain(paths) {
-            name.parse::<Name>().or_else(|error| fault(format!("channel.{index}.{key}"), error.to_string()))?;
-        }
+    if let Some(index) = file.channel.iter().position(|channel| channel.name.is_none()) {
+        return fault(format!("channel.{index}"), "a channel needs a `name`");
     }
-    Table::new(file.channel.clone()).map(Some).or_else(|error| {
+    Table::new(file.channel.iter().cloned().map(Into::into).collect()).map(Some).or_else(|error| {
         let (index, key) = error.at.unwrap_or((file.channel.len() - 1, "match"));
         fault(format!("channel.{index}.{key}"), error.message)
     })
 }
 
-fn peer(at: &str, peer: &Peer, site: &Site, table: Option<&Table>) -> Checked {
+fn peer(at: &str, peer: &Peer, site: &SiteSection, table: Option<&Table>) -> Checked {
     if peer.name == site.name {
         return fault(format!("{at}.name"), "this is the site's own name");
     }
@@ -136,7 +128,7 @@ fn peer(at: &str, peer: &Peer, site: &Site, table: Option<&Table>) -> Checked {
     peer.paths.iter().enumerate().try_for_each(|(index, way)| path(&format!("{at}.path.{index}"), way, site, table))
 }
 
-fn path(at: &str, path: &PeerPath, site: &Site, table: Option<&Table>) -> Checked {
+fn path(at: &str, path: &PeerPath, site: &SiteSection, table: Option<&Table>) -> Checked {
     if path.proxy.is_some() && path.transport == Transport::Udp {
         return fault(format!("{at}.transport"), "a path through a proxy carries only TCP");
     }
@@ -243,7 +235,14 @@ pub fn no_such<'a>(kind: &str, name: &str, names: impl Iterator<Item = &'a str>)
     format!("there is no {kind} named {name}{hint}")
 }
 
-pub(super) fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+pub(super) fn unknown_key<'a>(key: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
+    match nearest(key, known.clone()) {
+        Some(nearest) => format!("unknown key `{key}`: did you mean `{nearest}`?"),
+        None => format!("unknown key `{key}`: the keys here are {}", known.collect::<Vec<_>>().join(", ")),
+    }
+}
+
+fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase().replace('-', "_");
     let scored = known.map(|known| (strsim::jaro_winkler(&word, &known.to_lowercase()), known));
     scored.filter(|(score, _)| *score > 0.7).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
@@ -258,7 +257,12 @@ fn unique<'a>(at: &str, key: &str, names: impl Iterator<Item = &'a Name>) -> Che
 
 fn first_repeat<T: Copy + Eq + Hash>(items: impl Iterator<Item = T>) -> Option<(usize, T)> {
     let mut seen = HashSet::new();
-    items.enumerate().find(|(_, item)| !seen.insert(*item))
+    for (index, item) in items.enumerate() {
+        if !seen.insert(item) {
+            return Some((index, item));
+        }
+    }
+    None
 }
 
 fn at_most(limit: usize, at: &str, count: usize) -> Checked {

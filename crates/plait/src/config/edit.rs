@@ -9,7 +9,8 @@ use ipnet::IpNet;
 use plait_pki::files::{self, Lock};
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Value};
 
-use super::source::{channel_keys, unknown_key};
+use super::check::unknown_key;
+use super::schema::ChannelSection;
 use super::{Config, Source, no_such};
 use crate::failure::usage;
 
@@ -103,9 +104,10 @@ impl Draft {
 
     /// Sets a key of a channel from text as a shell user types it. No text removes the key.
     pub fn set_channel(&mut self, channel: &str, key: &str, text: &str) -> anyhow::Result<()> {
-        let known = channel_keys();
-        if !known.iter().any(|known| known == key) {
-            return Err(usage(unknown_key(key, known.iter().map(String::as_str))));
+        let known = serde_json::to_value(ChannelSection::default())?;
+        if known.get(key).is_none() {
+            let known = known.as_object().into_iter().flat_map(|known| known.keys());
+            return Err(usage(unknown_key(key, known.map(String::as_str))));
         }
         let index = self.channel_index(channel)?;
         let table = self.document["channel"][index].as_table_like_mut().context("a channel must be a table")?;

@@ -5,13 +5,13 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{self, Path, PathBuf};
 
-use plait_core::policy::table::Channel;
 use plait_pki::Credentials;
-use serde::Deserialize;
+use plait_stream::proxy;
 use toml_edit::{Document, Item};
 
-use super::check::{self, Fault, nearest};
-use super::{Config, Contents, File};
+use super::check::{self, Fault};
+use super::de;
+use super::schema::{Config, Contents, File};
 use crate::failure::Usage;
 
 const MAX_SIZE: u64 = 8 << 20;
@@ -20,6 +20,22 @@ const CONTEXT: usize = 100;
 
 /// Plain text, on several lines. It makes a command exit with status 2.
 pub type Error = Usage;
+
+impl Config {
+    pub fn load(file: &Path) -> Result<Self, Error> {
+        Source::read(file)?.config()
+    }
+
+    /// Also checks that the file is the one that goes with these keys.
+    pub fn load_for(file: &Path, credentials: &Credentials) -> Result<Self, Error> {
+        Source::read(file)?.config_for(credentials)
+    }
+}
+
+/// The `[[proxy]]` tables of a file, which needs no `[site]`.
+pub fn load_proxies(file: &Path) -> Result<Vec<proxy::Settings>, Error> {
+    Ok(Source::read(file)?.contents()?.proxies)
+}
 
 /// A file's text, which need not be valid, nor on disk.
 pub struct Source {
@@ -64,12 +80,7 @@ impl Source {
     pub fn contents(&self) -> Result<Contents, Error> {
         let document = self.document()?;
         self.check_single_tables(&document)?;
-        self.check_channel_keys(&document)?;
-        let mut file = File::deserialize(toml_edit::de::Deserializer::from(document))
-            .map_err(|error| self.error(error.span(), &reword(error.message())))?;
-        for channel in &mut file.channel {
-            channel.paths.iter_mut().chain([&mut channel.name]).for_each(|name| *name = name.trim().to_owned());
-        }
+        let file = de::from_item::<File>(document.as_item()).map_err(|error| self.error(error.span, &error.message))?;
         let table = check::file(&file).map_err(|fault| self.locate(&fault))?;
         let path = path::absolute(&self.path).map_err(|error| self.error(None, &error.to_string()))?;
         Ok(file.finish(table, path.parent().unwrap_or(&path)))
@@ -95,19 +106,6 @@ impl Source {
             Some((key, item)) => Err(self.error(item.span(), &format!("this is one table, written [{key}]"))),
             None => Ok(()),
         }
-    }
-
-    /// A channel's own reader skips unknown keys, because it also reads tables that come from later releases.
-    fn check_channel_keys(&self, document: &Document<&str>) -> Result<(), Error> {
-        let known = channel_keys();
-        let channels = (0..).map_while(|index| document.get("channel")?.get(index)?.as_table_like());
-        for channel in channels {
-            if let Some((key, _)) = channel.iter().find(|(key, _)| !known.iter().any(|known| known == key)) {
-                let span = channel.key(key).and_then(|key| key.span());
-                return Err(self.error(span, &unknown_key(key, known.iter().map(String::as_str))));
-            }
-        }
-        Ok(())
     }
 
     /// Points at the fault's value or, where the file leaves that out, at the table that lacks it.
@@ -140,43 +138,6 @@ impl Source {
         let marks = "^".repeat(width);
         Usage(format!("{path}:{number}:{}: {message}\n {number} | {line}\n {margin} | {indent}{marks}", column + 1))
     }
-}
-
-pub(super) fn channel_keys() -> Vec<String> {
-    let fields = serde_json::to_value(Channel::default()).expect("a channel is plain data");
-    fields.as_object().into_iter().flat_map(|fields| fields.keys().cloned()).collect()
-}
-
-pub(super) fn unknown_key<'a>(key: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
-    match nearest(key, known.clone()) {
-        Some(nearest) => format!("unknown key `{key}`: did you mean `{nearest}`?"),
-        None => format!("unknown key `{key}`: the keys here are {}", known.collect::<Vec<_>>().join(", ")),
-    }
-}
-
-/// Puts serde's messages into the file's terms.
-fn reword(message: &str) -> String {
-    if let Some((key, known)) =
-        message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected "))
-    {
-        return unknown_key(key, known.split('`').skip(1).step_by(2).collect::<Vec<_>>().into_iter());
-    }
-    [
-        ("missing field", "missing key"),
-        ("invalid type: map, expected a sequence", "there can be several of these tables: write it in double brackets"),
-        ("invalid type: map", "found a table"),
-        ("invalid type: sequence", "found a list"),
-        ("invalid type:", "found"),
-        ("invalid value:", "found"),
-        ("expected a sequence", "expected a list in [ ]"),
-        ("expected a string", "expected text in quotes"),
-        ("expected a boolean", "expected true or false, without quotes"),
-        ("expected u8", "expected a small whole number, from 0 up"),
-        ("expected u16", "expected a whole number from 0 to 65535"),
-        ("expected u32", "expected a whole number from 0 to 4294967295"),
-    ]
-    .into_iter()
-    .fold(message.to_owned(), |message, (theirs, ours)| message.replace(theirs, ours))
 }
 
 /// Errors reach the log, and a proxy's URL may hold a password.

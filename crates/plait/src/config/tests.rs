@@ -1,6 +1,14 @@
 use std::path::Path;
 
+use ipnet::IpNet;
+use plait_core::api::{Bind, Transport};
+use plait_core::policy::table::Table;
+use plait_core::units::Rate;
+use plait_crypto::Cipher;
+use plait_pki::Name;
+
 use super::edit::Draft;
+use super::values::PathRate;
 use super::*;
 
 /// Every key of the first release, which every later one must accept. Add to it; never change it.
@@ -36,6 +44,8 @@ fn every_key_is_read() {
     assert_eq!((&*shares[0].dir, engine.reserve_cores, &engine.backend), (Path::new("/etc/plait/backups"), 1, &None));
     assert_eq!(proxies[0].certs[0].cert, Path::new("/etc/plait/fullchain.pem"));
     assert_eq!(config.policy().channels.iter().map(Name::as_str).collect::<Vec<_>>(), ["sync", "data"]);
+    let as_on_the_wire = toml::from_str::<toml::Table>(EVERY_KEY).unwrap()["channel"].clone().try_into::<Table>();
+    assert_eq!(config.table, Some(as_on_the_wire.unwrap()));
 }
 
 #[test]
@@ -44,7 +54,7 @@ fn a_name_is_all_that_a_site_needs() {
     assert_eq!((site.interface.as_deref(), site.listen, site.workers), (Some("plait0"), None, None));
     assert_eq!((site.min_cipher, site.offload, site.transit), (Cipher::Aes128Gcm, true, false));
     assert_eq!([site.rekey_after, site.failback_after].map(|time| time.as_secs()), [600, 10]);
-    assert_eq!([site.cert_lifetime, site.renew_grace], [90 * DAY; 2]);
+    assert_eq!([site.cert_lifetime, site.renew_grace].map(|time| time.as_secs()), [90 * 86_400; 2]);
     assert_eq!(source("[site]\nname = 'a'\ninterface = false").config().unwrap().site.interface, None);
 }
 
@@ -113,6 +123,11 @@ fn each_mistake_is_named_and_pointed_at() {
         ("channels = [\"sync\"]", "channels = [\"synk\"]", "did you mean sync"),
         ("priority = 1", "priority = 8", "0 (first) to 7"),
         ("priority = 1", "priority = -1", "whole number"),
+        ("lanes = 2", "lanes = 2000-01-01", "found a date or a time, expected a small whole number"),
+        ("lanes = 2", "lanes.up = 2", "found a table"),
+        ("lanes = 2", "lanes = 'expected u8'", "found string \"expected u8\""),
+        ("\"lte\"]", "\n\"l t e\" #!\n]", "is not a name"),
+        ("[[channel]]\nname = \"data\"", "[[channel]]", "needs a `name`"),
         ("tcp/5432", "tcp/70000", "1 to 65535"),
         ("name = \"data\"", "name = \"a/b\"", "is not a name"),
         ("name = \"data\"", "name = \"data\"\nmatch = [\"icmp\"] #!", "no `match`"),

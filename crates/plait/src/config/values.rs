@@ -7,10 +7,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use plait_core::{
-    api::{Bind, Transport},
-    units::{Rate, Span},
-};
+use plait_core::api::{Bind, Transport};
+use plait_core::units::{Rate, Span};
 use plait_data::MAX_WORKERS;
 use plait_pki::Name;
 use serde::de::Error as _;
@@ -191,9 +189,13 @@ pub(super) fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D
     Span::deserialize(from).map(|span| span.0)
 }
 
+pub(super) fn default_interface() -> Option<String> {
+    Some("plait0".into())
+}
+
 pub(super) fn interface<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
     match Value::deserialize(from)? {
-        Value::Boolean(wanted) => Ok(super::default_interface().filter(|_| wanted)),
+        Value::Boolean(wanted) => Ok(default_interface().filter(|_| wanted)),
         Value::String(name) if name.trim().eq_ignore_ascii_case("false") => {
             Err(D::Error::custom("for no interface, write false without quotes"))
         }

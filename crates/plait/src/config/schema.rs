@@ -1,0 +1,284 @@
+//! The tables of plait.toml: their keys and defaults.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ipnet::IpNet;
+use plait_core::api::{Bind, Transport};
+use plait_core::policy::rule::Rule;
+use plait_core::policy::table::{Channel, Multipath, Table};
+use plait_core::units::{self, Rate};
+use plait_crypto::Cipher;
+use plait_pki::{Name, Policy};
+use plait_stream::proxy;
+use serde::{Deserialize, Serialize};
+
+use super::values::{self, Endpoint, PathRate, Target};
+
+const NINETY_DAYS: u64 = 90 * 24 * 60 * 60;
+
+/// A site's file, checked. Relative paths in it have been taken to start from its folder.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub site: SiteSection,
+    pub peers: Vec<Peer>,
+    /// The `[[channel]]` tables, which only the authority has.
+    pub table: Option<Table>,
+    pub engine: plait_crypto::Settings,
+    pub services: Vec<Service>,
+    pub forwards: Vec<Forward>,
+    pub shares: Vec<Share>,
+}
+
+impl Config {
+    pub fn peer(&self, name: &str) -> Option<&Peer> {
+        self.peers.iter().find(|peer| peer.name == *name)
+    }
+
+    pub fn channels(&self) -> &[Channel] {
+        self.table.as_ref().map_or(&[], Table::channels)
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy {
+            cert_lifetime: self.site.cert_lifetime,
+            renew_grace: self.site.renew_grace,
+            channels: self.channels().iter().filter_map(|channel| channel.name.parse().ok()).collect(),
+        }
+    }
+}
+
+/// All that a file can hold.
+pub struct Contents {
+    pub config: Option<Config>,
+    pub proxies: Vec<proxy::Settings>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    pub site: Option<SiteSection>,
+    pub peer: Vec<Peer>,
+    pub channel: Vec<ChannelSection>,
+    pub engine: EngineSection,
+    pub service: Vec<Service>,
+    pub forward: Vec<Forward>,
+    pub share: Vec<Share>,
+    pub proxy: Vec<proxy::Settings>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SiteSection {
+    pub name: Name,
+    /// Each an address with its network's length.
+    #[serde(default, deserialize_with = "values::addresses")]
+    pub address: Vec<IpNet>,
+    #[serde(default, deserialize_with = "values::networks")]
+    pub routes: Vec<IpNet>,
+    /// `None` for `interface = false`.
+    #[serde(default = "values::default_interface", deserialize_with = "values::interface")]
+    pub interface: Option<String>,
+    #[serde(default, deserialize_with = "values::optional_socket")]
+    pub listen: Option<SocketAddr>,
+    pub endpoint: Option<Endpoint>,
+    pub rate: Option<Rate>,
+    /// `None` for "auto".
+    #[serde(default, deserialize_with = "values::workers")]
+    pub workers: Option<usize>,
+    #[serde(default = "yes")]
+    pub offload: bool,
+    #[serde(default = "seconds::<600>", deserialize_with = "values::duration")]
+    pub rekey_after: Duration,
+    #[serde(default = "seconds::<10>", deserialize_with = "values::duration")]
+    pub failback_after: Duration,
+    #[serde(default = "default_min_cipher")]
+    pub min_cipher: Cipher,
+    #[serde(default, deserialize_with = "values::optional_socket")]
+    pub metrics: Option<SocketAddr>,
+    /// A program and its arguments; empty for none.
+    #[serde(default)]
+    pub on_change: Vec<String>,
+    #[serde(default)]
+    pub transit: bool,
+    #[serde(default = "seconds::<NINETY_DAYS>", deserialize_with = "values::duration")]
+    pub cert_lifetime: Duration,
+    #[serde(default = "seconds::<NINETY_DAYS>", deserialize_with = "values::duration")]
+    pub renew_grace: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, written [[peer]]")]
+pub struct Peer {
+    pub name: Name,
+    #[serde(default, deserialize_with = "values::networks")]
+    pub routes: Vec<IpNet>,
+    #[serde(default, deserialize_with = "values::networks")]
+    pub learn: Vec<IpNet>,
+    #[serde(default)]
+    pub preference: u32,
+    /// Empty if the peer dials.
+    #[serde(default, rename = "path")]
+    pub paths: Vec<PeerPath>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, written [[peer.path]]")]
+pub struct PeerPath {
+    #[serde(default = "default_path_name")]
+    pub name: Name,
+    pub endpoint: Endpoint,
+    #[serde(default, deserialize_with = "values::bind")]
+    pub bind: Option<Bind>,
+    /// Always [`Transport::Tcp`] with a `proxy`.
+    #[serde(default, deserialize_with = "values::transport")]
+    pub transport: Transport,
+    #[serde(default)]
+    pub rate: PathRate,
+    /// `None` for all.
+    pub channels: Option<Vec<Name>>,
+    #[serde(default)]
+    pub metered: bool,
+    /// An `http://` URL. It may hold a password, so keep it out of the log.
+    #[serde(default, deserialize_with = "values::proxy")]
+    pub proxy: Option<String>,
+}
+
+/// A `[[channel]]` as the file writes it. Unlike a [`Channel`] on the wire, it may have no unknown key.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table, written [[channel]]")]
+pub struct ChannelSection {
+    pub name: Option<Name>,
+    cipher: Option<Cipher>,
+    priority: Option<u8>,
+    #[serde(rename = "match")]
+    rules: Vec<Rule>,
+    min_rate: Option<units::Share>,
+    max_rate: Option<units::Share>,
+    priority_rate: Option<units::Share>,
+    weight: Option<u32>,
+    paths: Vec<Name>,
+    multipath: Option<Multipath>,
+    lanes: Option<u8>,
+    dscp: Option<u8>,
+}
+
+impl From<ChannelSection> for Channel {
+    fn from(section: ChannelSection) -> Self {
+        let default = Self::default();
+        Self {
+            name: section.name.map_or(default.name, |name| name.to_string()),
+            cipher: section.cipher.unwrap_or(default.cipher),
+            priority: section.priority.unwrap_or(default.priority),
+            rules: section.rules,
+            min_rate: section.min_rate,
+            max_rate: section.max_rate,
+            priority_rate: section.priority_rate,
+            weight: section.weight.unwrap_or(default.weight),
+            paths: section.paths.iter().map(Name::to_string).collect(),
+            multipath: section.multipath.unwrap_or(default.multipath),
+            lanes: section.lanes.unwrap_or(default.lanes),
+            dscp: section.dscp,
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct EngineSection {
+    backend: Option<String>,
+    provider: Option<String>,
+    reserve_cores: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, written [[service]]")]
+pub struct Service {
+    pub name: Name,
+    pub target: proxy::Backend,
+    /// `None` for the channel that takes the rest.
+    pub channel: Option<Name>,
+    #[serde(default)]
+    pub allow: Vec<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, written [[forward]]")]
+pub struct Forward {
+    #[serde(deserialize_with = "values::socket")]
+    pub listen: SocketAddr,
+    pub to: Target,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, written [[share]]")]
+pub struct Share {
+    pub name: Name,
+    pub dir: PathBuf,
+    /// `None` for the channel that takes the rest.
+    pub channel: Option<Name>,
+    #[serde(default)]
+    pub read: Vec<Name>,
+    #[serde(default)]
+    pub write: Vec<Name>,
+}
+
+impl File {
+    pub fn finish(mut self, table: Option<Table>, folder: &Path) -> Contents {
+        self.proxy.iter_mut().for_each(|proxy| proxy.resolve_paths(folder));
+        self.share.iter_mut().for_each(|share| share.dir = folder.join(&share.dir));
+        for service in &mut self.service {
+            if let proxy::Backend::Unix(path) = &mut service.target {
+                *path = folder.join(&*path);
+            }
+        }
+        for path in self.peer.iter_mut().flat_map(|peer| &mut peer.paths).filter(|path| path.proxy.is_some()) {
+            path.transport = Transport::Tcp;
+        }
+        // A bare name is looked up in PATH, as a shell would.
+        if let Some(program) = self.site.as_mut().and_then(|site| site.on_change.first_mut())
+            && program.contains('/')
+        {
+            *program = folder.join(&*program).to_string_lossy().into_owned();
+        }
+        let config = self.site.map(|site| Config {
+            site,
+            peers: self.peer,
+            table,
+            engine: self.engine.settings(),
+            services: self.service,
+            forwards: self.forward,
+            shares: self.share,
+        });
+        Contents { config, proxies: self.proxy }
+    }
+}
+
+impl EngineSection {
+    pub fn settings(&self) -> plait_crypto::Settings {
+        let backend = self.backend.as_deref().map(str::trim).filter(|name| !name.eq_ignore_ascii_case("auto"));
+        plait_crypto::Settings {
+            backend: backend.map(str::to_owned),
+            provider: self.provider.clone(),
+            reserve_cores: self.reserve_cores.into(),
+            cache: None,
+        }
+    }
+}
+
+fn default_path_name() -> Name {
+    "main".parse().expect("it is a name")
+}
+
+fn default_min_cipher() -> Cipher {
+    Cipher::Aes128Gcm
+}
+
+fn yes() -> bool {
+    true
+}
+
+fn seconds<const N: u64>() -> Duration {
+    Duration::from_secs(N)
+}
