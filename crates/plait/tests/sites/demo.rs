@@ -21,8 +21,8 @@ fn demo(host: &Host, options: &[&str]) -> Result<String> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_demo_measures_a_real_link_and_leaves_nothing() -> Result<()> {
-    require!(root);
     let host = Host::new("newcomer")?;
     let interfaces = || host.run(command("cat /proc/net/dev"));
     let before = interfaces()?;
@@ -34,6 +34,8 @@ fn the_demo_measures_a_real_link_and_leaves_nothing() -> Result<()> {
     for row in ["no backup", "backup, one plain queue", "backup, three channels"] {
         assert!(delay(row)? >= 20.0, "quicker than the link itself: {shown}");
     }
+    // A queue shared with the backup adds 200 ms. Priority must save most of that, in the same run.
+    assert!(delay("backup, three channels")? < delay("backup, one plain queue")? / 3.0, "{shown}");
     assert_eq!(interfaces()?, before);
     Ok(())
 }

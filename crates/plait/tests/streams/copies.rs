@@ -7,7 +7,7 @@ use plait_lab::{Pair, Process, Shape, Signal, Site, eventually};
 
 use crate::{PLAIT, assert_fails};
 
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Gives `site` a share named `backups`, and returns its folder.
 fn share(site: &Site, rights: &str) -> Result<PathBuf> {
@@ -37,8 +37,8 @@ fn start_until_sent(pair: &Pair, file: &str, bytes: u64) -> Result<Process> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_listener_copies_to_lists_and_fetches_from_the_dialler() -> Result<()> {
-    require_root!();
     let mut pair = Pair::cabled(PLAIT)?;
     pair.enrol("", "")?;
     let folder = share(&pair.office, "read = ['cloud']\nwrite = ['cloud']")?;
@@ -71,8 +71,8 @@ fn the_listener_copies_to_lists_and_fetches_from_the_dialler() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_running_copy_outlasts_a_restart_of_each_site() -> Result<()> {
-    require_root!();
     let (mut pair, _link) = Pair::linked(PLAIT, Shape::new().mbit(20))?;
     pair.enrol("", "")?;
     let (folder, (file, contents)) = (share(&pair.cloud, "write = ['office']")?, source(&pair.office, 12_000_000)?);
@@ -83,14 +83,14 @@ fn a_running_copy_outlasts_a_restart_of_each_site() -> Result<()> {
         site.up()?;
         site.wait()?;
     }
-    assert!(copy.wait(PATIENCE)?.success(), "{}", copy.stderr());
+    assert!(copy.wait(TIMEOUT)?.success(), "{}", copy.stderr());
     assert!(fs::read(folder.join("big"))? == contents && fs::read_dir(folder)?.count() == 1);
     Ok(())
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_killed_copy_resumes() -> Result<()> {
-    require_root!();
     let (mut pair, link) = Pair::linked(PLAIT, Shape::new().mbit(5))?;
     pair.enrol("", "")?;
     let (folder, (file, contents)) = (share(&pair.cloud, "write = ['office']")?, source(&pair.office, 12_000_000)?);
@@ -104,8 +104,8 @@ fn a_killed_copy_resumes() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_copy_moves_to_the_path_that_is_left() -> Result<()> {
-    require_root!();
     let (mut pair, main) = Pair::linked(PLAIT, Shape::new().mbit(10))?;
     pair.enrol("", "")?;
     let _spare = pair.add_path("spare", Shape::new())?;
@@ -113,14 +113,14 @@ fn a_copy_moves_to_the_path_that_is_left() -> Result<()> {
     pair.up()?;
     let copy = start_until_sent(&pair, &file, 500_000)?;
     main.cut();
-    assert!(copy.wait(PATIENCE)?.success(), "{}", copy.stderr());
+    assert!(copy.wait(TIMEOUT)?.success(), "{}", copy.stderr());
     assert!(fs::read(folder.join("big"))? == contents);
     Ok(())
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_full_disk_is_named_and_left_as_it_was() -> Result<()> {
-    require_root!();
     let mut pair = Pair::cabled(PLAIT)?;
     pair.enrol("", "")?;
     let (folder, (file, _)) = (share(&pair.cloud, "write = ['office']")?, source(&pair.office, 3_000_000)?);

@@ -7,7 +7,7 @@ use plait_lab::{Bulk, Load, Pair, Site, eventually, listen};
 
 use crate::{PLAIT, assert_fails};
 
-const ENTRANCE: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 14_000));
+const FORWARD: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 14_000));
 
 /// Two sites with no interface. Each offers `db` to the other, and forwards to the other's.
 fn pair() -> Result<Pair> {
@@ -16,7 +16,7 @@ fn pair() -> Result<Pair> {
     for (site, peer) in [(&pair.cloud, "office"), (&pair.office, "cloud")] {
         site.append(&format!(
             "[[service]]\nname = 'db'\ntarget = '127.0.0.1:4000'\nchannel = 'sync'\nallow = ['{peer}']\n\
-             [[forward]]\nlisten = '{ENTRANCE}'\nto = '{peer}/db'\n"
+             [[forward]]\nlisten = '{FORWARD}'\nto = '{peer}/db'\n"
         ))?;
     }
     Ok(pair)
@@ -27,7 +27,7 @@ fn target(site: &Site) -> Result<TcpListener> {
 }
 
 fn enter(site: &Site) -> Result<TcpStream> {
-    let client = site.host.enter(|| Ok(TcpStream::connect(ENTRANCE)?))?;
+    let client = site.host.enter(|| Ok(TcpStream::connect(FORWARD)?))?;
     client.set_read_timeout(Some(Duration::from_secs(60)))?;
     Ok(client)
 }
@@ -63,14 +63,14 @@ fn assert_refused(site: &Site) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn either_side_forwards_through_rekeys_and_the_bytes_are_counted() -> Result<()> {
-    require_root!();
     let mut pair = pair()?;
     pair.set_both("rekey_after = '1s'")?;
     pair.cloud.set("channel.sync", "max_rate = '20mbit'")?;
     pair.up()?;
     for (client, server) in [(&pair.office, &pair.cloud), (&pair.cloud, &pair.office)] {
-        let bulk = Bulk::start_through(&client.host, ENTRANCE, &target(server)?, Load::default())?;
+        let bulk = Bulk::start_through(&client.host, FORWARD, &target(server)?, Load::default())?;
         let rekeys = || anyhow::Ok(client.peer()?.channel("sync")?.rekeys);
         let before = rekeys()?;
         eventually("two rekeys pass", || Ok(rekeys()? >= before + 2))?;
@@ -85,8 +85,8 @@ fn either_side_forwards_through_rekeys_and_the_bytes_are_counted() -> Result<()>
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_reload_cuts_only_the_connections_that_it_forbids() -> Result<()> {
-    require_root!();
     let mut pair = pair()?;
     pair.up()?;
     let target = target(&pair.cloud)?;
@@ -107,21 +107,19 @@ fn a_reload_cuts_only_the_connections_that_it_forbids() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_forward_whose_port_is_taken_fails_the_reload() -> Result<()> {
-    require_root!();
     let mut pair = pair()?;
     pair.up()?;
     let _taken = target(&pair.office)?;
     pair.office.append("[[forward]]\nlisten = '127.0.0.1:4000'\nto = 'cloud/db'\n")?;
-    let refused = pair.office.attempt("reload")?;
-    let status = refused.status.code().filter(|&code| code != 0).unwrap_or(1);
-    assert_fails(refused, status, "cannot listen on 127.0.0.1:4000");
+    assert_fails(pair.office.attempt("reload")?, 2, "cannot listen on 127.0.0.1:4000");
     connect(&pair, &target(&pair.cloud)?).map(drop)
 }
 
 #[test]
+#[ignore = "needs root"]
 fn revoking_the_channel_cuts_its_streams() -> Result<()> {
-    require_root!();
     let mut pair = pair()?;
     pair.up()?;
     let ends = connect(&pair, &target(&pair.cloud)?)?;
@@ -132,15 +130,15 @@ fn revoking_the_channel_cuts_its_streams() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_speed_test_sees_a_channels_cap() -> Result<()> {
-    require_root!();
     let mut pair = pair()?;
     pair.cloud.set("channel.sync", "max_rate = '5mbit'")?;
     pair.up()?;
     let found: serde_json::Value = serde_json::from_str(&pair.cloud.run("speedtest office --channel sync --json")?)?;
     for direction in ["up_bps", "down_bps"] {
-        // A loaded machine may be far slower than the cap, and may deliver a backlog late.
-        assert!((1..10_000_000).contains(&found[direction].as_u64().unwrap()), "{found}");
+        // The margin is for a loaded machine, and for bytes that are counted in bursts.
+        assert!((3_500_000..6_000_000).contains(&found[direction].as_u64().unwrap()), "{found}");
     }
     assert_fails(pair.cloud.attempt("speedtest office --channel none")?, 1, "none");
     assert_fails(pair.cloud.attempt("speedtest nobody")?, 1, "nobody");

@@ -1,14 +1,5 @@
 //! Forwards, copies and the proxy, driven through the `plait` program.
 
-/// Ends a test that cannot make network namespaces.
-macro_rules! require_root {
-    () => {
-        if !plait_lab::needs::root() {
-            return Ok(());
-        }
-    };
-}
-
 mod copies;
 mod forwards;
 mod proxy;

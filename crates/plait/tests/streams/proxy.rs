@@ -6,11 +6,11 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use plait_lab::{Host, Signal, Site, needs};
+use plait_lab::{Host, Signal, Site};
 
 use crate::{PLAIT, assert_fails};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn openssl(site: &Site, line: &str) -> Command {
     let mut command = Command::new("openssl");
@@ -31,11 +31,8 @@ fn get(site: &Site, page: &str) -> Result<String> {
 }
 
 #[test]
+#[ignore = "needs root and openssl"]
 fn the_proxy_serves_openssl_reloads_drains_and_tells_systemd() -> Result<()> {
-    require_root!();
-    if !needs::program("openssl") {
-        return Ok(());
-    }
     let site = Site::new(PLAIT, &Host::new("web")?)?;
     certificate(&site, "sec1", "ecparam -name prime256v1 -genkey -out key.pem")?;
     let table = "[[proxy]]\nlisten = '127.0.0.1:443'\nto = 'unix:web'\nmetrics = '127.0.0.1:9000'\n\
@@ -43,7 +40,7 @@ fn the_proxy_serves_openssl_reloads_drains_and_tells_systemd() -> Result<()> {
     fs::write(site.file(), table)?;
     let web = UnixListener::bind(site.folder().join("web"))?;
     let systemd = UnixDatagram::bind(site.folder().join("notify"))?;
-    systemd.set_read_timeout(Some(PATIENCE))?;
+    systemd.set_read_timeout(Some(TIMEOUT))?;
     let hear = |state: &str| loop {
         let mut message = [0; 256];
         systemd.recv(&mut message)?;
@@ -80,10 +77,10 @@ fn the_proxy_serves_openssl_reloads_drains_and_tells_systemd() -> Result<()> {
     for ((client, mut server), name) in [(old, "sec1"), (new, "pkcs1")] {
         server.write_all(b"the last words")?;
         server.shutdown(std::net::Shutdown::Write)?;
-        let shown = String::from_utf8(client.finish(PATIENCE)?.stdout)?;
+        let shown = String::from_utf8(client.finish(TIMEOUT)?.stdout)?;
         assert!(shown.contains("the last words") && shown.contains(name), "{shown}");
     }
-    assert!(proxy.wait(PATIENCE)?.success());
+    assert!(proxy.wait(TIMEOUT)?.success());
     Ok(())
 }
 
