@@ -18,13 +18,13 @@ const BYTE_ORDER_MARK: &str = "\u{feff}";
 /// A path's proxy may hold a password.
 const NEW_FILE_MODE: u32 = 0o640;
 
-/// The right to change the file. Commands that run at the same time take turns.
-pub struct Turn {
+/// An exclusive lock for changing the file. Commands that run at the same time take turns.
+pub struct FileLock {
     path: PathBuf,
     _lock: Lock,
 }
 
-impl Turn {
+impl FileLock {
     pub fn wait(path: &Path) -> anyhow::Result<Self> {
         let folder = path.parent().unwrap_or(path);
         let lock = Lock::wait(folder).with_context(|| format!("cannot lock {}", folder.display()))?;

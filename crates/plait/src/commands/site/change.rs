@@ -1,7 +1,7 @@
 //! `plait reload` and `plait set`.
 
 use super::{apply, authority_config, authority_credentials};
-use crate::config::edit::Turn;
+use crate::config::edit::FileLock;
 use crate::daemon::api;
 use crate::folder::Folder;
 
@@ -33,7 +33,7 @@ pub struct Set {
 impl Set {
     pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
         authority_credentials(folder)?;
-        let turn = Turn::wait(&folder.file())?;
+        let turn = FileLock::wait(&folder.file())?;
         let (_, config) = authority_config(folder)?;
         let mut draft = turn.draft()?;
         let before = draft.text();

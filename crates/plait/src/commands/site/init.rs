@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use plait_pki::{Name, files};
 
 use super::{Present, template};
-use crate::config::edit::Turn;
+use crate::config::edit::FileLock;
 use crate::config::{Config, Endpoint, parse_address, parse_network};
 use crate::failure::usage;
 use crate::folder::Folder;
@@ -37,7 +37,7 @@ pub struct Init {
 impl Init {
     pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
         folder.make()?;
-        let turn = Turn::wait(&folder.file())?;
+        let turn = FileLock::wait(&folder.file())?;
         let receipt = folder.state().join(RECEIPT);
         let (config, text) = match Present::read(folder)? {
             Present::Site(config) => {

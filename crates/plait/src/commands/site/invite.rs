@@ -11,7 +11,7 @@ use plait_pki::{Invitation, Member, Name, Standing};
 use serde::{Deserialize, Serialize};
 
 use super::{apply, authority_config, authority_credentials, enforce_revocations};
-use crate::config::edit::Turn;
+use crate::config::edit::FileLock;
 use crate::config::{Config, Peer, parse_address, parse_network};
 use crate::failure::usage;
 use crate::folder::Folder;
@@ -58,7 +58,7 @@ impl Welcome {
 impl Invite {
     pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
         authority_credentials(folder)?;
-        let turn = Turn::wait(&folder.file())?;
+        let turn = FileLock::wait(&folder.file())?;
         let (_, config) = authority_config(folder)?;
         let missing = || usage("[site] needs an `endpoint`, which tells the new site where to dial");
         let endpoint = config.site.endpoint.as_ref().ok_or_else(missing)?;
@@ -92,7 +92,7 @@ impl Invite {
         Ok(writeln!(stdout(), "{}", *token.reveal())?)
     }
 
-    fn declare(&self, turn: &Turn, config: &Config, members: &[Member]) -> anyhow::Result<Welcome> {
+    fn declare(&self, turn: &FileLock, config: &Config, members: &[Member]) -> anyhow::Result<Welcome> {
         let taken = Taken::new(&self.site, config, members);
         let address = if self.address.is_empty() {
             config.site.address.iter().map(|own| taken.first_free(*own)).collect::<Result<_, _>>()?

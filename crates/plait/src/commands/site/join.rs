@@ -10,7 +10,7 @@ use zeroize::Zeroizing;
 
 use super::invite::Welcome;
 use super::{Present, apply, template};
-use crate::config::edit::Turn;
+use crate::config::edit::FileLock;
 use crate::config::{Endpoint, parse_proxy};
 use crate::failure::usage;
 use crate::folder::Folder;
@@ -38,7 +38,7 @@ impl Join {
         let proxy = self.proxy.as_deref().map(parse_proxy).transpose().map_err(usage)?;
         let endpoint = self.endpoint.clone().map_or_else(|| token.endpoint.parse(), Ok).map_err(usage)?;
         folder.make()?;
-        let turn = Turn::wait(&folder.file())?;
+        let turn = FileLock::wait(&folder.file())?;
         let (store, present) = (folder.store(), Present::read(folder)?);
         let (site, authority) = (&token.site, &token.authority);
         let earlier = store.load().ok();
