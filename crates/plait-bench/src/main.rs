@@ -1,24 +1,33 @@
-//! plait-bench: one plan in, an answer that can be defended out.
+//! plait-bench runs the measurements that a plan describes, and reports them with confidence intervals.
 //!
-//! ```text
-//! plan -> run (prepare, check, warm up, take turns) -> store -> analyse -> report | compare | serve
-//!          `-> tools -> host (an agent, in a namespace or over ssh) -> other programs, or jobs of our own
-//! ```
+//! Read the modules in this order. Each imports only from those before it.
+//!
+//! 1. `message`, `interrupt`, `axis`, `metric`, `plan_file`: errors, what a test varies and measures, a plan's syntax.
+//! 2. `jobs`: the loads that this program generates itself, each in a process of its own.
+//! 3. `host`: runs programs through an agent, in a namespace or over ssh. `testbed` joins two hosts.
+//! 4. `tools`: each prepares, checks and times one kind of case on the testbed.
+//! 5. `plan`: checks a plan against the tools, and expands it into cases.
+//! 6. `store`, `analyse`, `report`: results.sqlite, its statistics, and the files that show them.
+//! 7. `run` and `serve`: the commands.
 
 #![forbid(unsafe_code)]
 
 mod analyse;
+mod axis;
 mod host;
 mod interrupt;
 mod jobs;
+mod message;
+mod metric;
 mod plan;
+mod plan_file;
 mod report;
 mod run;
 mod serve;
 mod store;
+mod testbed;
 mod tools;
 
-use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -27,6 +36,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 use analyse::compare::SideBySide;
+use message::{Misuse, say};
 use plan::{Overrides, Plan};
 use store::Store;
 
@@ -70,11 +80,6 @@ enum Command {
     Job,
 }
 
-/// A fault of the command line or the plan: exit status 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Misuse(String);
-
 fn main() -> ExitCode {
     execute(Command::parse()).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
@@ -111,9 +116,4 @@ fn compare(folders: [&Path; 2], all: bool, page: Option<&Path>) -> Result<()> {
     }
     say(&report::terminal::comparison(&both, &names));
     Ok(())
-}
-
-/// Prints a result. A reader that has gone, such as `head`, is no fault; a plan's text cannot steer the terminal.
-fn say(text: &str) {
-    _ = writeln!(std::io::stdout(), "{}", text.replace(|c: char| c.is_control() && !"\n\t".contains(c), ""));
 }

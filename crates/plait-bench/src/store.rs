@@ -11,10 +11,10 @@ use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Misuse;
+use crate::message::Misuse;
+use crate::metric::{Reading, Sample};
 use crate::plan::matrix::Case;
 use crate::plan::{Outline, Overrides, Plan, Point, Test};
-use crate::tools::{Reading, Sample};
 
 const FILE: &str = "results.sqlite";
 const VERSION: i64 = 1;

@@ -4,18 +4,14 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output};
+use std::process::{Child, Command};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 use std::{fmt, panic, thread};
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
-use crate::{Process, ffi, isolate};
-
-/// The longest that [`Host::run`] and [`Host::attempt`] wait. [`Host::spawn`] has no limit.
-const LONGEST_COMMAND: Duration = Duration::from_secs(120);
+use crate::{ffi, isolate};
 
 /// A handle to one host. The host, and every program started on it, ends with the last clone or with this process.
 #[derive(Clone)]
@@ -77,28 +73,6 @@ impl Host {
         };
         let outcome = thread::scope(|scope| scope.spawn(inside).join());
         outcome.unwrap_or_else(|cause| panic::resume_unwind(cause)).with_context(|| format!("on {self}"))
-    }
-
-    /// Runs a program to its end and returns its standard output. It is an error if the program fails.
-    pub fn run(&self, command: Command) -> Result<String> {
-        self.run_with_input(command, "")
-    }
-
-    pub fn run_with_input(&self, command: Command, input: &str) -> Result<String> {
-        let shown = format!("{command:?}");
-        let Output { status, stdout, stderr } = self.attempt(command, input)?;
-        ensure!(status.success(), "on {self}, {shown} ended with {status}: {}", String::from_utf8_lossy(&stderr));
-        Ok(String::from_utf8_lossy(&stdout).into_owned())
-    }
-
-    /// Runs a program to its end, whatever its exit status.
-    pub fn attempt(&self, command: Command, input: &str) -> Result<Output> {
-        Process::start(self, command, input)?.finish(LONGEST_COMMAND)
-    }
-
-    /// Starts a program in the background, and keeps its output in memory.
-    pub fn spawn(&self, command: Command) -> Result<Process> {
-        Process::start(self, command, "")
     }
 
     /// Starts a program in a process group of its own, with the standard streams that `command` names. The caller

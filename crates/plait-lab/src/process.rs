@@ -5,11 +5,14 @@ use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, ExitStatus, Output};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid};
 
 use crate::{Host, PATIENCE, within};
+
+/// The longest that [`Host::run`] and [`Host::attempt`] wait. [`Host::spawn`] has no limit.
+const LONGEST_COMMAND: Duration = Duration::from_secs(120);
 
 /// A running or finished program. Dropping it kills the program and its process group.
 pub struct Process {
@@ -29,6 +32,30 @@ pub struct Usage {
     pub peak_resident_bytes: u64,
     pub descriptors: usize,
     pub threads: u64,
+}
+
+impl Host {
+    /// Runs a program to its end and returns its standard output. It is an error if the program fails.
+    pub fn run(&self, command: Command) -> Result<String> {
+        self.run_with_input(command, "")
+    }
+
+    pub fn run_with_input(&self, command: Command, input: &str) -> Result<String> {
+        let shown = format!("{command:?}");
+        let Output { status, stdout, stderr } = self.attempt(command, input)?;
+        ensure!(status.success(), "on {self}, {shown} ended with {status}: {}", String::from_utf8_lossy(&stderr));
+        Ok(String::from_utf8_lossy(&stdout).into_owned())
+    }
+
+    /// Runs a program to its end, whatever its exit status.
+    pub fn attempt(&self, command: Command, input: &str) -> Result<Output> {
+        Process::start(self, command, input)?.finish(LONGEST_COMMAND)
+    }
+
+    /// Starts a program in the background, and keeps its output in memory.
+    pub fn spawn(&self, command: Command) -> Result<Process> {
+        Process::start(self, command, "")
+    }
 }
 
 impl Process {

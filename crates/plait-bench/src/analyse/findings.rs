@@ -7,9 +7,9 @@ use indexmap::IndexMap;
 
 use super::statistics::Estimate;
 use super::{Cases, Comparison, Verdict, words};
+use crate::metric::{Better, Metric};
 use crate::plan::{coordinate, matrix};
 use crate::store::{Record, Results, State};
-use crate::tools::{Better, Metric};
 
 pub struct Finding {
     pub sentence: String,

@@ -8,9 +8,9 @@ pub mod words;
 
 use std::collections::{BTreeMap, HashMap};
 
+use crate::metric::{Better, Metric};
 use crate::plan::{Point, Test};
 use crate::store::{Record, Results};
-use crate::tools::{Better, Metric};
 use statistics::{Change, Estimate};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

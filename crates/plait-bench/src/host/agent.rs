@@ -22,7 +22,7 @@ use tempfile::TempDir;
 use super::child::{self, Child};
 use super::cores::{self, Sampler};
 use super::machine;
-use super::protocol::{Command, Facts, GREETING, Request};
+use super::protocol::{COPIED, Command, Facts, GREETING, Request};
 use crate::jobs::payload;
 
 /// Servers listen on these, so that a firewall between two hosts can let them through.
@@ -136,7 +136,7 @@ impl Drop for Agent {
             _ = Child::spawn(&command).and_then(|mut child| child.wait(Duration::from_secs(5)));
         }
         if let Some(folder) = self.facts.program.parent().filter(|_| self.copied) {
-            for program in super::ssh::COPIED {
+            for program in COPIED {
                 _ = fs::remove_file(folder.join(program));
             }
             _ = fs::remove_dir(folder);

@@ -22,6 +22,7 @@ use serde::de::DeserializeOwned;
 
 use crate::interrupt;
 use crate::jobs::Job;
+use crate::message::skip;
 pub(crate) use protocol::command;
 pub use protocol::{Command, CoreSample, Facts, Output, Usage};
 use protocol::{Exit, GREETING, Request};
@@ -99,6 +100,14 @@ impl Host {
 
     pub fn shares_machine_with(&self, other: &Self) -> bool {
         self.facts().boot_id == other.facts().boot_id
+    }
+
+    pub fn first_cores(&self, count: u64) -> Result<Vec<usize>> {
+        let cores = &self.facts().cores;
+        match cores.get(..count as usize) {
+            Some(cores) => Ok(cores.to_vec()),
+            None => skip(format!("it asks for more cores than the {} that there are", cores.len())),
+        }
     }
 
     /// Runs a small command that must succeed, and returns what it printed.

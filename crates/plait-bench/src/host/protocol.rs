@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 /// Starts the agent's first line. A login shell may have printed others before it.
 pub const GREETING: &str = concat!("plait-bench agent ", env!("CARGO_PKG_VERSION"), " ");
 
+/// The programs that are copied to a host for the length of a run.
+pub const COPIED: [&str; 2] = ["plait-bench", "plait"];
+
 /// Follows the greeting.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Facts {

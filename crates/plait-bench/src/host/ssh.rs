@@ -6,10 +6,7 @@ use std::process;
 use anyhow::{Context, Result, ensure};
 
 use super::Host;
-use crate::plan::file::Remote;
-
-/// The programs that are copied to a host for the length of a run.
-pub const COPIED: [&str; 2] = ["plait-bench", "plait"];
+use crate::plan_file::Remote;
 
 pub fn connect(role: &str, remote: &Remote, with_plait: bool) -> Result<Host> {
     let Some(destination) = &remote.ssh else { return Host::local(role, None) };

@@ -13,8 +13,9 @@ use plait_simcard::Behaviour;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
-use super::{cpu_time, payload};
-use crate::tools::{Skip, skip};
+use super::clock::cpu_time;
+use super::payload;
+use crate::message::{Skip, skip};
 
 /// Large messages go in smaller batches, so that a batch stays in the cache as a real one would.
 const BATCH_BYTES: usize = 2 << 20;

@@ -3,6 +3,7 @@
 //! A job comes as JSON on standard input, and its result leaves as one line of JSON.
 
 mod aes;
+mod clock;
 pub mod engine;
 pub mod payload;
 pub mod pipeline;
@@ -71,9 +72,4 @@ pub fn run() -> Result<()> {
     };
     println!("{result}");
     Ok(())
-}
-
-/// The CPU time that all of this process's threads have used.
-fn cpu_time() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }

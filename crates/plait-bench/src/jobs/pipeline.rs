@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::aes::{self, Block, ROUNDS, RoundKeys, Step};
-use super::cpu_time;
+use super::clock::cpu_time;
 
 /// Key, input and output, from FIPS 197's appendices B and C.1.
 const VECTORS: [[u128; 3]; 2] = [

@@ -6,10 +6,12 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use serde_json::json;
 
-use super::axis::{ENDS, GATEWAY_TO_GATEWAY, Settings};
-use super::file::Setup;
-use super::{Plan, Point, SETUP, Test};
+use super::{Plan, Point, Test};
+use crate::axis::{ENDS, GATEWAY_TO_GATEWAY, SETUP, Settings};
+use crate::plan_file::Setup;
+use crate::testbed::Testbed;
 use crate::tools::Tool;
+use crate::tools::interface::Context;
 
 /// One tool, under one setup, with one value for each axis.
 #[derive(Clone)]
@@ -54,6 +56,11 @@ impl Case<'_> {
         let defaults =
             self.tool.axes().iter().filter_map(|axis| Some((axis.name.to_owned(), axis.default?.to_owned())));
         Settings(defaults.chain(self.point.clone()).collect())
+    }
+
+    pub fn context<'a>(&self, testbed: &'a Testbed<'a>) -> Context<'a> {
+        let env = self.setup.env.iter().map(|(name, value)| (name.clone(), value.0.clone())).collect();
+        Context { settings: self.settings(), env, testbed }
     }
 
     pub fn name(&self) -> String {

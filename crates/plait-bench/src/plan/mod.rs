@@ -1,24 +1,17 @@
 //! Plans: what to measure, and under which setups.
 
-pub mod axis;
-pub mod file;
 pub mod matrix;
 mod read;
 
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::Misuse;
-use crate::tools::{Metric, Tool};
-use axis::{ENDS, GATEWAY_TO_GATEWAY};
-use file::{Hosts, Setup};
-
-/// The coordinate that names a case's setup, beside its axes.
-pub const SETUP: &str = "setup";
+use crate::axis::{self, ENDS, GATEWAY_TO_GATEWAY};
+use crate::metric::Metric;
+use crate::plan_file::{Hosts, Setup};
+use crate::tools::Tool;
 
 pub const BUILT_IN: [(&str, &str); 8] = [
     ("quick", include_str!("../../plans/quick.toml")),
@@ -88,10 +81,10 @@ pub type Point = IndexMap<String, String>;
 #[derive(Clone, Debug, Default, clap::Args, Deserialize, Serialize)]
 pub struct Overrides {
     /// Time every case this many times
-    #[arg(long, value_name = "N", value_parser = read::repeat)]
+    #[arg(long, value_name = "N", value_parser = axis::repeat)]
     pub repeat: Option<u32>,
     /// Time each run for this long, such as 500ms
-    #[arg(long, value_name = "TIME", value_parser = read::duration)]
+    #[arg(long, value_name = "TIME", value_parser = axis::duration)]
     pub duration: Option<Duration>,
     /// Warm each case up for this long; 0s turns it off
     #[arg(long, value_name = "TIME", value_parser = axis::time)]
@@ -109,27 +102,6 @@ impl Overrides {
             warmup: self.warmup.or(earlier.warmup),
             provider: self.provider.or(earlier.provider),
         }
-    }
-}
-
-impl Plan {
-    /// Reads the file `name`, or else the built-in plan of that name.
-    pub fn load(name: &Path, overrides: &Overrides) -> Result<Self> {
-        let built_in = BUILT_IN.iter().find(|(known, _)| name.as_os_str().eq_ignore_ascii_case(known));
-        let text = match built_in {
-            Some((_, text)) if !name.is_file() => (*text).to_owned(),
-            _ => std::fs::read_to_string(name).map_err(|error| {
-                let names = BUILT_IN.map(|(name, _)| name).join(", ");
-                Misuse(format!("cannot read the plan {}: {error}\nThe built-in plans are {names}.", name.display()))
-            })?,
-        };
-        let title = name.file_stem().unwrap_or_default().to_string_lossy();
-        Self::parse(&text, &title, overrides).with_context(|| format!("in {}", name.display()))
-    }
-
-    /// Checks a plan's text. `title` serves if the plan gives none.
-    pub fn parse(text: &str, title: &str, overrides: &Overrides) -> Result<Self, Misuse> {
-        read::plan(text, title, overrides).map_err(|error| Misuse(format!("{error:#}").trim_end().to_owned()))
     }
 }
 

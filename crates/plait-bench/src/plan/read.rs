@@ -1,22 +1,45 @@
 //! From a plan's text to a checked plan. Every refusal names its line.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use indexmap::IndexMap;
 use toml::Spanned;
 
-use super::axis::{ENDS, LAN_TO_LAN};
-use super::file::{self, File, Hosts, Setup, Text};
-use super::{Figure, Outline, Overrides, Plan, Point, SETUP, Test, axis};
-use crate::tools::{self, Tool, own::Own};
+use super::{BUILT_IN, Figure, Outline, Overrides, Plan, Point, Test};
+use crate::axis::{self, ENDS, LAN_TO_LAN, SETUP};
+use crate::message::Misuse;
+use crate::plan_file::{self, File, Hosts, Setup, Text};
+use crate::tools::own::Own;
+use crate::tools::{self, Tool};
 
 const MOST_CASES: usize = 100_000;
-const MOST_REPEATS: u32 = 10_000;
 /// The other columns of results.csv, and the placeholders of a user's command.
 const RESERVED: [&str; 9] = [SETUP, "tool", "run", "metric", "value", "unit", "duration", "address", "port"];
 
-pub fn plan(text: &str, title: &str, overrides: &Overrides) -> Result<Plan> {
+impl Plan {
+    /// Reads the file `name`, or else the built-in plan of that name.
+    pub fn load(name: &Path, overrides: &Overrides) -> Result<Self> {
+        let built_in = BUILT_IN.iter().find(|(known, _)| name.as_os_str().eq_ignore_ascii_case(known));
+        let text = match built_in {
+            Some((_, text)) if !name.is_file() => (*text).to_owned(),
+            _ => std::fs::read_to_string(name).map_err(|error| {
+                let names = BUILT_IN.map(|(name, _)| name).join(", ");
+                Misuse(format!("cannot read the plan {}: {error}\nThe built-in plans are {names}.", name.display()))
+            })?,
+        };
+        let title = name.file_stem().unwrap_or_default().to_string_lossy();
+        Self::parse(&text, &title, overrides).with_context(|| format!("in {}", name.display()))
+    }
+
+    /// Checks a plan's text. `title` serves if the plan gives none.
+    pub fn parse(text: &str, title: &str, overrides: &Overrides) -> Result<Self, Misuse> {
+        plan(text, title, overrides).map_err(|error| Misuse(format!("{error:#}").trim_end().to_owned()))
+    }
+}
+
+fn plan(text: &str, title: &str, overrides: &Overrides) -> Result<Plan> {
     let file: File = toml_edit::de::from_str(text)?;
     let reader = Reader { text, file: &file, overrides };
     ensure!(!file.test.is_empty(), "the plan has no [[test]]");
@@ -70,7 +93,7 @@ impl Reader<'_> {
         read(value.get_ref()).with_context(|| format!("line {line}"))
     }
 
-    fn tool(&self, test: &file::Test) -> Result<Tool> {
+    fn tool(&self, test: &plan_file::Test) -> Result<Tool> {
         let own = self.file.tool.keys().cloned();
         let known: Vec<_> = own.chain(tools::BUILT_IN.iter().map(|tool| tool.name.to_owned())).collect();
         let name = self.at(&test.tool, |name| choose("tool", name, &known))?;
@@ -83,7 +106,14 @@ impl Reader<'_> {
         }
     }
 
-    fn test(&self, test: &file::Test, tool: &Tool, earlier: &[Test], setups: &[String], base: &str) -> Result<Test> {
+    fn test(
+        &self,
+        test: &plan_file::Test,
+        tool: &Tool,
+        earlier: &[Test],
+        setups: &[String],
+        base: &str,
+    ) -> Result<Test> {
         let mut matrix = IndexMap::new();
         for (axis, values) in &test.matrix {
             self.at(values, |values| {
@@ -128,8 +158,8 @@ impl Reader<'_> {
         };
 
         let (file, overrides) = (self.file, self.overrides);
-        let repeat = overrides.repeat.or(self.inherit(&test.repeat, &file.repeat, repeat)?).unwrap_or(5);
-        let duration = overrides.duration.or(self.inherit(&test.duration, &file.duration, duration)?);
+        let repeat = overrides.repeat.or(self.inherit(&test.repeat, &file.repeat, axis::repeat)?).unwrap_or(5);
+        let duration = overrides.duration.or(self.inherit(&test.duration, &file.duration, axis::duration)?);
         let duration = duration.unwrap_or(Duration::from_secs(10));
         let warmup = overrides.warmup.or(self.inherit(&test.warmup, &file.warmup, axis::time)?);
         let warmup = warmup.unwrap_or((duration / 4).min(Duration::from_secs(2)));
@@ -137,7 +167,7 @@ impl Reader<'_> {
         Ok(Test { name, tool: tool.name().to_owned(), matrix, baselines, metrics, leading, repeat, duration, warmup })
     }
 
-    fn name(&self, test: &file::Test, tool: &Tool, earlier: &[Test]) -> Result<String> {
+    fn name(&self, test: &plan_file::Test, tool: &Tool, earlier: &[Test]) -> Result<String> {
         let free = |name: &String| earlier.iter().all(|test| test.name != *name);
         let Some(name) = &test.name else {
             let numbered = (2..).map(|number| format!("{}-{number}", tool.name()));
@@ -173,7 +203,7 @@ fn read_axis(tool: &Tool, name: &str, values: &[String]) -> Result<(String, Vec<
     Ok((name, values))
 }
 
-fn figure(written: &file::Figure, tests: &[Test], tools: &[Tool]) -> Result<Figure> {
+fn figure(written: &plan_file::Figure, tests: &[Test], tools: &[Tool]) -> Result<Figure> {
     let name = choose("test", &written.test, &tests.iter().map(|test| test.name.clone()).collect::<Vec<_>>())?;
     let (test, tool) = tests.iter().zip(tools).find(|(test, _)| test.name == name).expect("it was chosen from these");
     let metrics: Vec<_> = test.metrics.iter().map(|metric| metric.name.to_string()).collect();
@@ -242,20 +272,8 @@ fn distinct(values: impl Iterator<Item = Result<String>>) -> Result<Vec<String>>
     Ok(seen.into_iter().collect())
 }
 
-pub fn repeat(text: &str) -> Result<u32> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MOST_REPEATS).contains(count));
-    count.with_context(|| format!("repeat must be a whole number from 1 to {MOST_REPEATS}, not {text:?}"))
-}
-
-pub fn duration(text: &str) -> Result<Duration> {
-    let duration = axis::time(text)?;
-    ensure!(duration >= Duration::from_millis(10), "a run must last at least 10ms");
-    Ok(duration)
-}
-
 #[cfg(test)]
 mod tests {
-    use super::super::BUILT_IN;
     use super::*;
 
     fn refusal(text: &str) -> String {

@@ -4,9 +4,9 @@ use indexmap::{IndexMap, IndexSet};
 
 use crate::analyse::statistics::Estimate;
 use crate::analyse::{Cases, words};
+use crate::metric::{Better, Metric};
 use crate::plan::{Test, coordinate};
 use crate::store::{Record, Results};
-use crate::tools::{Better, Metric};
 
 /// The colours that can be told apart.
 pub const MOST_SERIES: usize = 10;
@@ -23,6 +23,13 @@ pub struct Chart {
     pub quantity: String,
     pub shape: Shape,
     pub series: Vec<Series>,
+}
+
+/// A chart that has been drawn.
+pub struct Picture {
+    pub test: String,
+    pub title: String,
+    pub png: Vec<u8>,
 }
 
 pub enum Shape {

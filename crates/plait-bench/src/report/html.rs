@@ -5,14 +5,14 @@ use humantime::format_duration;
 use indexmap::IndexMap;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{Picture, terminal};
+use super::charts::Picture;
+use super::terminal;
 use crate::analyse::compare::SideBySide;
 use crate::analyse::findings::{self, Finding};
 use crate::analyse::{Cases, Verdict, figures, words};
+use crate::metric::{CORE_LOAD, Metric};
 use crate::plan::{Test, coordinate};
-use crate::run::session::CORE_LOAD;
 use crate::store::{Record, Results};
-use crate::tools::Metric;
 
 pub const POLICY: &str = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; form-action 'self'";
 /// A longer list or table starts folded.

@@ -12,19 +12,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::say;
+use crate::message::say;
 use crate::store::Results;
+use charts::Picture;
 
 pub const PAGE: &str = "report.html";
 pub const TABLE: &str = "results.csv";
 const CHARTS: &str = "charts";
-
-/// A chart that has been drawn.
-pub struct Picture {
-    pub test: String,
-    pub title: String,
-    pub png: Vec<u8>,
-}
 
 /// Writes the files, and prints the findings.
 pub fn publish(results: &Results, folder: &Path) -> Result<()> {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use indexmap::IndexSet;
 
-use crate::plan::SETUP;
+use crate::axis::SETUP;
 use crate::store::Results;
 
 pub fn csv(results: &Results) -> Result<Vec<u8>> {

@@ -5,10 +5,11 @@ use comfy_table::{Table, presets};
 
 use crate::analyse::compare::SideBySide;
 use crate::analyse::{figures, findings};
-use crate::plan::axis::Kind;
+use crate::axis::Kind;
 use crate::plan::{self, Overrides, Plan};
 use crate::store::{Results, State};
 use crate::tools;
+use crate::tools::interface::BuiltIn;
 
 /// The report has the rest.
 const MOST_DETAILS: usize = 5;
@@ -59,7 +60,7 @@ pub fn plans() -> Result<String> {
 }
 
 pub fn tools() -> String {
-    let tool = |tool: &tools::BuiltIn| {
+    let tool = |tool: &BuiltIn| {
         let axes = tool.axes.iter().map(|axis| {
             let choices = if let Kind::Choice(choices) = axis.kind {
                 format!(" ({})", choices.join(", "))

@@ -2,8 +2,7 @@
 
 mod prepare;
 mod progress;
-pub mod session;
-pub mod testbed;
+mod session;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -13,11 +12,12 @@ use anyhow::{Result, bail};
 
 use crate::analyse::words;
 use crate::interrupt::{self, Interrupted};
+use crate::message::{Misuse, say};
 use crate::plan::matrix::Case;
 use crate::plan::{Overrides, Plan};
+use crate::report;
 use crate::store::{State, Store};
-use crate::{Misuse, report, say};
-use testbed::Testbed;
+use crate::testbed::{Side, Testbed};
 
 #[derive(clap::Args)]
 pub struct Check {
@@ -51,7 +51,7 @@ pub fn check(options: &Check) -> Result<ExitCode> {
     let cases: Vec<_> = groups.iter().flatten().collect();
     let testbed = testbed(&plan, &cases);
     let obstacles = obstacles(&testbed, &cases, options.install)?;
-    let cores = testbed.host(crate::tools::Side::Server)?.facts().cores.len();
+    let cores = testbed.host(Side::Server)?.facts().cores.len();
 
     say(&summary(&plan, &cases, cores));
     for machine in prepare::record(&testbed, &cases)? {

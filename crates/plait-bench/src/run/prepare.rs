@@ -5,12 +5,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use indexmap::IndexMap;
 
-use super::testbed::{Testbed, Wire};
+use crate::axis::Kind;
 use crate::host::{Command, Host, command};
-use crate::plan::axis::Kind;
 use crate::plan::matrix::Case;
 use crate::store::Machine;
-use crate::tools::{Need, Side, Source, Tool, https};
+use crate::testbed::{Side, Testbed, Wire};
+use crate::tools::Tool;
+use crate::tools::https::suite::check_suite;
+use crate::tools::need::{Need, Source};
 
 /// A package manager's program, how it is asked about a package, and the steps by which it installs.
 type Manager = (&'static str, &'static [&'static str], &'static [&'static [&'static str]]);
@@ -81,7 +83,7 @@ pub fn unknown_suites(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<String>>
         suites.extend(axes.filter_map(|axis| case.point.get(axis.name)));
     }
     let askable = client.has(command!["openssl"])?;
-    let faults = suites.into_iter().filter(|_| askable).filter_map(|suite| https::check_suite(&client, suite).err());
+    let faults = suites.into_iter().filter(|_| askable).filter_map(|suite| check_suite(&client, suite).err());
     Ok(faults.map(|fault| fault.to_string()).collect())
 }
 

@@ -5,20 +5,21 @@ use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::prepare;
 use super::progress::Progress;
-use super::testbed::Testbed;
 use crate::host::Command;
 use crate::interrupt;
+use crate::message::{Skip, skip};
+use crate::metric::{CORE_LOAD, Reading, Sample};
 use crate::plan::Plan;
 use crate::plan::matrix::Case;
 use crate::store::{State, Store};
-use crate::tools::{Context, Reading, Rig, Sample, Side, Skip, skip};
+use crate::testbed::{Side, Testbed};
+use crate::tools::interface::Rig;
 
 pub const ERROR_LOG: &str = "errors.log";
-pub const CORE_LOAD: &str = "CPU busy, %";
 
 struct Session<'a> {
     testbed: &'a Testbed<'a>,
@@ -100,7 +101,7 @@ impl Session<'_> {
             return skip(format!("the setup is for {arch}, and the {} is {}", server.role(), server.facts().arch));
         }
         prepare::require(self.testbed, case)?;
-        case.tool.prepare(&Context::new(case, self.testbed))
+        case.tool.prepare(&case.context(self.testbed))
     }
 
     fn time(&mut self, task: &mut Task) -> Result<()> {
@@ -151,7 +152,7 @@ impl Session<'_> {
     /// The sum of the numbers that the setup's `must_increase` prints, so that one command can cover several devices.
     fn counter(&self, case: &Case) -> Result<Option<f64>> {
         let Some(words) = &case.setup.must_increase else { return Ok(None) };
-        let command = Command::new(words.iter().map(|word| &word.0)).env(&Context::new(case, self.testbed).env);
+        let command = Command::new(words.iter().map(|word| &word.0)).env(&case.context(self.testbed).env);
         let printed = self.testbed.host(Side::Server)?.run(command).context("must_increase")?;
         let words = printed.split(|c: char| c.is_whitespace() || ":=".contains(c));
         let sum = words.filter_map(|word| word.parse::<f64>().ok()).filter(|n| n.is_finite()).reduce(|a, b| a + b);

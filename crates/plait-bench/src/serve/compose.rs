@@ -5,10 +5,12 @@ use axum::response::Response;
 use maud::{Markup, html};
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Table, value};
 
-use super::{App, Fields, pages, show};
-use crate::plan::axis::Kind;
+use super::app::{App, Fields, show};
+use super::pages;
+use crate::axis::Kind;
 use crate::plan::{self, Overrides, Plan};
-use crate::tools::{self, BuiltIn};
+use crate::tools;
+use crate::tools::interface::BuiltIn;
 
 const BLANK: &str = "title = \"My plan\"\nrepeat = 5\nduration = \"10s\"\n";
 

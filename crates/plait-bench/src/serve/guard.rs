@@ -8,9 +8,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use url::{Host, Url};
 
-use super::App;
-
-pub const TOKEN: &str = "token";
+use super::app::{App, TOKEN};
 
 pub async fn admit(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let mut response = match refusal(request.headers(), request.uri().query().unwrap_or_default(), &app.token) {

@@ -1,5 +1,6 @@
 //! `serve`: forms and links, with no script. A plan runs commands, so every request must pass the [`guard`].
 
+mod app;
 mod compose;
 mod guard;
 mod pages;
@@ -13,23 +14,16 @@ use anyhow::{Context, Result};
 use axum::Router;
 use axum::extract::{Form, Query, State};
 use axum::http::{StatusCode, header};
-use axum::response::{Html, IntoResponse, Redirect, Response};
+use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
-use maud::{Markup, html};
+use maud::html;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::analyse::compare::SideBySide;
+use crate::message::say;
 use crate::report::{self, html as page};
-use crate::say;
+use app::{App, Fields, show};
 use runs::Runs;
-
-struct App {
-    token: String,
-    runs: Runs,
-}
-
-/// A form's or a query's fields, in order. A name may repeat.
-struct Fields(Vec<(String, String)>);
 
 pub fn run(folder: &Path, listen: SocketAddr) -> Result<()> {
     std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
@@ -108,31 +102,4 @@ fn stop(app: &App, fields: &Fields) -> Result<Response> {
 fn resume(app: &App, fields: &Fields) -> Result<Response> {
     app.runs.resume(fields.get("name"))?;
     Ok(app.go_to_run(fields.get("name")))
-}
-
-fn show(page: Markup) -> Response {
-    Html(page.into_string()).into_response()
-}
-
-impl App {
-    /// The secret rides in every link. A cookie would also be sent to every other port of this host.
-    fn link(&self, path: &str, fields: &[(&str, &str)]) -> String {
-        let mut query = url::form_urlencoded::Serializer::new(String::new());
-        format!("{path}?{}", query.extend_pairs(fields).append_pair(guard::TOKEN, &self.token).finish())
-    }
-
-    fn go_to_run(&self, name: &str) -> Response {
-        Redirect::to(&self.link("/run", &[("name", name)])).into_response()
-    }
-}
-
-impl Fields {
-    /// Empty if the field is absent.
-    fn get(&self, name: &str) -> &str {
-        self.0.iter().find(|(key, _)| key == name).map_or("", |(_, value)| value)
-    }
-
-    fn all(&self, name: &str) -> impl Iterator<Item = &str> {
-        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
-    }
 }

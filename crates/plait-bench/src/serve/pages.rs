@@ -3,7 +3,8 @@
 use anyhow::Result;
 use maud::{Markup, html};
 
-use super::{App, guard, runs};
+use super::app::{App, TOKEN};
+use super::runs;
 use crate::plan;
 use crate::report::{self, html as page, terminal};
 use crate::store::{State, Store};
@@ -39,7 +40,7 @@ pub fn home(app: &App) -> Markup {
         @if names.len() > 1 {
             h2 { "Compare" }
             form action="/compare" {
-                input type="hidden" name=(guard::TOKEN) value=(app.token);
+                input type="hidden" name=(TOKEN) value=(app.token);
                 @for (field, chosen) in [("first", 0), ("second", 1)] {
                     label { (field) " " select name=(field) {
                         @for (index, name) in names.iter().enumerate() { option value=(name) selected[index == chosen] { (name) } }

@@ -6,12 +6,14 @@ use std::time::Duration;
 use anyhow::Result;
 use plait_simcard::Behaviour;
 
-use super::Better::{Higher, Neither};
 use super::cipher::{ENGINE_CIPHERS, backend, on_engine};
-use super::{BuiltIn, Context, Metric, Rig, Side};
+use super::interface::{BuiltIn, Context, Rig};
+use crate::axis::{Axis, Kind};
 use crate::host::Command;
 use crate::jobs::engine::{CardWork, Device, Mode, Work};
-use crate::plan::axis::{Axis, Kind};
+use crate::metric::Better::{Higher, Neither};
+use crate::metric::Metric;
+use crate::testbed::Side;
 
 const MECHANISMS: &[&str] = &["all", "no-filter", "no-aggregation", "no-coalescing", "no-overflow", "no-search"];
 

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::Better::{Higher, Neither};
-use super::{BuiltIn, Context, Metric, Rig, Sample, Side, percent_of_a_core};
+use super::interface::{BuiltIn, Context, Rig, percent_of_a_core};
+use crate::axis::{Axis, Kind};
 use crate::host::PATIENCE;
 use crate::jobs::Job;
 use crate::jobs::pipeline::Timing;
-use crate::plan::axis::{Axis, Kind};
+use crate::metric::Better::{Higher, Neither};
+use crate::metric::{Metric, Sample};
+use crate::testbed::Side;
 
 pub static TOOL: BuiltIn = BuiltIn {
     name: "aes-steps",

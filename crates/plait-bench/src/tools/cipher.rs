@@ -5,15 +5,17 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use plait_crypto::Cipher;
 
-use super::Better::{Higher, Neither};
+use super::interface::{BuiltIn, CORES, Context, Rig, percent_of_a_core, whole_seconds};
+use super::need::Need;
 use super::openssl::Openssl;
-use super::{
-    BuiltIn, CORES, Context, Metric, Need, Rig, Sample, Side, first_cores, percent_of_a_core, skip, whole_seconds,
-};
+use crate::axis::{Axis, Kind, Settings};
 use crate::host::{Command, Host, PATIENCE, command};
 use crate::jobs::Job;
 use crate::jobs::engine::{self, Check, Speed};
-use crate::plan::axis::{Axis, Kind, Settings};
+use crate::message::skip;
+use crate::metric::Better::{Higher, Neither};
+use crate::metric::{Metric, Sample};
+use crate::testbed::Side;
 
 pub const ENGINE_CIPHERS: &[&str] =
     &["aes-128-gcm", "aes-192-gcm", "aes-256-gcm", "chacha20-poly1305", "integrity-only"];
@@ -49,7 +51,7 @@ pub static TOOL: BuiltIn = BuiltIn {
 
 fn prepare(context: &Context) -> Result<Rig> {
     let (settings, host) = (&context.settings, context.testbed.host(Side::Server)?);
-    let cores = first_cores(&host, settings.number("cores"))?;
+    let cores = host.first_cores(settings.number("cores"))?;
     let (name, size) = (settings.text("cipher").to_owned(), settings.number("size"));
     if settings.text("backend") != "openssl" {
         let Ok(cipher) = name.parse() else { return skip(format!("the engine has no {name}")) };

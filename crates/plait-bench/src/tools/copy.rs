@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 
-use super::Better::{Higher, Lower};
+use super::interface::{BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, RATE, Rig, SIMULATED_LINK, transfer_time};
+use super::need::Need;
 use super::tunnel::plait;
-use super::{BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, Metric, Need, RATE, Rig, SIMULATED_LINK, Sample, Side};
-use super::{skip, transfer_time};
+use crate::axis::{Axis, Kind, Settings};
 use crate::host::{Command, Host, PATIENCE, Process, command};
 use crate::jobs::Job;
-use crate::plan::axis::{Axis, Kind, Settings};
-use crate::run::testbed::{Bed, Wire};
+use crate::message::skip;
+use crate::metric::Better::{Higher, Lower};
+use crate::metric::{Metric, Sample};
+use crate::testbed::{Bed, Side, Wire};
 
 pub static TOOL: BuiltIn = BuiltIn {
     name: "copy",

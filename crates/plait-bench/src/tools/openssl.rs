@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 use aws_lc_rs::cipher::{self, EncryptingKey, EncryptionContext, UnboundCipherKey};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::whole_seconds;
+use super::interface::whole_seconds;
 use crate::host::{Command, Finished, Host, PATIENCE, command};
 use crate::jobs::engine::reference;
 use crate::jobs::payload;

@@ -6,11 +6,13 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail, ensure};
 use regex::{Captures, Regex, RegexBuilder};
 
-use super::{Context, Metric, Need, Rig, Sample, Side, whole_seconds};
+use super::interface::{Context, Rig, whole_seconds};
+use super::need::Need;
+use crate::axis::{self, Settings};
 use crate::host::{Command, Output};
-use crate::plan::axis::{self, Settings};
-use crate::plan::file::{OwnTool, Text};
-use crate::run::testbed::Wire;
+use crate::metric::{Metric, Sample};
+use crate::plan_file::{OwnTool, Text};
+use crate::testbed::{Side, Wire};
 
 /// How long a command may run, beyond three times the duration, unless its tool sets `timeout`.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -68,7 +70,7 @@ impl Own {
 
     pub fn prepare(&self, context: &Context) -> Result<Rig> {
         let (mut settings, tool) = (context.settings.clone(), self.clone());
-        settings.0.shift_remove(crate::plan::SETUP);
+        settings.0.shift_remove(axis::SETUP);
         let command =
             |words: &[Text], settings: &Settings| Command::new(words.iter().map(|word| fill(&word.0, settings)));
         let (host, env, server) = match &self.written.server {

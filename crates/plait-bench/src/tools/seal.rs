@@ -4,11 +4,15 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 
-use super::Better::{Higher, Lower, Neither};
-use super::{BuiltIn, Context, Metric, Need, Rig, Sample, Side, first_cores, percent_of_a_core, skip};
+use super::interface::{BuiltIn, Context, Rig, percent_of_a_core};
+use super::need::Need;
+use crate::axis::{Axis, Kind};
 use crate::host::{Command, PATIENCE, command};
 use crate::jobs::Job;
-use crate::plan::axis::{Axis, Kind};
+use crate::message::skip;
+use crate::metric::Better::{Higher, Lower, Neither};
+use crate::metric::{Metric, Sample};
+use crate::testbed::Side;
 
 /// Several chunks of either format, and a part of one.
 const CHECK_SIZE: u64 = 1_000_003;
@@ -39,7 +43,7 @@ pub static TOOL: BuiltIn = BuiltIn {
 
 fn prepare(context: &Context) -> Result<Rig> {
     let (settings, host) = (&context.settings, context.testbed.host(Side::Server)?);
-    let cores = first_cores(&host, settings.maybe_number("cores").unwrap_or(0))?;
+    let cores = host.first_cores(settings.maybe_number("cores").unwrap_or(0))?;
     let key = host.path(&format!("seal{}.key", context.testbed.serial()));
     let (seal, open) = match (settings.text("program"), settings.get("cipher")) {
         ("age", Some(_)) => return skip("age has only ChaCha20-Poly1305"),

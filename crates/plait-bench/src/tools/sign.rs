@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 
-use super::Better::Higher;
+use super::interface::{BuiltIn, CORES, Context, Rig, whole_seconds};
+use super::need::Need;
 use super::openssl::Openssl;
-use super::{BuiltIn, CORES, Context, Metric, Need, Rig, Sample, Side, first_cores, whole_seconds};
+use crate::axis::{Axis, Kind};
 use crate::host::command;
-use crate::plan::axis::{Axis, Kind};
+use crate::metric::Better::Higher;
+use crate::metric::{Metric, Sample};
+use crate::testbed::Side;
 
 const KEYS: &[&str] = &["rsa-1024", "rsa-2048", "rsa-3072", "rsa-4096", "ecdsa-p256", "ecdsa-p384"];
 
@@ -26,7 +29,7 @@ pub static TOOL: BuiltIn = BuiltIn {
 
 fn prepare(context: &Context) -> Result<Rig> {
     let (kind, host) = (context.settings.text("key"), context.testbed.host(Side::Server)?);
-    let cores = first_cores(&host, context.settings.number("cores"))?;
+    let cores = host.first_cores(context.settings.number("cores"))?;
     let key = super::keys::certificate(&host, kind)?;
     let openssl = Openssl { host: host.clone(), base: command!["openssl"].env(&context.env).on(&cores) };
 

@@ -4,16 +4,18 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::Better::{Higher, Lower, Neither};
+use super::interface::{
+    BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, RATE, Rig, SIMULATED_LINK, percent_of_a_core, transfer_time,
+};
 use super::tunnel::plait;
 use super::tunnel::topology::{self, PACE};
-use super::{BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, Metric, RATE, Reading, Rig, SIMULATED_LINK, Sample};
-use super::{percent_of_a_core, transfer_time};
+use crate::axis::{Axis, ENDS, Kind, Settings};
 use crate::host::PATIENCE;
 use crate::jobs::Job;
 use crate::jobs::traffic::Arrival;
-use crate::plan::axis::{Axis, ENDS, Kind, Settings};
-use crate::run::testbed::Wire;
+use crate::metric::Better::{Higher, Lower, Neither};
+use crate::metric::{Metric, Reading, Sample};
+use crate::testbed::Wire;
 
 pub static TOOL: BuiltIn = BuiltIn {
     name: "transfer",

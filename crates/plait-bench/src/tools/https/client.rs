@@ -1,18 +1,25 @@
 //! The client's side: `openssl s_client` checks a server, and wrk loads it. Neither gets the setup's variables.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Suite;
-use super::server::Server;
+use super::suite::Suite;
 use crate::host::{PATIENCE, command};
 use crate::jobs::payload;
-use crate::run::testbed::Bed;
-use crate::tools::whole_seconds;
+use crate::testbed::Bed;
+use crate::tools::interface::whole_seconds;
 
 /// Nearly a full TLS record, so that it is above the size at which a card's driver keeps work on the CPU.
 pub const CHECK_SIZE: u64 = 16_000;
+
+/// A server, as its clients see it.
+pub struct Target {
+    pub endpoint: SocketAddr,
+    /// The path of the client's OpenSSL configuration.
+    pub configuration: String,
+}
 
 pub struct Load {
     pub size: u64,
@@ -55,13 +62,12 @@ pub fn configure(bed: &Bed, suite: &Suite) -> Result<String> {
 }
 
 /// Checks that the server agrees to the suite and key exchange, and that a page decrypts to the right bytes.
-pub fn check(bed: &Bed, server: &Server, suite: &Suite) -> Result<()> {
+pub fn check(bed: &Bed, server: &Target, suite: &Suite) -> Result<()> {
     bed.server.payload(CHECK_SIZE)?;
     let fetch = command!["openssl", "s_client", "-brief", "-ign_eof", "-connect", server.endpoint]
-        .var("OPENSSL_CONF", &server.client_configuration)
+        .var("OPENSSL_CONF", &server.configuration)
         .input(format!("GET /{CHECK_SIZE} HTTP/1.1\r\nHost: bench.test\r\nConnection: close\r\n\r\n"));
     let output = bed.client.spawn(fetch)?.abandon_after(PATIENCE)?;
-    server.process.check_alive()?;
     let field = |names: &[&str]| {
         let mut fields = output.stderr.lines().filter_map(|line| line.split_once(": "));
         fields.find(|(name, _)| names.contains(name)).map(|(_, value)| value)
@@ -81,13 +87,13 @@ pub fn check(bed: &Bed, server: &Server, suite: &Suite) -> Result<()> {
 }
 
 /// Returns wrk's summary and the CPU time that it used.
-pub fn load(bed: &Bed, server: &Server, load: &Load, duration: Duration) -> Result<(Summary, Duration)> {
+pub fn load(bed: &Bed, server: &Target, load: &Load, duration: Duration) -> Result<(Summary, Duration)> {
     let connection = if load.close { "Connection: close" } else { "Connection: keep-alive" };
     let seconds = whole_seconds(duration);
     let wrk = command!["wrk", "--threads", load.threads(), "--connections", load.connections, "--duration", seconds]
         .args(["--timeout", "30", "--latency", "--header", connection])
         .arg(format!("https://{}/{}", server.endpoint, load.size))
-        .var("OPENSSL_CONF", &server.client_configuration)
+        .var("OPENSSL_CONF", &server.configuration)
         .on(&load.cores);
     let wrk = bed.client.spawn(wrk)?;
     if duration.subsec_nanos() > 0 {

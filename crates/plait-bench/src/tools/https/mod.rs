@@ -2,23 +2,24 @@
 
 mod client;
 mod server;
+pub mod suite;
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use super::Better::{Higher, Lower, Neither};
-use super::{
-    BuiltIn, CLIENT_BOUND, CORES, Context, MTU, Metric, Need, Rig, Sample, Side, keys, percent_of_a_core, skip,
-};
-use crate::host::{Host, Process, command};
-use crate::plan::axis::{Axis, Kind, Settings};
-use crate::run::testbed::{Bed, Wire};
+use super::interface::{BuiltIn, CLIENT_BOUND, CORES, Context, MTU, Rig, percent_of_a_core};
+use super::keys;
+use super::need::Need;
+use crate::axis::{Axis, Kind, Settings};
+use crate::host::Process;
+use crate::metric::Better::{Higher, Lower, Neither};
+use crate::metric::{Metric, Sample};
+use crate::testbed::{Bed, Side, Wire};
 use client::Load;
 use server::Server;
+use suite::Suite;
 
-const TLS13_SUITES: &str =
-    "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256:TLS_AES_128_CCM_SHA256";
 const SHARED_CORES: &str = "the client ran on the server's cores, for want of others";
 
 pub static TOOL: BuiltIn = BuiltIn {
@@ -55,14 +56,6 @@ pub static TOOL: BuiltIn = BuiltIn {
     prepare,
 };
 
-/// What both ends are held to.
-#[derive(Clone, Debug)]
-struct Suite {
-    cipher: String,
-    group: String,
-    cert: String,
-}
-
 fn needs(settings: &Settings) -> Vec<Need> {
     let origin = (settings.text("topology") == "proxy").then_some("nginx");
     let servers = origin.into_iter().chain([settings.text("server")]).map(|program| Need::known(Side::Server, program));
@@ -88,7 +81,7 @@ fn measure(bed: &Bed, server: &Server, load: &Load, cores: usize, duration: Dura
         |process: Option<&Process>| process.map_or(Ok(Duration::ZERO), |process| process.usage().map(|used| used.cpu));
     let both = || anyhow::Ok((cpu(Some(&server.process))?, cpu(server.origin.as_ref().map(|origin| &origin.process))?));
     let before = both()?;
-    let outcome = client::load(bed, server, load, duration);
+    let outcome = client::load(bed, &server.target, load, duration);
     server.process.check_alive()?;
     let (summary, client_cpu) = outcome?;
     let after = both()?;
@@ -113,40 +106,4 @@ fn measure(bed: &Bed, server: &Server, load: &Load, cores: usize, duration: Dura
         .with("client_cpu", busy(client_cpu, 1))
         .noting(client_busy > 85.0 && busy(server_cpu, cores) < (client_busy - 5.0).min(90.0), CLIENT_BOUND)
         .noting(summary.errors > 0, "some requests, under 1%, met socket errors"))
-}
-
-/// Fails unless the client's OpenSSL has a suite of exactly this name. A class such as HIGH would pin nothing.
-pub fn check_suite(client: &Host, name: &str) -> Result<()> {
-    client.once(name, || {
-        let listed =
-            client.run(command!["openssl", "ciphers", "-ciphersuites", TLS13_SUITES, "ALL:COMPLEMENTOFALL"])?;
-        let known = listed.trim().split(':').any(|known| known == name);
-        ensure!(known, "OpenSSL has no suite named {name}; `openssl ciphers` lists them");
-        Ok(())
-    })
-}
-
-impl Suite {
-    fn new(settings: &Settings, client: &Host) -> Result<Self> {
-        let (cipher, group) = (settings.text("cipher").to_owned(), settings.text("group").to_owned());
-        check_suite(client, &cipher)?;
-        let (any, ecdsa) = (cipher.starts_with("TLS_"), cipher.contains("ECDSA"));
-        let cert = settings.get("cert").unwrap_or(if any || ecdsa { "ecdsa-p256" } else { "rsa-2048" }).to_owned();
-        if !any && ecdsa != cert.starts_with("ecdsa") {
-            return skip(format!("{cipher} cannot use an {cert} certificate"));
-        }
-        Ok(Self { cipher, group, cert })
-    }
-
-    fn is_tls13(&self) -> bool {
-        self.cipher.starts_with("TLS_")
-    }
-
-    fn protocol(&self) -> &'static str {
-        if self.is_tls13() { "TLSv1.3" } else { "TLSv1.2" }
-    }
-
-    fn uses_group(&self) -> bool {
-        self.is_tls13() || self.cipher.starts_with("ECDHE-")
-    }
 }

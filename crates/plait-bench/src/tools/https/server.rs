@@ -5,19 +5,20 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::{Suite, client};
+use super::client;
+use super::suite::Suite;
 use crate::host::{Command, Host, Process, command};
-use crate::run::testbed::Bed;
-use crate::tools::{Context, keys, skip};
+use crate::message::skip;
+use crate::testbed::Bed;
+use crate::tools::interface::Context;
+use crate::tools::keys;
 
 /// HAProxy serves a page out of one buffer, and every connection gets a buffer that large.
 const LARGEST_HAPROXY_PAGE: u64 = 4 << 20;
 
 pub struct Server {
     pub process: Process,
-    pub endpoint: SocketAddr,
-    /// The client's OpenSSL configuration, on the client.
-    pub client_configuration: String,
+    pub target: client::Target,
     pub origin: Option<Rc<Origin>>,
 }
 
@@ -55,9 +56,11 @@ pub fn start(context: &Context, bed: &Bed, suite: &Suite, cores: &[usize]) -> Re
             _ => design.nginx(context)?,
         };
         let process = host.serve(command.env(&context.env).on(cores), endpoint.port())?;
-        let server = Server { process, endpoint, client_configuration: client::configure(bed, suite)?, origin };
-        client::check(bed, &server, suite)?;
-        Ok(server)
+        let target = client::Target { endpoint, configuration: client::configure(bed, suite)? };
+        let checked = client::check(bed, &target, suite);
+        // If the server has died, its output explains more than the client's.
+        process.check_alive().and(checked)?;
+        Ok(Server { process, target, origin })
     })
 }
 

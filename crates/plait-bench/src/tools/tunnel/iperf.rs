@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::topology::Tunnel;
+use crate::axis::Settings;
 use crate::host::{PATIENCE, Process, command};
-use crate::plan::axis::Settings;
 
 pub struct Running {
     client: Process,

@@ -12,14 +12,19 @@ use std::time::Duration;
 use anyhow::Result;
 use plait_crypto::Cipher;
 
-use super::Better::{Higher, Lower, Neither};
-use super::{BUFFER, BuiltIn, CLIENT_BOUND, Context, DELAY, FLOW_RATE, MTU, Metric, Need, RATE, Rig, SIMULATED_LINK};
-use super::{Sample, cipher, percent_of_a_core, whole_seconds};
+use super::cipher;
+use super::interface::{
+    BUFFER, BuiltIn, CLIENT_BOUND, Context, DELAY, FLOW_RATE, MTU, RATE, Rig, SIMULATED_LINK, percent_of_a_core,
+    whole_seconds,
+};
+use super::need::Need;
+use crate::axis::{Axis, ENDS, Kind, Settings};
 use crate::host::PATIENCE;
 use crate::jobs::Job;
 use crate::jobs::traffic::Delays;
-use crate::plan::axis::{Axis, ENDS, Kind, Settings};
-use crate::run::testbed::Wire;
+use crate::metric::Better::{Higher, Lower, Neither};
+use crate::metric::{Metric, Sample};
+use crate::testbed::Wire;
 use topology::{PACE, Tunnel};
 
 /// DNS, which Plait's default channels count as `ops`.

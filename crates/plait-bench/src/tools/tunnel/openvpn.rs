@@ -7,8 +7,10 @@ use plait_crypto::Cipher;
 
 use super::topology::{Names, Tunnel, require_root};
 use crate::host::{Host, command};
-use crate::run::testbed::Bed;
-use crate::tools::{Context, Side, keys, skip};
+use crate::message::skip;
+use crate::testbed::{Bed, Side};
+use crate::tools::interface::Context;
+use crate::tools::keys;
 
 pub fn start(context: &Context, bed: Rc<Bed>, cipher: Option<Cipher>) -> Result<Tunnel> {
     if cipher == Some(Cipher::IntegrityOnly) {

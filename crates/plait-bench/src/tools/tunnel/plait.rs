@@ -10,8 +10,8 @@ use toml_edit::{DocumentMut, Item, value};
 
 use super::topology::{Names, PACE, Tunnel, require_root};
 use crate::host::{Command, Host, Process, command};
-use crate::run::testbed::Bed;
-use crate::tools::{Context, Side};
+use crate::testbed::{Bed, Side};
+use crate::tools::interface::Context;
 
 /// The client's name for the server.
 pub const SERVER: &str = "server";

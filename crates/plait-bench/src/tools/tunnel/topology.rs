@@ -10,12 +10,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 
+use crate::axis::{Axis, ENDS, Kind, LAN_TO_LAN, Settings};
 use crate::host::{Host, PATIENCE, Process, Usage, command};
 use crate::jobs::Job;
 use crate::jobs::traffic::{Sighting, WATCHED_BYTES};
-use crate::plan::axis::{Axis, ENDS, Kind, LAN_TO_LAN, Settings};
-use crate::run::testbed::{self, Bed};
-use crate::tools::{Context, Need, Side, skip};
+use crate::message::skip;
+use crate::testbed::{self, Bed, Side};
+use crate::tools::interface::Context;
+use crate::tools::need::Need;
 
 pub const PACE: Axis = Axis::optional("pace", Kind::Rate, "Plait's `rate` for the path; by default auto");
 

@@ -7,11 +7,10 @@ use plait_crypto::Cipher;
 
 use super::topology::{Names, Tunnel, require_root};
 use crate::host::command;
-use crate::run::testbed::Bed;
-use crate::tools::{Context, Side, skip};
+use crate::message::skip;
+use crate::testbed::{Bed, Side};
+use crate::tools::interface::Context;
 
-pub const HOW_TO_INSTALL: &str = "run `go install golang.zx2c4.com/wireguard@latest`, and put the result on the PATH \
-                                  as wireguard-go; Debian 12's package predates the offloads that make it fast";
 /// What wg-quick takes off the link's MTU.
 const OVERHEAD: u64 = 80;
 

@@ -12,8 +12,8 @@ use plait_lab::Shape;
 use serde_json::Value;
 
 use crate::host::{Host, command, ssh};
-use crate::plan::file::Hosts;
-use crate::tools::{Side, skip};
+use crate::message::skip;
+use crate::plan_file::Hosts;
 
 pub const INTERFACE: &str = "wan0";
 /// The server's and the client's, between namespaces.
@@ -28,6 +28,12 @@ pub struct Testbed<'a> {
     beds: RefCell<HashMap<WireAndMtu, Rc<Bed>>>,
     shared: RefCell<HashMap<String, Rc<dyn Any>>>,
     serial: Cell<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    Server,
+    Client,
 }
 
 /// What lies between server and client. The default is a plain cable.
@@ -214,12 +220,18 @@ impl Bed {
 
     /// The cores for a server that gets `count` of them, and those for its client.
     pub fn cores(&self, count: u64) -> Result<(Vec<usize>, Vec<usize>)> {
-        let server = crate::tools::first_cores(&self.server, count)?;
+        let server = self.server.first_cores(count)?;
         let mut client = self.client.facts().cores.clone();
         if self.server.shares_machine_with(&self.client) && client.iter().any(|core| !server.contains(core)) {
             client.retain(|core| !server.contains(core));
         }
         Ok((server, client))
+    }
+}
+
+impl Side {
+    pub fn other(self) -> Self {
+        if self == Self::Server { Self::Client } else { Self::Server }
     }
 }
 

@@ -1,4 +1,4 @@
-//! A plan as it is written.
+//! A plan as it is written, before `plan` checks it.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -8,7 +8,7 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use crate::tools::Better;
+use crate::metric::Better;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -7,6 +7,10 @@ use indexmap::IndexMap;
 
 /// The longest run, warm-up or delay that a plan may ask for.
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
+const MOST_REPEATS: u32 = 10_000;
+
+/// The coordinate that names a case's setup, beside its axes.
+pub const SETUP: &str = "setup";
 
 pub const LAN_TO_LAN: &str = "lan-to-lan";
 pub const GATEWAY_TO_GATEWAY: &str = "gateway-to-gateway";
@@ -136,6 +140,17 @@ pub fn time(text: &str) -> Result<Duration> {
         .with_context(|| format!("{text:?} is not a duration such as \"10s\" or \"500ms\""))?;
     ensure!(time <= LONGEST, "{text:?} is longer than a day");
     Ok(time)
+}
+
+pub fn repeat(text: &str) -> Result<u32> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MOST_REPEATS).contains(count));
+    count.with_context(|| format!("repeat must be a whole number from 1 to {MOST_REPEATS}, not {text:?}"))
+}
+
+pub fn duration(text: &str) -> Result<Duration> {
+    let duration = time(text)?;
+    ensure!(duration >= Duration::from_millis(10), "a run must last at least 10ms");
+    Ok(duration)
 }
 
 #[cfg(test)]
