@@ -39,7 +39,7 @@ mod wiring;
 pub use host::Host;
 pub use isolate::isolate;
 pub use link::{Link, Shape};
-pub use process::{Process, Usage};
+pub use process::{Process, Termination, Usage};
 pub use rustix::process::Signal;
 pub use site::pair::{CLOUD, CLOUD_WAN, OFFICE, OFFICE_WAN, PORT, Pair};
 pub use site::{Site, status};

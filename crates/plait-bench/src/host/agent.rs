@@ -14,6 +14,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use plait_lab::Signal;
 use serde::Serialize;
 use serde_json::Value;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -90,13 +91,13 @@ impl Agent {
         match request {
             Request::Spawn(command) => {
                 let child = Child::spawn(&command)?;
-                let id = child.id();
+                let id = child.0.id();
                 self.children.insert(id, child);
                 return answer(id);
             }
             Request::Wait { id, up_to } => return answer(self.child(id)?.wait(up_to)?),
             Request::Output(id) => return answer(self.child(id)?.output()?),
-            Request::Usage(id) => return answer(self.child(id)?.usage()?),
+            Request::Usage(id) => return answer(self.child(id)?.0.usage()?),
             Request::Read(path) => return answer(fs::read_to_string(&path).context(path.display().to_string())?),
             Request::Has(command) => return answer(child::locate(&command).is_ok()),
             Request::FreePort => return answer(self.free_port()?),
@@ -104,7 +105,7 @@ impl Agent {
             Request::StopSampling => return answer(self.sampler.take().map(Sampler::finish).unwrap_or_default()),
             Request::Machine => return answer(machine::record(self.facts.cores.len())),
             Request::StartSampling(interval) => self.sampler = Some(Sampler::start(interval, &self.facts.cores)),
-            Request::Interrupt(id) => self.child(id)?.interrupt(),
+            Request::Interrupt(id) => self.child(id)?.0.signal_group(Signal::INT)?,
             Request::End(id) => drop(self.children.remove(&id)),
             Request::AtExit(command) => self.at_exit.push(command),
             Request::Write { path, text } => create(&path, 0o600)?.write_all(text.as_bytes())?,
@@ -116,8 +117,8 @@ impl Agent {
         Ok(Value::Null)
     }
 
-    fn child(&mut self, id: u32) -> Result<&mut Child> {
-        self.children.get_mut(&id).context("no such process")
+    fn child(&self, id: u32) -> Result<&Child> {
+        self.children.get(&id).context("no such process")
     }
 
     fn free_port(&mut self) -> Result<u16> {
@@ -133,7 +134,7 @@ impl Drop for Agent {
     fn drop(&mut self) {
         self.children.clear();
         for command in self.at_exit.drain(..).rev() {
-            _ = Child::spawn(&command).and_then(|mut child| child.wait(Duration::from_secs(5)));
+            _ = Child::spawn(&command).and_then(|child| child.wait(Duration::from_secs(5)));
         }
         if let Some(folder) = self.facts.program.parent().filter(|_| self.copied) {
             for program in COPIED {

@@ -18,13 +18,14 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use plait_lab::Usage;
 use serde::de::DeserializeOwned;
 
 use crate::interrupt;
 use crate::jobs::Job;
 use crate::message::skip;
 pub(crate) use protocol::command;
-pub use protocol::{Command, CoreSample, Facts, Output, Usage};
+pub use protocol::{Command, CoreSample, Facts, Output};
 use protocol::{Exit, GREETING, Request};
 
 /// How long a server may take to start, or a small command to end.

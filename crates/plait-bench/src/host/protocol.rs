@@ -101,15 +101,6 @@ pub struct Output {
     pub stderr: String,
 }
 
-/// What a process and all that it started have used so far.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-pub struct Usage {
-    pub cpu: Duration,
-    pub peak_bytes: u64,
-    /// Whether one of them has a handler for SIGINT yet.
-    pub catches_interrupt: bool,
-}
-
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct CoreSample {
     pub seconds: f64,

@@ -71,15 +71,14 @@ fn prepare(context: &Context) -> Result<Rig> {
     Ok(Box::new(move |_| {
         server.check_alive()?;
         let client = &tunnel.client;
-        let (arrivals, usage, elapsed) =
-            tunnel.metered(|| client.spawn(client.job(&job))?.result::<Vec<Arrival>>(patience))?;
+        let (arrivals, cost) = tunnel.metered(|| client.spawn(client.job(&job))?.result::<Vec<Arrival>>(patience))?;
         let seconds = arrivals.iter().map(|arrival| arrival.seconds).fold(0.0, f64::max);
         let mut sample = Sample::default()
             .with("time", seconds)
             .with("time_first", arrivals[0].seconds)
             .with("throughput", 8.0 * (each * arrivals.len() as u64) as f64 / seconds)
-            .with("cpu", percent_of_a_core(usage.cpu, elapsed))
-            .with("cpu_time", usage.cpu.as_secs_f64());
+            .with("cpu", percent_of_a_core(cost.cpu, cost.elapsed))
+            .with("cpu_time", cost.cpu.as_secs_f64());
         for (index, arrival) in arrivals.iter().enumerate() {
             sample.timeline.extend(arrival.rates.iter().map(|&(seconds, rate)| Reading {
                 quantity: "Rate, Mbit/s".to_owned(),

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::time::Duration;
 
@@ -133,7 +134,11 @@ fn a_program_reports_its_output_status_and_usage() -> Result<()> {
     assert_eq!(here.attempt(command(&["sh", "-c", "exit 3"]), "")?.status.code(), Some(3));
     let sleeper = here.spawn(command(&["sleep", "60"]))?;
     assert!(sleeper.usage()?.descriptors >= 3);
-    assert!(!sleeper.stop(Signal::TERM)?.success());
+    assert!(sleeper.termination(MOMENT).is_none());
+    assert_eq!(sleeper.stop(Signal::TERM)?.signal(), Some(Signal::TERM.as_raw()));
+    assert!(sleeper.termination(Duration::ZERO).is_some_and(|ended| ended.elapsed >= MOMENT));
+    let parent = here.spawn(command(&["sh", "-c", "sleep 60 & wait"]))?;
+    eventually("its child is counted", || Ok(parent.usage()?.threads == 2))?;
     Ok(())
 }
 

@@ -110,7 +110,7 @@ fn measure(tunnel: &Tunnel, settings: &Settings, idle: Option<f64>, duration: Du
     // iperf3 takes some round trips to begin.
     let after = Duration::from_secs(settle) + 10 * settings.time(DELAY.name);
     let probe = Job::Probe { to: echo, after, duration: Duration::from_secs(seconds) };
-    let ((flow, probe), usage, elapsed) = tunnel.metered(|| {
+    let ((flow, probe), cost) = tunnel.metered(|| {
         let flow = iperf::start(tunnel, settings, settle, seconds)?;
         let probe = client.spawn(client.job(&probe))?;
         Ok((flow.finish()?, probe))
@@ -126,8 +126,8 @@ fn measure(tunnel: &Tunnel, settings: &Settings, idle: Option<f64>, duration: Du
         .with("latency_p95", delays.p95)
         .with("latency_p99", delays.p99)
         .with("probe_loss", delays.lost_percent)
-        .with("cpu", daemons.then(|| percent_of_a_core(usage.cpu, elapsed)))
-        .with("memory", daemons.then_some(usage.peak_bytes as f64))
+        .with("cpu", daemons.then(|| percent_of_a_core(cost.cpu, cost.elapsed)))
+        .with("memory", daemons.then_some(cost.peak_bytes as f64))
         .noting(flow.client_bound, CLIENT_BOUND))
 }
 

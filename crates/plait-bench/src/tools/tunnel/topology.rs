@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 
 use crate::axis::{Axis, ENDS, Kind, LAN_TO_LAN, Settings};
-use crate::host::{Host, PATIENCE, Process, Usage, command};
+use crate::host::{Host, PATIENCE, Process, command};
 use crate::jobs::Job;
 use crate::jobs::traffic::{Sighting, WATCHED_BYTES};
 use crate::message::skip;
@@ -31,6 +31,15 @@ pub struct Tunnel {
     pub address: IpAddr,
     /// Empty on the bare link.
     pub daemons: Vec<Process>,
+}
+
+/// What a tunnel's daemons used during some work.
+pub struct Cost {
+    /// Of both together.
+    pub cpu: Duration,
+    /// Of the larger one, since it started.
+    pub peak_bytes: u64,
+    pub elapsed: Duration,
 }
 
 /// What sets one tunnel apart from the others that are up at the same time. Its addresses are in 198.18.0.0/15, which
@@ -142,20 +151,16 @@ impl Tunnel {
         Ok(())
     }
 
-    /// Does `work`. Also returns the CPU that both ends used, the larger one's peak memory, and the time it took.
-    pub fn metered<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, Usage, Duration)> {
-        let usage = || {
-            self.daemons.iter().try_fold(Usage::default(), |sum, daemon| {
-                let one = daemon.usage()?;
-                anyhow::Ok(Usage { cpu: sum.cpu + one.cpu, peak_bytes: sum.peak_bytes.max(one.peak_bytes), ..sum })
-            })
-        };
+    pub fn metered<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, Cost)> {
+        let usage = || self.daemons.iter().map(Process::usage).collect::<Result<Vec<_>>>();
         let (before, started) = (usage()?, Instant::now());
         let outcome = work();
         let elapsed = started.elapsed();
         self.daemons.iter().try_for_each(Process::check_alive)?;
         let after = usage()?;
-        Ok((outcome?, Usage { cpu: after.cpu.saturating_sub(before.cpu), ..after }, elapsed))
+        let cpu = after.iter().zip(before).map(|(after, before)| after.cpu.saturating_sub(before.cpu)).sum();
+        let peak_bytes = after.iter().map(|usage| usage.peak_resident_bytes).max().unwrap_or(0);
+        Ok((outcome?, Cost { cpu, peak_bytes, elapsed }))
     }
 }
 
