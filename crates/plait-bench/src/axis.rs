@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 
 /// The longest run, warm-up or delay that a plan may ask for.
-const LONGEST: Duration = Duration::from_secs(24 * 3600);
-const MOST_REPEATS: u32 = 10_000;
+const MAX_TIME: Duration = Duration::from_secs(24 * 3600);
+const MAX_REPEATS: u32 = 10_000;
 
 /// The coordinate that names a case's setup, beside its axes.
 pub const SETUP: &str = "setup";
@@ -138,13 +138,13 @@ pub fn time(text: &str) -> Result<Duration> {
     let time = humantime::parse_duration(&text.trim().to_ascii_lowercase())
         .ok()
         .with_context(|| format!("{text:?} is not a duration such as \"10s\" or \"500ms\""))?;
-    ensure!(time <= LONGEST, "{text:?} is longer than a day");
+    ensure!(time <= MAX_TIME, "{text:?} is longer than a day");
     Ok(time)
 }
 
 pub fn repeat(text: &str) -> Result<u32> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MOST_REPEATS).contains(count));
-    count.with_context(|| format!("repeat must be a whole number from 1 to {MOST_REPEATS}, not {text:?}"))
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_REPEATS).contains(count));
+    count.with_context(|| format!("repeat must be a whole number from 1 to {MAX_REPEATS}, not {text:?}"))
 }
 
 pub fn duration(text: &str) -> Result<Duration> {

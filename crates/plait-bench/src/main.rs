@@ -3,7 +3,7 @@
 //! Read the modules in this order. Each imports only from those before it.
 //!
 //! 1. `message`, `interrupt`, `axis`, `metric`, `plan_file`: errors, what a test varies and measures, a plan's syntax.
-//! 2. `jobs`: the loads that this program generates itself, each in a process of its own.
+//! 2. `workloads`: the loads that this program generates itself, each in a process of its own.
 //! 3. `host`: runs programs through an agent, in a namespace or over ssh. `testbed` joins two hosts.
 //! 4. `tools`: each prepares, checks and times one kind of case on the testbed.
 //! 5. `plan`: checks a plan against the tools, and expands it into cases.
@@ -16,7 +16,6 @@ mod analyse;
 mod axis;
 mod host;
 mod interrupt;
-mod jobs;
 mod message;
 mod metric;
 mod plan;
@@ -27,6 +26,7 @@ mod serve;
 mod store;
 mod testbed;
 mod tools;
+mod workloads;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -36,7 +36,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 use analyse::compare::SideBySide;
-use message::{Misuse, say};
+use message::{UsageError, say};
 use plan::{Overrides, Plan};
 use store::Store;
 
@@ -77,13 +77,13 @@ enum Command {
         copied: bool,
     },
     #[command(hide = true)]
-    Job,
+    Workload,
 }
 
 fn main() -> ExitCode {
     execute(Command::parse()).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
-        ExitCode::from(if error.is::<Misuse>() { 2 } else { 1 })
+        ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
     })
 }
 
@@ -98,7 +98,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Plans { name: None } => say(&report::terminal::plans()?),
         Command::Tools => say(&report::terminal::tools()),
         Command::Agent { copied } => host::agent::run(copied)?,
-        Command::Job => jobs::run()?,
+        Command::Workload => workloads::run()?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 /// A fault of the command line or the plan: exit status 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Misuse(pub String);
+pub struct UsageError(pub String);
 
 /// Why a case cannot run here. That is no failure.
 #[derive(Debug, thiserror::Error)]

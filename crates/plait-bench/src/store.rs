@@ -11,7 +11,7 @@ use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::message::Misuse;
+use crate::message::UsageError;
 use crate::metric::{Reading, Sample};
 use crate::plan::matrix::Case;
 use crate::plan::{Outline, Overrides, Plan, Point, Test};
@@ -66,7 +66,7 @@ impl Store {
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
-        ensure!(Self::exists(folder), Misuse(format!("{} holds no {FILE}", folder.display())));
+        ensure!(Self::exists(folder), UsageError(format!("{} holds no {FILE}", folder.display())));
         // Writable where it can be, so that SQLite can roll back after a run that was killed.
         Self::open(folder, OpenFlags::SQLITE_OPEN_READ_WRITE, None)
     }
@@ -82,7 +82,10 @@ impl Store {
         let store = Self::open(folder, OpenFlags::default(), Some(lock))?;
         let measured: bool = store.database.query_row("SELECT count(*) > 0 FROM measurements", [], |row| row.get(0))?;
         let shown = folder.display();
-        ensure!(resume || !measured, Misuse(format!("{shown} holds results; pass --resume, or choose another --out")));
+        ensure!(
+            resume || !measured,
+            UsageError(format!("{shown} holds results; pass --resume, or choose another --out"))
+        );
         Ok(store)
     }
 
@@ -125,7 +128,7 @@ impl Store {
         drop(upsert);
         let orphan = "SELECT test || ' ' || point FROM cases WHERE position < 0 AND runs > 0";
         if let Some(case) = transaction.query_row(orphan, [], |row| row.get::<_, String>(0)).optional()? {
-            bail!(Misuse(format!(
+            bail!(UsageError(format!(
                 "cannot resume: the plan no longer has the measured case {case}, or has changed its duration, setup, \
                  tool, hosts or ends; choose another --out"
             )));

@@ -19,13 +19,13 @@ pub const INTERFACE: &str = "wan0";
 /// The server's and the client's, between namespaces.
 pub const ADDRESSES: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192, 0, 2, 2)];
 
-type WireAndMtu = (Wire, Option<u64>);
+type ShapeAndMtu = (LinkShape, Option<u64>);
 
 pub struct Testbed<'a> {
     remote: Option<&'a Hosts>,
     with_plait: bool,
     hosts: RefCell<Option<[Host; 2]>>,
-    beds: RefCell<HashMap<WireAndMtu, Rc<Bed>>>,
+    pairs: RefCell<HashMap<ShapeAndMtu, Rc<HostPair>>>,
     shared: RefCell<HashMap<String, Rc<dyn Any>>>,
     serial: Cell<u32>,
 }
@@ -38,7 +38,7 @@ pub enum Side {
 
 /// What lies between server and client. The default is a plain cable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Wire {
+pub struct LinkShape {
     /// Each way.
     pub delay: Duration,
     pub rate: Option<u64>,
@@ -47,13 +47,13 @@ pub struct Wire {
 }
 
 /// A server and a client that reaches it.
-pub struct Bed {
-    /// No other bed has had it.
+pub struct HostPair {
+    /// No other host pair has had it.
     pub id: u32,
     pub server: Host,
     pub client: Host,
     pub address: IpAddr,
-    /// The MTU that cases on this bed ask for, where the interfaces are real and other beds share them.
+    /// The MTU that cases on this pair ask for, where the interfaces are real and other host pairs share them.
     mtu: Option<u64>,
     real: bool,
     _link: Option<plait_lab::Link>,
@@ -62,8 +62,8 @@ pub struct Bed {
 impl<'a> Testbed<'a> {
     /// `with_plait` says whether remote hosts need a copy of `plait`.
     pub fn new(remote: Option<&'a Hosts>, with_plait: bool) -> Self {
-        let (hosts, beds, shared, serial) = Default::default();
-        Self { remote, with_plait, hosts, beds, shared, serial }
+        let (hosts, pairs, shared, serial) = Default::default();
+        Self { remote, with_plait, hosts, pairs, shared, serial }
     }
 
     pub fn is_remote(&self) -> bool {
@@ -75,7 +75,7 @@ impl<'a> Testbed<'a> {
         let mut hosts = self.hosts.borrow_mut();
         if hosts.iter().flatten().any(Host::is_lost) {
             self.shared.take();
-            self.beds.take();
+            self.pairs.take();
             *hosts = None;
         }
         let hosts = match (&mut *hosts, self.remote) {
@@ -105,26 +105,26 @@ impl<'a> Testbed<'a> {
         sides.map(|side| self.host(side)).collect()
     }
 
-    pub fn bed(&self, wire: Wire, mtu: Option<u64>) -> Result<Rc<Bed>> {
+    pub fn pair(&self, shape: LinkShape, mtu: Option<u64>) -> Result<Rc<HostPair>> {
         let (server, client) = (self.host(Side::Server)?, self.host(Side::Client)?);
-        let known = self.beds.borrow().get(&(wire, mtu)).cloned();
-        let bed = match (known.filter(|bed| !bed.server.is_lost() && !bed.client.is_lost()), self.remote) {
-            (Some(bed), _) => bed,
-            (None, None) if wire != Wire::default() && !server.facts().tun => {
+        let known = self.pairs.borrow().get(&(shape, mtu)).cloned();
+        let pair = match (known.filter(|pair| !pair.server.is_lost() && !pair.client.is_lost()), self.remote) {
+            (Some(pair), _) => pair,
+            (None, None) if shape != LinkShape::default() && !server.facts().tun => {
                 return skip("a simulated link needs /dev/net/tun");
             }
-            (None, None) => Rc::new(Bed::in_namespaces(self.serial(), wire, mtu)?),
-            (None, Some(_)) if wire != Wire::default() => {
+            (None, None) => Rc::new(HostPair::in_namespaces(self.serial(), shape, mtu)?),
+            (None, Some(_)) if shape != LinkShape::default() => {
                 return skip("a link can be simulated only between namespaces, and the plan names hosts");
             }
             (None, Some(remote)) => {
                 let address = remote.server.address.expect("the plan was checked");
-                Rc::new(Bed { id: self.serial(), server, client, address, mtu, real: true, _link: None })
+                Rc::new(HostPair { id: self.serial(), server, client, address, mtu, real: true, _link: None })
             }
         };
-        self.beds.borrow_mut().insert((wire, mtu), Rc::clone(&bed));
-        bed.claim()?;
-        Ok(bed)
+        self.pairs.borrow_mut().insert((shape, mtu), Rc::clone(&pair));
+        pair.apply_mtu()?;
+        Ok(pair)
     }
 
     /// Something that successive cases can share, such as a server. `key` must say all that sets it apart.
@@ -137,14 +137,14 @@ impl<'a> Testbed<'a> {
         Ok(made)
     }
 
-    /// Ends the shared things and the beds that no case holds.
-    pub fn sweep(&self) {
+    /// Ends the shared things and the host pairs that no case holds.
+    pub fn drop_unused(&self) {
         self.shared.borrow_mut().retain(|_, thing| Rc::strong_count(thing) > 1);
-        self.beds.borrow_mut().retain(|_, bed| Rc::strong_count(bed) > 1);
+        self.pairs.borrow_mut().retain(|_, pair| Rc::strong_count(pair) > 1);
     }
 
-    /// Offers nothing that is running now to later cases.
-    pub fn distrust(&self) {
+    /// Makes later cases start servers of their own, since a failed case may have broken these.
+    pub fn forget_shared(&self) {
         self.shared.take();
     }
 
@@ -154,18 +154,18 @@ impl<'a> Testbed<'a> {
     }
 }
 
-impl Bed {
-    fn in_namespaces(id: u32, wire: Wire, mtu: Option<u64>) -> Result<Self> {
+impl HostPair {
+    fn in_namespaces(id: u32, shape: LinkShape, mtu: Option<u64>) -> Result<Self> {
         let (server, client) = match (plait_lab::Host::new("server"), plait_lab::Host::new("client")) {
             (Ok(server), Ok(client)) => (server, client),
             (Err(error), _) | (_, Err(error)) => return skip(format!("{error:#}; run as root, or name two [hosts]")),
         };
         let addresses = ADDRESSES.map(|address| format!("{address}/24"));
         let ends = ((&server, addresses[0].as_str()), (&client, addresses[1].as_str()));
-        let link = if wire == Wire::default() {
+        let link = if shape == LinkShape::default() {
             plait_lab::cable(INTERFACE, ends.0, ends.1).map(|()| None)?
         } else {
-            Some(plait_lab::Link::new(INTERFACE, ends.0, ends.1, wire.shape())?)
+            Some(plait_lab::Link::new(INTERFACE, ends.0, ends.1, shape.into())?)
         };
         if let Some(mtu) = mtu {
             server.set_mtu(INTERFACE, mtu.try_into()?)?;
@@ -183,8 +183,8 @@ impl Bed {
         SocketAddr::new(self.address, port)
     }
 
-    /// Gives real interfaces this bed's MTU, or their own if it asks for none. The agents put theirs back at the end.
-    pub fn claim(&self) -> Result<()> {
+    /// Gives real interfaces this host pair's MTU, or their own if it asks for none. The agents put theirs back at the end.
+    pub fn apply_mtu(&self) -> Result<()> {
         if !self.real || self.mtu.is_none() && !self.client.has_changed("mtu") && !self.server.has_changed("mtu") {
             return Ok(());
         }
@@ -235,11 +235,8 @@ impl Side {
     }
 }
 
-impl Wire {
-    fn shape(self) -> Shape {
-        let mut shape = Shape::new();
-        (shape.delay, shape.buffer) = (self.delay, self.buffer);
-        (shape.rate, shape.flow_rate) = (self.rate, self.flow_rate);
-        shape
+impl From<LinkShape> for Shape {
+    fn from(LinkShape { delay, rate, flow_rate, buffer }: LinkShape) -> Self {
+        Self { delay, rate, flow_rate, buffer, ..Self::new() }
     }
 }

@@ -193,7 +193,10 @@ impl Traffic {
     }
 
     fn finish(self) -> Result<()> {
-        let bytes = self.transfers.into_iter().map(|bulk| Ok(bulk.finish()?.bytes)).sum::<Result<u64>>()?;
+        let mut bytes = 0;
+        for bulk in self.transfers {
+            bytes += bulk.finish()?.bytes;
+        }
         let trips = self.probe.finish()?;
         println!("TCP: {:.1} MB arrived, all of it intact, and no connection broke", bytes as f64 / 1e6);
         println!(

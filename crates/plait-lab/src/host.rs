@@ -20,8 +20,8 @@ pub struct Host(Arc<Shared>);
 struct Shared {
     name: String,
     namespace: Option<File>,
-    /// Work for the resident thread. Programs are spawned there because the kernel kills them when that thread ends.
-    jobs: mpsc::Sender<Box<dyn FnOnce() + Send>>,
+    /// Work for the spawner thread. Programs are spawned there because the kernel kills them when that thread ends.
+    tasks: mpsc::Sender<Box<dyn FnOnce() + Send>>,
 }
 
 impl Host {
@@ -48,15 +48,15 @@ impl Host {
         Self::start(name, || Ok(None))
     }
 
-    fn start(name: &str, settle: fn() -> Result<Option<File>>) -> Result<Self> {
-        let (jobs, queue) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
-        let (settled, outcome) = mpsc::channel();
+    fn start(name: &str, enter: fn() -> Result<Option<File>>) -> Result<Self> {
+        let (tasks, queue) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        let (entered, outcome) = mpsc::channel();
         thread::Builder::new().name(format!("host-{name}")).spawn(move || {
-            if settled.send(settle()).is_ok() {
-                queue.into_iter().for_each(|job| job());
+            if entered.send(enter()).is_ok() {
+                queue.into_iter().for_each(|task| task());
             }
         })?;
-        Ok(Self(Arc::new(Shared { name: name.to_owned(), namespace: outcome.recv()??, jobs })))
+        Ok(Self(Arc::new(Shared { name: name.to_owned(), namespace: outcome.recv()??, tasks })))
     }
 
     pub fn name(&self) -> &str {
@@ -79,7 +79,7 @@ impl Host {
     /// reaps it.
     pub fn spawn_child(&self, mut command: Command) -> Result<Child> {
         ffi::die_with_spawner(command.process_group(0));
-        self.on_resident_thread(move || {
+        self.on_spawner_thread(move || {
             command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))
         })
     }
@@ -95,7 +95,7 @@ impl Host {
     /// Shows `file` in place of `target`, such as /etc/hosts, to the programs started on this host from now on.
     pub fn cover(&self, target: impl Into<PathBuf>, file: impl Into<PathBuf>) -> Result<()> {
         let (target, file) = (target.into(), file.into());
-        self.on_resident_thread(move || {
+        self.on_spawner_thread(move || {
             ffi::unshare(UnshareFlags::NEWNS).context("cannot make a mount namespace")?;
             isolate::keep_mounts_private()?;
             rustix::mount::mount_bind(&file, &target).with_context(|| format!("cannot cover {}", target.display()))
@@ -107,7 +107,7 @@ impl Host {
         if Path::new("/proc/sys/net/ipv6").exists() {
             self.sysctl("net.ipv6.conf.all.disable_ipv6", "1")?;
         }
-        self.on_resident_thread(|| ffi::refuse_ipv6_sockets().context("cannot filter system calls"))
+        self.on_spawner_thread(|| ffi::refuse_ipv6_sockets().context("cannot filter system calls"))
     }
 
     /// The namespace. Whatever changes a host's network asks for it first, which keeps [`Host::local`] untouched.
@@ -116,10 +116,10 @@ impl Host {
         Ok(namespace.with_context(|| format!("{self} is this machine, whose network the lab leaves alone"))?.as_fd())
     }
 
-    fn on_resident_thread<T: Send + 'static>(&self, job: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    fn on_spawner_thread<T: Send + 'static>(&self, task: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
         let (done, outcome) = mpsc::channel();
-        // Should the thread be gone, the job is dropped with `done`, and `recv` reports it.
-        let _ = self.0.jobs.send(Box::new(move || drop(done.send(job()))));
+        // Should the thread be gone, the task is dropped with `done`, and `recv` reports it.
+        let _ = self.0.tasks.send(Box::new(move || drop(done.send(task()))));
         outcome.recv()?.with_context(|| format!("on {self}"))
     }
 }

@@ -47,5 +47,5 @@ pub use traffic::bulk::{Bulk, Load, Transfer};
 pub use traffic::echo::{Echo, Probe, Trips};
 pub use traffic::queries::Queries;
 pub use traffic::{Times, listen};
-pub use wait::{PATIENCE, eventually, within};
+pub use wait::{WAIT_TIMEOUT, eventually, within};
 pub use wiring::{End, Switch, cable, lan};

@@ -14,10 +14,10 @@ use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid};
 use serde::{Deserialize, Serialize};
 
-use crate::{Host, PATIENCE};
+use crate::{Host, WAIT_TIMEOUT};
 
-/// The longest that [`Host::run`] and [`Host::attempt`] wait. [`Host::spawn`] has no limit.
-const LONGEST_COMMAND: Duration = Duration::from_secs(120);
+/// The longest that [`Host::run`] and [`Host::attempt`] wait. [`Host::spawn`] has no timeout.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A running or finished program. Dropping it kills the program and its process group.
 pub struct Process {
@@ -66,7 +66,7 @@ impl Host {
 
     /// Runs a program to its end, whatever its exit status.
     pub fn attempt(&self, command: Command, input: &str) -> Result<Output> {
-        Process::start(self, command, input, true)?.finish(LONGEST_COMMAND)
+        Process::start(self, command, input, true)?.finish(COMMAND_TIMEOUT)
     }
 
     /// Starts a program in the background, and keeps its output.
@@ -138,16 +138,16 @@ impl Process {
     /// Sends `signal` and waits for the program to end.
     pub fn stop(&self, signal: Signal) -> Result<ExitStatus> {
         self.signal(signal)?;
-        self.wait(PATIENCE)
+        self.wait(WAIT_TIMEOUT)
     }
 
-    pub fn wait(&self, limit: Duration) -> Result<ExitStatus> {
-        Ok(self.termination(limit).with_context(|| format!("not within {limit:?}: {} ends", self.name))?.status)
+    pub fn wait(&self, timeout: Duration) -> Result<ExitStatus> {
+        Ok(self.termination(timeout).with_context(|| format!("not within {timeout:?}: {} ends", self.name))?.status)
     }
 
     /// Waits for the program to end, and returns all that it wrote.
-    pub fn finish(self, limit: Duration) -> Result<Output> {
-        let status = self.wait(limit).with_context(|| self.stderr())?;
+    pub fn finish(self, timeout: Duration) -> Result<Output> {
+        let status = self.wait(timeout).with_context(|| self.stderr())?;
         Ok(Output { status, stdout: contents(&self.stdout), stderr: contents(&self.stderr) })
     }
 

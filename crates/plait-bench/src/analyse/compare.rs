@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use indexmap::IndexSet;
+use indexmap::IndexMap;
 
 use super::statistics::Change;
 use super::{Cases, Verdict, words};
@@ -12,7 +12,7 @@ use crate::store::{Record, Results};
 pub struct SideBySide {
     pub rows: Vec<Row>,
     /// What differs between the machines and the settings: a name, and its value in each run.
-    pub differences: Vec<[String; 3]>,
+    pub differences: IndexMap<String, [String; 2]>,
     /// The measured cases that only the first, and only the second, has.
     pub unmatched: [usize; 2],
 }
@@ -85,8 +85,8 @@ impl SideBySide {
     }
 }
 
-fn differences(first: &Results, second: &Results) -> Vec<[String; 3]> {
-    let facts = |results: &Results| -> indexmap::IndexMap<String, String> {
+fn differences(first: &Results, second: &Results) -> IndexMap<String, [String; 2]> {
+    let facts = |results: &Results| -> IndexMap<String, String> {
         let machines = results.machines.iter().flat_map(|machine| {
             machine.facts.iter().map(|(name, value)| (format!("{}: {name}", machine.role), value.clone()))
         });
@@ -99,9 +99,8 @@ fn differences(first: &Results, second: &Results) -> Vec<[String; 3]> {
         machines.chain(tests).collect()
     };
     let (first, second) = (facts(first), facts(second));
-    let names: IndexSet<_> =
-        first.keys().chain(second.keys()).filter(|name| first.get(*name) != second.get(*name)).collect();
-    let row =
-        |name: &String| [Some(name), first.get(name), second.get(name)].map(|text| text.cloned().unwrap_or_default());
-    names.into_iter().map(row).collect()
+    let names = first.keys().chain(second.keys()).filter(|name| first.get(*name) != second.get(*name));
+    names
+        .map(|name| (name.clone(), [&first, &second].map(|facts| facts.get(name).cloned().unwrap_or_default())))
+        .collect()
 }

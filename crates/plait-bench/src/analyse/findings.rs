@@ -1,4 +1,4 @@
-//! What a run found, in plain sentences. Where the contender loses is always spelt out.
+//! What a run found, in plain sentences. Every case that is worse than its baseline is named.
 
 use std::collections::HashSet;
 use std::ptr;
@@ -24,9 +24,9 @@ pub fn findings(results: &Results) -> Vec<Finding> {
         let cases = Cases::of(results, test);
         for metric in cases.leading() {
             let contenders = cases.contenders().filter(|_| metric.better != Better::Neither);
-            let contests: Vec<_> =
-                contenders.filter_map(|(axis, value)| contest(&cases, axis, value, metric)).collect();
-            findings.extend(if contests.is_empty() { Vec::from_iter(range(&cases, metric)) } else { contests });
+            let compared: Vec<_> =
+                contenders.filter_map(|(axis, value)| against_baseline(&cases, axis, value, metric)).collect();
+            findings.extend(if compared.is_empty() { Vec::from_iter(range(&cases, metric)) } else { compared });
         }
         findings.extend(cases.contenders().filter_map(|(axis, value)| side_effects(&cases, axis, value)));
     }
@@ -58,7 +58,7 @@ pub fn caveats(results: &Results) -> Vec<Finding> {
     groups.into_iter().map(finding).collect()
 }
 
-fn contest(cases: &Cases, axis: &str, value: &str, metric: &Metric) -> Option<Finding> {
+fn against_baseline(cases: &Cases, axis: &str, value: &str, metric: &Metric) -> Option<Finding> {
     let all = cases.against_baseline(axis, value, metric);
     let (contender, baseline) = (coordinate(axis, value), coordinate(axis, &cases.test.baselines[axis]));
     let opening = format!("{}, {}: {contender}", cases.test.title(), metric.name);

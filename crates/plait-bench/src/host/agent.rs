@@ -1,4 +1,4 @@
-//! The agent: the controller's hands on one host, whether in a namespace or at the far end of ssh.
+//! The agent: runs the controller's requests on one host, in a namespace or at the far end of ssh.
 //!
 //! When its standard input closes, however the controller died, it ends what it started and removes what it wrote.
 
@@ -24,7 +24,7 @@ use super::child::{self, Child};
 use super::cores::{self, Sampler};
 use super::machine;
 use super::protocol::{COPIED, Command, Facts, GREETING, Request};
-use crate::jobs::payload;
+use crate::workloads::payload;
 
 /// Servers listen on these, so that a firewall between two hosts can let them through.
 const PORTS: Range<u16> = 7500..8000;
@@ -95,7 +95,7 @@ impl Agent {
                 self.children.insert(id, child);
                 return answer(id);
             }
-            Request::Wait { id, up_to } => return answer(self.child(id)?.wait(up_to)?),
+            Request::Wait { id, timeout } => return answer(self.child(id)?.wait(timeout)?),
             Request::Output(id) => return answer(self.child(id)?.output()?),
             Request::Usage(id) => return answer(self.child(id)?.0.usage()?),
             Request::Read(path) => return answer(fs::read_to_string(&path).context(path.display().to_string())?),

@@ -11,10 +11,10 @@ use plait_lab::{Host, Process, Signal, Termination};
 use rustix::fs::Access;
 
 use super::cores;
-use super::protocol::{Command, Exit, Output};
+use super::protocol::{Command, ExitReport, Output};
 
 /// The most that a command may print on each of its outputs.
-const MOST_OUTPUT: u64 = 64 << 20;
+const MAX_OUTPUT: u64 = 64 << 20;
 /// How long a process has between SIGTERM and SIGKILL.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -29,7 +29,7 @@ impl Child {
         Process::start(&host, builder, &command.input, !command.discard_output).map(Self)
     }
 
-    pub fn wait(&self, timeout: Duration) -> Result<Option<Exit>> {
+    pub fn wait(&self, timeout: Duration) -> Result<Option<ExitReport>> {
         let ended = self.0.termination(timeout);
         self.check_output_len()?;
         let Some(Termination { status, elapsed }) = ended else { return Ok(None) };
@@ -38,7 +38,7 @@ impl Child {
             Some(code) => Some(format!("exited with status {code}")),
             None => Some(format!("was killed by signal {}", status.signal().unwrap_or_default())),
         };
-        Ok(Some(Exit { failure, elapsed }))
+        Ok(Some(ExitReport { failure, elapsed }))
     }
 
     pub fn output(&self) -> Result<Output> {
@@ -47,7 +47,7 @@ impl Child {
     }
 
     fn check_output_len(&self) -> Result<()> {
-        ensure!(self.0.output_len() <= MOST_OUTPUT, "it printed more than {} MiB", MOST_OUTPUT >> 20);
+        ensure!(self.0.output_len() <= MAX_OUTPUT, "it printed more than {} MiB", MAX_OUTPUT >> 20);
         Ok(())
     }
 }

@@ -4,25 +4,8 @@ use std::fs;
 use std::path::Path;
 
 /// The CPU's features that bear on cryptography, on x86-64 and on aarch64.
-const FEATURES: [&str; 17] = [
-    "aes",
-    "pclmulqdq",
-    "vaes",
-    "vpclmulqdq",
-    "avx",
-    "avx2",
-    "avx512f",
-    "avx512ifma",
-    "gfni",
-    "sha_ni",
-    "adx",
-    "pmull",
-    "sha2",
-    "sha512",
-    "asimd",
-    "sve",
-    "sve2",
-];
+const FEATURES: &str = "aes pclmulqdq vaes vpclmulqdq avx avx2 avx512f avx512ifma gfni sha_ni adx \
+                        pmull sha2 sha512 asimd sve sve2";
 /// The PCI classes of encryption controllers, co-processors (Intel QAT) and processing accelerators.
 const CARD_CLASSES: [&str; 3] = ["0x10", "0x0b40", "0x12"];
 
@@ -44,7 +27,7 @@ pub fn record(usable_cores: usize) -> Vec<(String, String)> {
     let facts = [
         ("CPU", model),
         ("Cores", format!("{usable_cores}{}", if has("hypervisor") { ", in a virtual machine" } else { "" })),
-        ("CPU features", FEATURES.into_iter().filter(|feature| has(feature)).collect::<Vec<_>>().join(" ")),
+        ("CPU features", FEATURES.split(' ').filter(|feature| has(feature)).collect::<Vec<_>>().join(" ")),
         ("Governor", read("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")),
         ("Memory", memory.map(|kib| format!("{:.1} GiB", kib / 1_048_576.0)).unwrap_or_default()),
         ("Kernel", format!("Linux {} on {}", uname.release().to_string_lossy(), uname.machine().to_string_lossy())),

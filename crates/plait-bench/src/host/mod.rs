@@ -22,18 +22,18 @@ use plait_lab::Usage;
 use serde::de::DeserializeOwned;
 
 use crate::interrupt;
-use crate::jobs::Job;
 use crate::message::skip;
+use crate::workloads::Workload;
 pub(crate) use protocol::command;
 pub use protocol::{Command, CoreSample, Facts, Output};
-use protocol::{Exit, GREETING, Request};
+use protocol::{ExitReport, GREETING, Request};
 
 /// How long a server may take to start, or a small command to end.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 /// The longest that a wait goes without looking for Ctrl-C.
-const STEP: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Clones share one agent, which leaves with the last of them.
+/// Clones share one agent, which exits when the last is dropped.
 #[derive(Clone)]
 pub struct Host(Rc<Connection>);
 
@@ -49,7 +49,7 @@ struct Connection {
 struct Agent {
     process: process::Child,
     answers: BufReader<ChildStdout>,
-    complaints: File,
+    stderr: File,
 }
 
 impl Host {
@@ -62,16 +62,16 @@ impl Host {
 
     /// Runs `command`, which must start an agent.
     fn start(role: &str, mut command: process::Command, namespace: Option<&plait_lab::Host>) -> Result<Self> {
-        let complaints = tempfile::tempfile()?;
+        let stderr = tempfile::tempfile()?;
         // In a group of its own, it outlives the terminal's Ctrl-C and can be told to tidy up in order.
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(complaints.try_clone()?).process_group(0);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.try_clone()?).process_group(0);
         let mut spawn = || command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()));
         let mut process = match namespace {
             Some(namespace) => namespace.enter(spawn)?,
             None => spawn()?,
         };
         let answers = BufReader::new(process.stdout.take().expect("it was piped"));
-        let mut agent = Agent { process, answers, complaints };
+        let mut agent = Agent { process, answers, stderr };
         let facts = loop {
             let line = agent.line()?;
             if let Some((_, facts)) = line.split_once(GREETING) {
@@ -113,7 +113,7 @@ impl Host {
 
     /// Runs a small command that must succeed, and returns what it printed.
     pub fn run(&self, command: Command) -> Result<String> {
-        Ok(self.spawn(command)?.finish(PATIENCE)?.output.stdout)
+        Ok(self.spawn(command)?.finish(COMMAND_TIMEOUT)?.output.stdout)
     }
 
     pub fn spawn(&self, command: Command) -> Result<Process> {
@@ -129,14 +129,19 @@ impl Host {
         Ok(server)
     }
 
-    /// The command that does one of this program's own jobs on the host.
-    pub fn job(&self, job: &Job) -> Command {
-        command![self.facts().program.display(), "job"].input(serde_json::to_string(job).expect("a job is plain data"))
+    /// The command that does one of this program's own workloads on the host.
+    pub fn workload(&self, workload: &Workload) -> Command {
+        command![self.facts().program.display(), "workload"]
+            .input(serde_json::to_string(workload).expect("a workload is plain data"))
     }
 
-    /// Starts a job that runs until it is ended, and waits for the line that says that it is ready.
-    pub fn start_job(&self, job: &Job) -> Result<Process> {
-        let process = self.spawn(self.job(job))?;
+    pub fn run_workload<T: DeserializeOwned>(&self, workload: &Workload, timeout: Duration) -> Result<T> {
+        self.spawn(self.workload(workload))?.result(timeout)
+    }
+
+    /// Starts a workload that runs until it is ended, and waits for the line that says that it is ready.
+    pub fn start_workload(&self, workload: &Workload) -> Result<Process> {
+        let process = self.spawn(self.workload(workload))?;
         process.until("start", || Ok(!process.output()?.stdout.is_empty()))?;
         Ok(process)
     }
@@ -150,7 +155,7 @@ impl Host {
         self.call(&Request::Has(command))
     }
 
-    /// Changes a setting of the host's. The first `undo` given for it runs when the agent leaves.
+    /// Changes a setting of the host's. The first `undo` given for it runs when the agent exits.
     pub fn change(&self, setting: &'static str, change: Command, undo: Command) -> Result<()> {
         if !self.has_changed(setting) {
             self.call::<()>(&Request::AtExit(undo.clone()))?;
@@ -164,8 +169,8 @@ impl Host {
     }
 
     pub fn restore(&self, setting: &str) -> Result<()> {
-        let undo = self.0.undo.borrow_mut().remove(setting);
-        undo.map_or(Ok(()), |undo| self.run(undo).map(drop))
+        let Some(undo) = self.0.undo.borrow_mut().remove(setting) else { return Ok(()) };
+        self.run(undo).map(drop)
     }
 
     pub fn free_port(&self) -> Result<u16> {
@@ -221,17 +226,16 @@ impl Host {
     }
 
     fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
-        let line = self.0.agent.borrow_mut().exchange(serde_json::to_string(request)?).map_err(|error| {
-            self.0.lost.set(true);
-            error.context(format!("lost the {}", self.role()))
-        })?;
+        let line = self.0.agent.borrow_mut().exchange(serde_json::to_string(request)?);
+        self.0.lost.set(self.is_lost() || line.is_err());
+        let line = line.with_context(|| format!("lost the {}", self.role()))?;
         serde_json::from_str::<Result<T, String>>(&line)?.map_err(|error| anyhow!("{error}"))
     }
 }
 
 impl Agent {
     fn exchange(&mut self, request: String) -> Result<String> {
-        // If the agent has gone, its last words say more than the broken pipe does.
+        // If the agent has gone, its standard error explains more than the broken pipe does.
         if let Some(input) = &mut self.process.stdin {
             _ = input.write_all((request + "\n").as_bytes());
         }
@@ -242,8 +246,8 @@ impl Agent {
         let mut line = String::new();
         if self.answers.read_line(&mut line)? == 0 {
             let status = self.process.wait()?;
-            self.complaints.rewind()?;
-            bail!("{} ({status})", last_lines(&io::read_to_string(&self.complaints)?));
+            self.stderr.rewind()?;
+            bail!("{} ({status})", last_lines(&io::read_to_string(&self.stderr)?));
         }
         Ok(line)
     }
@@ -251,7 +255,7 @@ impl Agent {
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        // Waiting closes its input, which is the order to tidy up and leave.
+        // Waiting closes its input, on which it cleans up and exits.
         _ = self.process.wait();
     }
 }
@@ -271,25 +275,25 @@ pub struct Finished {
 
 impl Process {
     /// Waits for it to succeed.
-    pub fn finish(self, within: Duration) -> Result<Finished> {
-        let Some(exit) = self.wait(within)? else {
-            return Err(self.fault(&format!("did not end within {}", humantime::format_duration(within))));
+    pub fn finish(self, timeout: Duration) -> Result<Finished> {
+        let Some(exit) = self.wait(timeout)? else {
+            return Err(self.failure(&format!("did not end within {}", humantime::format_duration(timeout))));
         };
         if let Some(failure) = exit.failure {
-            return Err(self.fault(&failure));
+            return Err(self.failure(&failure));
         }
         Ok(Finished { output: self.output()?, elapsed: exit.elapsed, cpu: self.usage()?.cpu })
     }
 
-    /// Waits for a job to succeed, and returns its result.
-    pub fn result<T: DeserializeOwned>(self, within: Duration) -> Result<T> {
-        let printed = self.finish(within)?.output.stdout;
-        // A provider that the job loaded may have printed too.
+    /// Waits for a workload to succeed, and returns its result.
+    pub fn result<T: DeserializeOwned>(self, timeout: Duration) -> Result<T> {
+        let printed = self.finish(timeout)?.output.stdout;
+        // A provider that the workload loaded may have printed too.
         Ok(serde_json::from_str(printed.lines().last().unwrap_or_default())?)
     }
 
     /// What it has printed when it ends, however it does, or after `time`.
-    pub fn abandon_after(self, time: Duration) -> Result<Output> {
+    pub fn output_within(self, time: Duration) -> Result<Output> {
         self.wait(time)?;
         self.output()
     }
@@ -300,15 +304,13 @@ impl Process {
         self.host.call(&Request::Interrupt(self.id))
     }
 
-    /// Waits until `ready` holds. It fails, with the process's last words, if the process ends or never does `what`.
+    /// Waits until `ready` holds. It fails, with the end of its output, if the process ends or never does `what`.
     pub fn until(&self, what: &str, mut ready: impl FnMut() -> Result<bool>) -> Result<()> {
         let started = Instant::now();
         while !ready()? {
-            if let Some(exit) = self.wait((started.elapsed() / 8).clamp(Duration::from_millis(2), STEP))? {
-                return Err(self.fault(exit.failure.as_deref().unwrap_or("ended")));
-            }
-            if started.elapsed() > PATIENCE {
-                return Err(self.fault(&format!("did not {what} within {} s", PATIENCE.as_secs())));
+            self.survives((started.elapsed() / 8).clamp(Duration::from_millis(2), POLL_INTERVAL))?;
+            if started.elapsed() > COMMAND_TIMEOUT {
+                return Err(self.failure(&format!("did not {what} within {} s", COMMAND_TIMEOUT.as_secs())));
             }
         }
         Ok(())
@@ -316,8 +318,12 @@ impl Process {
 
     /// Fails if a server has ended.
     pub fn check_alive(&self) -> Result<()> {
-        match self.wait(Duration::ZERO)? {
-            Some(exit) => Err(self.fault(exit.failure.as_deref().unwrap_or("ended"))),
+        self.survives(Duration::ZERO)
+    }
+
+    fn survives(&self, time: Duration) -> Result<()> {
+        match self.wait(time)? {
+            Some(exit) => Err(self.failure(exit.failure.as_deref().unwrap_or("ended"))),
             None => Ok(()),
         }
     }
@@ -330,21 +336,21 @@ impl Process {
         self.host.call(&Request::Usage(self.id))
     }
 
-    fn wait(&self, up_to: Duration) -> Result<Option<Exit>> {
-        let deadline = Instant::now() + up_to;
+    fn wait(&self, timeout: Duration) -> Result<Option<ExitReport>> {
+        let deadline = Instant::now() + timeout;
         loop {
             interrupt::check()?;
             let left = deadline.saturating_duration_since(Instant::now());
-            let wait = Request::Wait { id: self.id, up_to: left.min(STEP) };
-            let exit: Option<Exit> = self.host.call(&wait).with_context(|| self.name.clone())?;
-            if exit.is_some() || left <= STEP {
+            let wait = Request::Wait { id: self.id, timeout: left.min(POLL_INTERVAL) };
+            let exit: Option<ExitReport> = self.host.call(&wait).with_context(|| self.name.clone())?;
+            if exit.is_some() || left <= POLL_INTERVAL {
                 return Ok(exit);
             }
         }
     }
 
-    fn fault(&self, what: &str) -> anyhow::Error {
-        let words = self.output().map(|output| output.last_words()).unwrap_or_default();
+    fn failure(&self, what: &str) -> anyhow::Error {
+        let words = self.output().map(|output| output.tail()).unwrap_or_default();
         anyhow!("{} {what}{}{words}", self.name, if words.is_empty() { "" } else { ": " })
     }
 }
@@ -357,7 +363,7 @@ impl Drop for Process {
 
 impl Output {
     /// The end of what a program printed, where the cause of a failure usually is.
-    pub fn last_words(&self) -> String {
+    pub fn tail(&self) -> String {
         last_lines(if self.stderr.trim().is_empty() { &self.stdout } else { &self.stderr })
     }
 }

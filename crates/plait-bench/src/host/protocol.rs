@@ -37,10 +37,10 @@ pub struct Facts {
 pub enum Request {
     /// `u32`: the process's id.
     Spawn(Command),
-    /// `Option<Exit>`
+    /// `Option<ExitReport>`
     Wait {
         id: u32,
-        up_to: Duration,
+        timeout: Duration,
     },
     Interrupt(u32),
     /// `Output`
@@ -49,7 +49,7 @@ pub enum Request {
     Usage(u32),
     /// Ends a process and all that it started, and forgets it.
     End(u32),
-    /// Runs a command when the agent leaves.
+    /// Runs a command when the agent exits.
     AtExit(Command),
     /// Writes a file that only its owner can read.
     Write {
@@ -89,7 +89,7 @@ pub struct Command {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Exit {
+pub struct ExitReport {
     /// How it ended, if not with success.
     pub failure: Option<String>,
     pub elapsed: Duration,

@@ -136,3 +136,9 @@ pub fn coordinate(name: &str, value: &str) -> String {
     let named = value.starts_with(char::is_alphabetic) && !["none", "auto", "true", "false"].contains(&value);
     if named { value.to_owned() } else { format!("{name} {value}") }
 }
+
+/// The first of `stem`, `stem-2`, `stem-3` and so on that is free.
+pub fn unique_name(stem: &str, is_free: impl FnMut(&String) -> bool) -> String {
+    let numbered = (2..).map(|number| format!("{stem}-{number}"));
+    std::iter::once(stem.to_owned()).chain(numbered).find(is_free).expect("numbers never end")
+}

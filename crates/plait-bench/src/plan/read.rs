@@ -9,12 +9,12 @@ use toml::Spanned;
 
 use super::{BUILT_IN, Figure, Outline, Overrides, Plan, Point, Test};
 use crate::axis::{self, ENDS, LAN_TO_LAN, SETUP};
-use crate::message::Misuse;
+use crate::message::UsageError;
 use crate::plan_file::{self, File, Hosts, Setup, Text};
 use crate::tools::own::Own;
 use crate::tools::{self, Tool};
 
-const MOST_CASES: usize = 100_000;
+const MAX_CASES: usize = 100_000;
 /// The other columns of results.csv, and the placeholders of a user's command.
 const RESERVED: [&str; 9] = [SETUP, "tool", "run", "metric", "value", "unit", "duration", "address", "port"];
 
@@ -26,7 +26,7 @@ impl Plan {
             Some((_, text)) if !name.is_file() => (*text).to_owned(),
             _ => std::fs::read_to_string(name).map_err(|error| {
                 let names = BUILT_IN.map(|(name, _)| name).join(", ");
-                Misuse(format!("cannot read the plan {}: {error}\nThe built-in plans are {names}.", name.display()))
+                UsageError(format!("cannot read the plan {}: {error}\nThe built-in plans are {names}.", name.display()))
             })?,
         };
         let title = name.file_stem().unwrap_or_default().to_string_lossy();
@@ -34,8 +34,8 @@ impl Plan {
     }
 
     /// Checks a plan's text. `title` serves if the plan gives none.
-    pub fn parse(text: &str, title: &str, overrides: &Overrides) -> Result<Self, Misuse> {
-        plan(text, title, overrides).map_err(|error| Misuse(format!("{error:#}").trim_end().to_owned()))
+    pub fn parse(text: &str, title: &str, overrides: &Overrides) -> Result<Self, UsageError> {
+        plan(text, title, overrides).map_err(|error| UsageError(format!("{error:#}").trim_end().to_owned()))
     }
 }
 
@@ -67,7 +67,7 @@ fn plan(text: &str, title: &str, overrides: &Overrides) -> Result<Plan> {
         let tool = reader.tool(written)?;
         let test = reader.test(written, &tool, &tests, &names, &baseline)?;
         cases = cases.saturating_add(test.matrix.values().map(Vec::len).fold(1, usize::saturating_mul));
-        ensure!(cases <= MOST_CASES, "the plan has more than {MOST_CASES} cases; split it");
+        ensure!(cases <= MAX_CASES, "the plan has more than {MAX_CASES} cases; split it");
         tests.push(test);
         tools.push(tool);
     }
@@ -169,10 +169,7 @@ impl Reader<'_> {
 
     fn name(&self, test: &plan_file::Test, tool: &Tool, earlier: &[Test]) -> Result<String> {
         let free = |name: &String| earlier.iter().all(|test| test.name != *name);
-        let Some(name) = &test.name else {
-            let numbered = (2..).map(|number| format!("{}-{number}", tool.name()));
-            return Ok(std::iter::once(tool.name().to_owned()).chain(numbered).find(free).expect("numbers never end"));
-        };
+        let Some(name) = &test.name else { return Ok(super::unique_name(tool.name(), free)) };
         self.at(name, |name| {
             ensure!(free(name), "another test is already named {name:?}");
             Ok(name.clone())

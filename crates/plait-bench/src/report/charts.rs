@@ -9,11 +9,11 @@ use crate::plan::{Test, coordinate};
 use crate::store::{Record, Results};
 
 /// The colours that can be told apart.
-pub const MOST_SERIES: usize = 10;
+pub const MAX_SERIES: usize = 10;
 const BARS_ON_A_PAGE: usize = 36;
 /// The report's tables have every case, however many there are.
-const MOST_PAGES: usize = 20;
-const MOST_TIMELINES: usize = 2;
+const MAX_PAGES: usize = 20;
+const MAX_TIMELINES: usize = 2;
 
 pub struct Chart {
     /// For its file.
@@ -79,12 +79,12 @@ fn steps(test: &Test, metric: &Metric, records: &[(&Record, Estimate)]) -> Optio
     let shape = Shape::Steps { axis: axis.clone(), labels: labels.clone() };
     let chart =
         chart(test, metric, records, shape, |record| (test.label(&record.point, |name| name == axis), place(record)));
-    (chart.series.len() <= MOST_SERIES).then_some(chart)
+    (chart.series.len() <= MAX_SERIES).then_some(chart)
 }
 
 fn bars(test: &Test, metric: &Metric, records: &[(&Record, Estimate)]) -> Vec<Chart> {
     let compared: usize = test.baselines.keys().map(|axis| test.matrix[axis].len()).product();
-    let in_series = |name: &str| compared <= MOST_SERIES && test.baselines.contains_key(name);
+    let in_series = |name: &str| compared <= MAX_SERIES && test.baselines.contains_key(name);
     let mut rows = IndexMap::<String, Vec<(&Record, Estimate)>>::new();
     for &(record, mean) in records {
         rows.entry(test.label(&record.point, in_series)).or_default().push((record, mean));
@@ -105,7 +105,7 @@ fn bars(test: &Test, metric: &Metric, records: &[(&Record, Estimate)]) -> Vec<Ch
         }
         chart
     };
-    pages.enumerate().take(MOST_PAGES).map(page).collect()
+    pages.enumerate().take(MAX_PAGES).map(page).collect()
 }
 
 /// `place` gives a record's series, and its row or step.
@@ -132,7 +132,7 @@ fn chart(
 fn overview(cases: &Cases, metric: &Metric) -> Option<Chart> {
     let test = cases.test;
     let (mut rows, mut points) = (IndexSet::new(), Vec::new());
-    for (axis, contender) in cases.contenders().take(MOST_SERIES) {
+    for (axis, contender) in cases.contenders().take(MAX_SERIES) {
         let comparisons = cases.against_baseline(axis, contender, metric);
         let series = format!("{} over {}", coordinate(axis, contender), coordinate(axis, &test.baselines[axis]));
         for (name, values) in test.matrix.iter().filter(|(name, values)| *name != axis && values.len() > 1) {
@@ -158,7 +158,7 @@ fn overview(cases: &Cases, metric: &Metric) -> Option<Chart> {
 /// The first run of the first cases, over time. The report's tables show every case's CPU in small.
 fn timelines(cases: &Cases) -> Vec<Chart> {
     let mut charts = Vec::new();
-    for record in cases.records.iter().filter(|record| record.timeline.len() >= 8).take(MOST_TIMELINES) {
+    for record in cases.records.iter().filter(|record| record.timeline.len() >= 8).take(MAX_TIMELINES) {
         let label = cases.test.label(&record.point, |_| false);
         for quantity in record.timeline.iter().map(|reading| &reading.quantity).collect::<IndexSet<_>>() {
             let readings = record.timeline.iter().filter(|reading| reading.quantity == *quantity);

@@ -8,7 +8,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::charts::{Chart, MOST_SERIES, Shape};
+use super::charts::{Chart, MAX_SERIES, Shape};
 use crate::analyse::words;
 
 type Area<'a> = DrawingArea<BitMapBackend<'a>, Shift>;
@@ -18,7 +18,7 @@ const FONT: &str = "sans-serif";
 const SIZE: u32 = 17;
 const LONGEST_LABEL: usize = 64;
 /// Paul Tol's colours, which colour-blind readers can tell apart.
-const COLOURS: [u32; MOST_SERIES] =
+const COLOURS: [u32; MAX_SERIES] =
     [0x4477aa, 0xee6677, 0x228833, 0xccbb44, 0x66ccee, 0xaa3377, 0x999999, 0x332288, 0xee7733, 0x44aa99];
 const INK: RGBColor = RGBColor(0x22, 0x22, 0x22);
 const GRID: RGBColor = RGBColor(0xe4, 0xe4, 0xe4);
@@ -136,7 +136,7 @@ fn value_range(chart: &Chart, room: f64) -> Range<f64> {
 
 /// Where each series is named. One without a name needs no legend, and too many cannot be told apart.
 fn legend_places(chart: &Chart) -> Vec<(i32, i32)> {
-    let named = chart.series.iter().filter(|series| !series.name.is_empty() && chart.series.len() <= MOST_SERIES);
+    let named = chart.series.iter().filter(|series| !series.name.is_empty() && chart.series.len() <= MAX_SERIES);
     let place = |(x, y): &mut (i32, i32), series: &super::charts::Series| {
         let length = width(&clip(&series.name, LONGEST_LABEL)) + 40;
         if *x + length > WIDTH as i32 {

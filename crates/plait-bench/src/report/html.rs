@@ -40,7 +40,7 @@ pub fn report(results: &Results, pictures: &[Picture]) -> Markup {
     let outline = &results.outline;
     let body = html! {
         h1 { (outline.title) }
-        p.faint { "Started " (results.started) ". Cases: " (terminal::tally(|state| results.count(state))) "." }
+        p.faint { "Started " (results.started) ". Cases: " (terminal::state_counts(|state| results.count(state))) "." }
         (summary(results))
         @for test in &outline.tests { (section(results, test, pictures)) }
         h2 { "Method" }
@@ -206,7 +206,7 @@ pub fn comparison(both: &SideBySide, [first, second]: &[String; 2]) -> Markup {
             h2 { "What differs" }
             table {
                 tr { th {} th { (first) } th { (second) } }
-                @for [name, old, new] in &both.differences { tr { th { (name) } td { (old) } td { (new) } } }
+                @for (name, [old, new]) in &both.differences { tr { th { (name) } td { (old) } td { (new) } } }
             }
         }
     };

@@ -13,6 +13,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::message::say;
+use crate::plan::unique_name;
 use crate::store::Results;
 use charts::Picture;
 
@@ -35,8 +36,8 @@ fn write(results: &Results, folder: &Path) -> Result<()> {
     for test in &results.outline.tests {
         for chart in charts::of(results, test) {
             let stem = file_stem(&format!("{}-{}", test.name, chart.name));
-            let mut candidates = std::iter::once(stem.clone()).chain((2..).map(|number| format!("{stem}-{number}")));
-            let name = candidates.find(|name| names.insert(name.clone())).expect("numbers never end");
+            let name = unique_name(&stem, |name| !names.contains(name));
+            names.insert(name.clone());
             let path = folder.join(CHARTS).join(name + ".png");
             replace(&path, |path| draw::png(&chart, path))?;
             pictures.push(Picture { test: test.name.clone(), title: chart.title, png: fs::read(path)? });

@@ -12,10 +12,10 @@ use crate::tools;
 use crate::tools::interface::BuiltIn;
 
 /// The report has the rest.
-const MOST_DETAILS: usize = 5;
+const MAX_DETAILS: usize = 5;
 
 pub fn findings(results: &Results) -> String {
-    let mut lines = vec![format!("{}: {}", results.outline.title, tally(|state| results.count(state)))];
+    let mut lines = vec![format!("{}: {}", results.outline.title, state_counts(|state| results.count(state)))];
     for figure in &results.outline.figures {
         lines.push(format!("\n{}", figure.what));
         lines.extend(figure.published.iter().map(|published| format!("  published: {published}")));
@@ -25,8 +25,8 @@ pub fn findings(results: &Results) -> String {
     lines.push(String::new());
     for finding in findings::findings(results) {
         lines.push(format!("- {}", finding.sentence));
-        lines.extend(finding.details.iter().take(MOST_DETAILS).map(|detail| format!("    {detail}")));
-        let more = finding.details.len().saturating_sub(MOST_DETAILS);
+        lines.extend(finding.details.iter().take(MAX_DETAILS).map(|detail| format!("    {detail}")));
+        let more = finding.details.len().saturating_sub(MAX_DETAILS);
         lines.extend((more > 0).then(|| format!("    and {more} more")));
     }
     lines.extend(findings::caveats(results).into_iter().map(|caveat| format!("! {}", caveat.sentence)));
@@ -34,7 +34,7 @@ pub fn findings(results: &Results) -> String {
 }
 
 /// Such as "12 done, 1 failed".
-pub fn tally(count: impl Fn(State) -> usize) -> String {
+pub fn state_counts(count: impl Fn(State) -> usize) -> String {
     let counts = State::ALL.map(|state| (count(state), state));
     let shown = counts.into_iter().filter(|&(count, state)| count > 0 || state == State::Done);
     shown.map(|(count, state)| format!("{count} {}", state.name())).collect::<Vec<_>>().join(", ")
@@ -44,10 +44,8 @@ pub fn comparison(both: &SideBySide, [first, second]: &[String; 2]) -> String {
     let rows = both.rows.iter().map(|row| [&row.case, &row.metric, &row.first, &row.second, &row.change, &row.outcome]);
     let mut text = table(["case", "metric", first, second, "second against first", ""], rows);
     if !both.differences.is_empty() {
-        text += &format!(
-            "\n\n{}",
-            table(["what differs", first, second], both.differences.iter().map(|row| row.each_ref()))
-        );
+        let rows = both.differences.iter().map(|(name, [old, new])| [name, old, new]);
+        text += &format!("\n\n{}", table(["what differs", first, second], rows));
     }
     format!("{text}\n\n{}", both.summary())
 }

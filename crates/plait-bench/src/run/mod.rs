@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 
 use crate::analyse::words;
 use crate::interrupt::{self, Interrupted};
-use crate::message::{Misuse, say};
+use crate::message::{UsageError, say};
 use crate::plan::matrix::Case;
 use crate::plan::{Overrides, Plan};
 use crate::report;
@@ -50,7 +50,7 @@ pub fn check(options: &Check) -> Result<ExitCode> {
     let groups = select(plan.groups(), &options.only)?;
     let cases: Vec<_> = groups.iter().flatten().collect();
     let testbed = testbed(&plan, &cases);
-    let obstacles = obstacles(&testbed, &cases, options.install)?;
+    let problems = problems(&testbed, &cases, options.install)?;
     let cores = testbed.host(Side::Server)?.facts().cores.len();
 
     say(&summary(&plan, &cases, cores));
@@ -58,8 +58,8 @@ pub fn check(options: &Check) -> Result<ExitCode> {
         say(&format!("\nThe {}:", machine.role));
         machine.facts.iter().for_each(|(name, value)| say(&format!("  {name}: {value}")));
     }
-    obstacles.iter().for_each(|obstacle| eprintln!("error: {obstacle}"));
-    Ok(if obstacles.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    problems.iter().for_each(|problem| eprintln!("error: {problem}"));
+    Ok(if problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// The number of cases, and the time that they will take on a server with this many cores.
@@ -119,7 +119,7 @@ fn measure(
 ) -> Result<()> {
     if install {
         // Before any user namespace, in which sudo would not work.
-        obstacles(&testbed(plan, cases), cases, true)?;
+        problems(&testbed(plan, cases), cases, true)?;
     }
     let networked = plan.hosts.is_none() && cases.iter().any(|case| case.tool.is_networked());
     // The lab covers /dev/shm, and would hide results that are kept there.
@@ -127,7 +127,7 @@ fn measure(
         _ = plait_lab::isolate().inspect_err(|error| eprintln!("warning: {error:#}"));
     }
     let testbed = testbed(plan, cases);
-    obstacles(&testbed, cases, false)?.iter().for_each(|obstacle| eprintln!("warning: {obstacle}"));
+    problems(&testbed, cases, false)?.iter().for_each(|problem| eprintln!("warning: {problem}"));
     store.record_machines(prepare::record(&testbed, cases)?)?;
     session::run(plan, groups, &testbed, store, out)
 }
@@ -137,8 +137,8 @@ fn testbed<'a>(plan: &'a Plan, cases: &[&Case]) -> Testbed<'a> {
     Testbed::new(plan.hosts.as_ref(), needs.any(|need| need.program == "plait"))
 }
 
-/// What will make cases fail, once `install` has had its turn.
-fn obstacles(testbed: &Testbed, cases: &[&Case], install: bool) -> Result<Vec<String>> {
+/// What will make cases fail, after the missing packages are installed, if `install` asks for that.
+fn problems(testbed: &Testbed, cases: &[&Case], install: bool) -> Result<Vec<String>> {
     if install {
         prepare::install(testbed, &prepare::missing(testbed, cases)?)?;
     }
@@ -160,7 +160,7 @@ fn select<'a>(mut groups: Vec<Vec<Case<'a>>>, only: &[(String, String)]) -> Resu
     groups.iter_mut().for_each(|group| group.retain(|case| only.iter().all(|(name, _)| passes(case, name))));
     groups.retain(|group| !group.is_empty());
     if groups.is_empty() {
-        bail!(Misuse("no case of the plan passes --only".to_owned()));
+        bail!(UsageError("no case of the plan passes --only".to_owned()));
     }
     Ok(groups)
 }

@@ -9,27 +9,30 @@ use crate::axis::Kind;
 use crate::host::{Command, Host, command};
 use crate::plan::matrix::Case;
 use crate::store::Machine;
-use crate::testbed::{Side, Testbed, Wire};
+use crate::testbed::{LinkShape, Side, Testbed};
 use crate::tools::Tool;
 use crate::tools::https::suite::check_suite;
 use crate::tools::need::{Need, Source};
 
-/// A package manager's program, how it is asked about a package, and the steps by which it installs.
-type Manager = (&'static str, &'static [&'static str], &'static [&'static [&'static str]]);
+struct PackageManager {
+    program: &'static str,
+    /// Asks whether a package is installed.
+    query: &'static str,
+    /// The last of these commands takes the packages.
+    install: &'static [&'static str],
+}
 
-const MANAGERS: [Manager; 3] = [
-    (
-        "apt-get",
-        &["dpkg-query", "--show", "--showformat=${Status}"],
-        &[
-            &["apt-get", "update"],
-            &["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-y", "--no-install-recommends"],
-        ],
-    ),
-    ("dnf", &["rpm", "--query", "--whatprovides"], &[&["dnf", "install", "-y"]]),
-    ("apk", &["apk", "info", "--installed"], &[&["apk", "add"]]),
+const APT_INSTALL: &str = "env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends";
+const MANAGERS: [PackageManager; 3] = [
+    PackageManager {
+        program: "apt-get",
+        query: "dpkg-query --show --showformat=${Status}",
+        install: &["apt-get update", APT_INSTALL],
+    },
+    PackageManager { program: "dnf", query: "rpm --query --whatprovides", install: &["dnf install -y"] },
+    PackageManager { program: "apk", query: "apk info --installed", install: &["apk add"] },
 ];
-const INSTALL_TIME: Duration = Duration::from_secs(1800);
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(1800);
 const OFFLOADS: [(&str, &str); 6] = [
     ("tx-checksumming", "checksums"),
     ("tcp-segmentation-offload", "TSO"),
@@ -48,14 +51,7 @@ pub struct Missing {
 }
 
 pub fn missing(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<Missing>> {
-    let mut missing = IndexMap::new();
-    for need in needs(cases) {
-        let host = testbed.host(need.side)?;
-        if !host.has(need.command())? {
-            let key = (host.role().to_owned(), need.program.clone());
-            missing.insert(key, Missing { host, program: Some(need.program), source: need.source });
-        }
-    }
+    let mut missing = missing_programs(testbed, cases)?;
     let mut packages = indexmap::IndexSet::new();
     for case in cases {
         if let Tool::Own(own) = case.tool {
@@ -64,8 +60,8 @@ pub fn missing(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<Missing>> {
     }
     for (side, package) in packages {
         let host = testbed.host(side)?;
-        let Some((_, query, _)) = manager(&host)? else { continue };
-        let answer = host.run(Command::new(query).arg(package));
+        let Some(manager) = manager(&host)? else { continue };
+        let answer = host.run(Command::new(manager.query.split(' ')).arg(package));
         if !answer.is_ok_and(|status| !status.contains("not-installed") && !status.contains("config-files")) {
             let key = (host.role().to_owned(), format!("package {package}"));
             missing.insert(key, Missing { host, program: None, source: Source::Package(package.to_owned().into()) });
@@ -82,20 +78,34 @@ pub fn unknown_suites(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<String>>
         let axes = case.tool.axes().iter().filter(|axis| matches!(axis.kind, Kind::Suite));
         suites.extend(axes.filter_map(|axis| case.point.get(axis.name)));
     }
-    let askable = client.has(command!["openssl"])?;
-    let faults = suites.into_iter().filter(|_| askable).filter_map(|suite| check_suite(&client, suite).err());
-    Ok(faults.map(|fault| fault.to_string()).collect())
+    let mut faults = Vec::new();
+    if client.has(command!["openssl"])? {
+        for suite in suites {
+            faults.extend(check_suite(&client, suite).err().as_ref().map(ToString::to_string));
+        }
+    }
+    Ok(faults)
 }
 
 /// Fails, naming the cure, if a program that `case` needs is missing.
 pub fn require(testbed: &Testbed, case: &Case) -> Result<()> {
-    for need in needs(&[case]) {
+    match missing_programs(testbed, &[case])?.first() {
+        Some((_, missing)) => bail!("{missing}"),
+        None => Ok(()),
+    }
+}
+
+/// By the host's role and the program, since both sides may be one machine.
+fn missing_programs(testbed: &Testbed, cases: &[&Case]) -> Result<IndexMap<(String, String), Missing>> {
+    let mut missing = IndexMap::new();
+    for need in needs(cases) {
         let host = testbed.host(need.side)?;
         if !host.has(need.command())? {
-            bail!("{}", Missing { host, program: Some(need.program), source: need.source });
+            let key = (host.role().to_owned(), need.program.clone());
+            missing.insert(key, Missing { host, program: Some(need.program), source: need.source });
         }
     }
-    Ok(())
+    Ok(missing)
 }
 
 /// Installs the missing packages with each host's package manager, through `sudo -n` where the user is not root.
@@ -106,12 +116,13 @@ pub fn install(testbed: &Testbed, missing: &[Missing]) -> Result<()> {
         if packages.is_empty() {
             continue;
         }
-        let (.., steps) = manager(&host)?.with_context(|| format!("the {} has no apt-get, dnf or apk", host.role()))?;
+        let steps = manager(&host)?.with_context(|| format!("the {} has no apt-get, dnf or apk", host.role()))?.install;
         eprintln!("Installing on the {}: {}", host.role(), Vec::from_iter(packages.iter().copied()).join(" "));
         for (index, step) in steps.iter().enumerate() {
             let sudo: &[&str] = if host.facts().root { &[] } else { &["sudo", "-n"] };
-            let command = Command::new(sudo).args(*step).args(packages.iter().filter(|_| index + 1 == steps.len()));
-            host.spawn(command)?.finish(INSTALL_TIME).context("cannot install")?;
+            let command =
+                Command::new(sudo).args(step.split(' ')).args(packages.iter().filter(|_| index + 1 == steps.len()));
+            host.spawn(command)?.finish(INSTALL_TIMEOUT).context("cannot install")?;
         }
     }
     Ok(())
@@ -120,8 +131,8 @@ pub fn install(testbed: &Testbed, missing: &[Missing]) -> Result<()> {
 pub fn record(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<Machine>> {
     let needs = needs(cases);
     let networked = cases.iter().any(|case| case.tool.is_networked());
-    let bed = networked.then(|| testbed.bed(Wire::default(), None).ok()).flatten();
-    let interfaces = bed.as_ref().and_then(|bed| bed.interfaces().ok());
+    let pair = if networked { testbed.pair(LinkShape::default(), None).ok() } else { None };
+    let interfaces = pair.as_ref().and_then(|pair| pair.interfaces().ok());
     let mut machines = Vec::new();
     for (index, host) in testbed.machines()?.into_iter().enumerate() {
         let mut facts: IndexMap<_, _> = host.machine()?.into_iter().collect();
@@ -153,9 +164,9 @@ fn needs(cases: &[&Case]) -> indexmap::IndexSet<Need> {
     cases.iter().flat_map(of).collect()
 }
 
-fn manager(host: &Host) -> Result<Option<Manager>> {
+fn manager(host: &Host) -> Result<Option<PackageManager>> {
     for manager in MANAGERS {
-        if host.has(command![manager.0])? {
+        if host.has(command![manager.program])? {
             return Ok(Some(manager));
         }
     }
@@ -175,7 +186,7 @@ fn offloads(host: &Host, interface: &str) -> String {
 
 /// The first line that a program prints about itself. Some print it as an error, and some exit with one.
 fn version(host: &Host, command: Command) -> Option<String> {
-    let output = host.spawn(command).ok()?.abandon_after(Duration::from_secs(5)).ok()?;
+    let output = host.spawn(command).ok()?.output_within(Duration::from_secs(5)).ok()?;
     let line = output.stdout.lines().chain(output.stderr.lines()).next()?;
     let end = [" [", " Copyright", " - ", " (Library"].iter().filter_map(|tail| line.find(tail)).min();
     Some(line[..end.unwrap_or(line.len())].to_owned())

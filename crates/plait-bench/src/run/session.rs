@@ -17,7 +17,7 @@ use crate::plan::Plan;
 use crate::plan::matrix::Case;
 use crate::store::{State, Store};
 use crate::testbed::{Side, Testbed};
-use crate::tools::interface::Rig;
+use crate::tools::interface::Runner;
 
 pub const ERROR_LOG: &str = "errors.log";
 
@@ -36,7 +36,7 @@ struct Task<'a> {
     runs: u32,
     /// Its expected time that is not yet spent.
     left: Duration,
-    rig: Option<Rig>,
+    runner: Option<Runner>,
 }
 
 pub fn run<'a>(
@@ -54,7 +54,7 @@ pub fn run<'a>(
             let (id, runs) = store.progress(&case.identity(plan))?;
             if runs < case.test.repeat {
                 let left = if case.fits(cores) { case.expected_time(case.test.repeat - runs) } else { Duration::ZERO };
-                tasks.push(Task { case, id, runs, left, rig: None });
+                tasks.push(Task { case, id, runs, left, runner: None });
             }
         }
         work.push(tasks);
@@ -69,32 +69,35 @@ impl Session<'_> {
         for task in &mut tasks {
             self.progress.show(&task.case.name());
             match self.prepare(task.case) {
-                Ok(rig) => task.rig = Some(rig),
-                Err(error) => self.give_up(task, error)?,
+                Ok(runner) => task.runner = Some(runner),
+                Err(error) => self.abort_case(task, error)?,
             }
         }
-        tasks.retain(|task| task.rig.is_some());
+        tasks.retain(|task| task.runner.is_some());
         let Some(test) = tasks.first().map(|task| task.case.test) else { return Ok(()) };
-        self.testbed.sweep();
+        self.testbed.drop_unused();
 
         for task in &mut tasks {
-            let warm = task.rig.as_ref().filter(|_| !test.warmup.is_zero()).map(|rig| rig(test.warmup));
-            match warm {
-                Some(Err(error)) => self.give_up(task, error)?,
-                _ => self.spend(task, task.case.expected_time(0)),
+            if let Some(runner) = &task.runner
+                && !test.warmup.is_zero()
+                && let Err(error) = runner(test.warmup)
+            {
+                self.abort_case(task, error)?;
+            } else {
+                self.spend(task, task.case.expected_time(0));
             }
         }
         for run in 1..=test.repeat {
             for task in tasks.iter_mut().filter(|task| task.runs < run) {
                 self.time(task)?;
             }
-            // Whatever follows from going first falls on each in turn.
+            // The first run of a round may meet colder caches, so each case takes that place in turn.
             tasks.rotate_left(1);
         }
         Ok(())
     }
 
-    fn prepare(&self, case: &Case) -> Result<Rig> {
+    fn prepare(&self, case: &Case) -> Result<Runner> {
         interrupt::check()?;
         let server = self.testbed.host(Side::Server)?;
         if let Some(arch) = case.setup.arch.as_ref().filter(|arch| **arch != server.facts().arch) {
@@ -105,10 +108,10 @@ impl Session<'_> {
     }
 
     fn time(&mut self, task: &mut Task) -> Result<()> {
-        let Some(rig) = &task.rig else { return Ok(()) };
+        let Some(runner) = &task.runner else { return Ok(()) };
         let (case, test) = (task.case, task.case.test);
         self.progress.show(&format!("{}, run {}", case.name(), task.runs + 1));
-        match self.sample(case, rig) {
+        match self.sample(case, runner) {
             Ok(sample) => {
                 task.runs += 1;
                 self.store.add_run(task.id, task.runs, &sample, task.runs == test.repeat)?;
@@ -118,18 +121,21 @@ impl Session<'_> {
                 }
                 Ok(())
             }
-            Err(error) => self.give_up(task, error),
+            Err(error) => self.abort_case(task, error),
         }
     }
 
-    fn sample(&self, case: &Case, rig: &Rig) -> Result<Sample> {
+    fn sample(&self, case: &Case, runner: &Runner) -> Result<Sample> {
         let machines = self.testbed.machines()?;
         let length = case.tool.time(&case.settings(), case.test.duration);
         let interval = (length / 20).clamp(Duration::from_millis(50), Duration::from_secs(1));
         let before = self.counter(case)?;
         machines.iter().try_for_each(|host| host.start_sampling(interval))?;
-        let sample = rig(case.test.duration);
-        let loads: Vec<_> = machines.iter().map(|host| host.stop_sampling()).collect();
+        let sample = runner(case.test.duration);
+        let mut loads = Vec::new();
+        for host in &machines {
+            loads.push(host.stop_sampling());
+        }
         let mut sample = sample?;
         if let Some((before, after)) = before.zip(self.counter(case)?) {
             ensure!(after > before, "invalid: the device was not used; must_increase read {before}, then {after}");
@@ -165,14 +171,14 @@ impl Session<'_> {
     }
 
     /// Ends a case with its reason. Only Ctrl-C, or a store that cannot be written, ends the run.
-    fn give_up(&mut self, task: &mut Task, error: anyhow::Error) -> Result<()> {
+    fn abort_case(&mut self, task: &mut Task, error: anyhow::Error) -> Result<()> {
         interrupt::check()?;
-        task.rig = None;
+        task.runner = None;
         self.progress.finish_case(task.left);
         if let Some(Skip(reason)) = error.downcast_ref() {
             return self.store.end(task.id, State::Skipped, reason);
         }
-        self.testbed.distrust();
+        self.testbed.forget_shared();
         let line = format!("{} failed: {error:#}", task.case.name());
         self.progress.say(&line);
         let mut log = OpenOptions::new().create(true).append(true).open(self.out.join(ERROR_LOG))?;

@@ -21,7 +21,7 @@ pub fn show(page: Markup) -> Response {
 }
 
 impl App {
-    /// The secret rides in every link. A cookie would also be sent to every other port of this host.
+    /// Every link carries the secret. A cookie would also be sent to every other port of this host.
     pub fn link(&self, path: &str, fields: &[(&str, &str)]) -> String {
         let mut query = url::form_urlencoded::Serializer::new(String::new());
         format!("{path}?{}", query.extend_pairs(fields).append_pair(TOKEN, &self.token).finish())

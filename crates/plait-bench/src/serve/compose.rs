@@ -1,4 +1,4 @@
-//! Composing a plan. Its text is the one truth; the forms beside it add setups and tests to that text.
+//! Composing a plan. Only its text is kept; the forms beside it add setups and tests to that text.
 
 use anyhow::{Context, Result, ensure};
 use axum::response::Response;

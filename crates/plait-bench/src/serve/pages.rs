@@ -57,7 +57,11 @@ pub fn home(app: &App) -> Markup {
 }
 
 fn row(store: &Store) -> Result<[String; 3]> {
-    Ok([store.outline()?.title, store.started()?, terminal::tally(|state| store.count(state).unwrap_or_default())])
+    Ok([
+        store.outline()?.title,
+        store.started()?,
+        terminal::state_counts(|state| store.count(state).unwrap_or_default()),
+    ])
 }
 
 pub fn run(app: &App, name: &str) -> Result<Markup> {
@@ -82,7 +86,7 @@ pub fn run(app: &App, name: &str) -> Result<Markup> {
         @if let Some(results) = &results {
             @let (all, waiting) = (results.records.len(), results.count(State::Waiting));
             progress max=(all) value=(all - waiting) {}
-            p #tally { (terminal::tally(|state| results.count(state))) }
+            p #tally { (terminal::state_counts(|state| results.count(state))) }
             nav {
                 @if has_report && !active { a #report href=(link("/report")) { "Report" } }
                 a href=(link("/results.csv")) { "results.csv" }

@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::plan::unique_name;
 use crate::report::file_stem;
 use crate::store::Store;
 
@@ -58,9 +59,7 @@ impl Runs {
     /// Starts a plan in a new folder, and returns the folder's name.
     pub fn start(&self, title: &str, plan: &str) -> Result<String> {
         let mut active = self.idle()?;
-        let stem = file_stem(title).to_lowercase();
-        let mut names = std::iter::once(stem.clone()).chain((2..).map(|number| format!("{stem}-{number}")));
-        let name = names.find(|name| !self.folder.join(name).exists()).expect("numbers never end");
+        let name = unique_name(&file_stem(title).to_lowercase(), |name| !self.folder.join(name).exists());
         fs::create_dir(self.folder.join(&name))?;
         *active = Some((name.clone(), launch(&self.folder.join(&name), plan)?));
         Ok(name)

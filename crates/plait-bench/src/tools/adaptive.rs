@@ -7,13 +7,13 @@ use anyhow::Result;
 use plait_simcard::Behaviour;
 
 use super::cipher::{ENGINE_CIPHERS, backend, on_engine};
-use super::interface::{BuiltIn, Context, Rig};
+use super::interface::{BuiltIn, Context, Runner};
 use crate::axis::{Axis, Kind};
 use crate::host::Command;
-use crate::jobs::engine::{CardWork, Device, Mode, Work};
 use crate::metric::Better::{Higher, Neither};
 use crate::metric::Metric;
 use crate::testbed::Side;
+use crate::workloads::engine::{CardWork, Device, Mode, Work};
 
 const MECHANISMS: &[&str] = &["all", "no-filter", "no-aggregation", "no-coalescing", "no-overflow", "no-search"];
 
@@ -46,7 +46,7 @@ pub static TOOL: BuiltIn = BuiltIn {
     prepare,
 };
 
-fn prepare(context: &Context) -> Result<Rig> {
+fn prepare(context: &Context) -> Result<Runner> {
     let (settings, host) = (&context.settings, context.testbed.host(Side::Server)?);
     let device = match settings.get("provider") {
         Some(name) => Device::Provider(name.to_owned()),
@@ -76,6 +76,6 @@ fn prepare(context: &Context) -> Result<Rig> {
         backend: backend(settings),
         card,
     };
-    let rig = on_engine(host, work, Command::default().env(&context.env))?;
-    Ok(Box::new(move |duration| Ok(rig(duration)?.noting(simulated, "the card is simulated, on a core of its own"))))
+    let runner = on_engine(host, work, Command::default().env(&context.env))?;
+    Ok(Box::new(move |duration| Ok(runner(duration)?.noting(simulated, "the card is simulated, on a core of its own"))))
 }

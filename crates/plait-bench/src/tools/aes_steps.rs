@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::interface::{BuiltIn, Context, Rig, percent_of_a_core};
+use super::interface::{BuiltIn, Context, Runner, percent_of_a_core};
 use crate::axis::{Axis, Kind};
-use crate::host::PATIENCE;
-use crate::jobs::Job;
-use crate::jobs::pipeline::Timing;
+use crate::host::COMMAND_TIMEOUT;
 use crate::metric::Better::{Higher, Neither};
 use crate::metric::{Metric, Sample};
 use crate::testbed::Side;
+use crate::workloads::Workload;
+use crate::workloads::pipeline::Timing;
 
 pub static TOOL: BuiltIn = BuiltIn {
     name: "aes-steps",
@@ -36,12 +36,13 @@ pub static TOOL: BuiltIn = BuiltIn {
     prepare,
 };
 
-fn prepare(context: &Context) -> Result<Rig> {
+fn prepare(context: &Context) -> Result<Runner> {
     let (host, env) = (context.testbed.host(Side::Server)?, context.env.clone());
     let (pipelined, blocks) = (context.settings.text("threads") == "4", context.settings.number("blocks") as usize);
     Ok(Box::new(move |duration| {
-        let job = host.job(&Job::AesSteps { pipelined, blocks, duration }).env(&env);
-        let Timing { bytes, elapsed, cpu, step_ns: steps } = host.spawn(job)?.result(duration + PATIENCE)?;
+        let workload = host.workload(&Workload::AesSteps { pipelined, blocks, duration }).env(&env);
+        let Timing { bytes, elapsed, cpu, step_ns: steps } =
+            host.spawn(workload)?.result(duration + COMMAND_TIMEOUT)?;
         // The paper's equation 10: a pipeline runs at the pace of its slowest step.
         let predicted = steps.iter().sum::<f64>() / steps.into_iter().fold(0.0, f64::max);
         let sample = Sample::default().with("throughput", bytes as f64 / elapsed.as_secs_f64());

@@ -5,17 +5,17 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use plait_crypto::Cipher;
 
-use super::interface::{BuiltIn, CORES, Context, Rig, percent_of_a_core, whole_seconds};
+use super::interface::{BuiltIn, CORES, Context, Runner, percent_of_a_core, whole_seconds};
 use super::need::Need;
 use super::openssl::Openssl;
 use crate::axis::{Axis, Kind, Settings};
-use crate::host::{Command, Host, PATIENCE, command};
-use crate::jobs::Job;
-use crate::jobs::engine::{self, Check, Speed};
+use crate::host::{COMMAND_TIMEOUT, Command, Host, command};
 use crate::message::skip;
 use crate::metric::Better::{Higher, Neither};
 use crate::metric::{Metric, Sample};
 use crate::testbed::Side;
+use crate::workloads::Workload;
+use crate::workloads::engine::{self, Check, Speed};
 
 pub const ENGINE_CIPHERS: &[&str] =
     &["aes-128-gcm", "aes-192-gcm", "aes-256-gcm", "chacha20-poly1305", "integrity-only"];
@@ -49,7 +49,7 @@ pub static TOOL: BuiltIn = BuiltIn {
     prepare,
 };
 
-fn prepare(context: &Context) -> Result<Rig> {
+fn prepare(context: &Context) -> Result<Runner> {
     let (settings, host) = (&context.settings, context.testbed.host(Side::Server)?);
     let cores = host.first_cores(settings.number("cores"))?;
     let (name, size) = (settings.text("cipher").to_owned(), settings.number("size"));
@@ -74,16 +74,16 @@ pub fn backend(settings: &Settings) -> Option<String> {
 }
 
 /// Times the engine in a process of its own, with the variables and cores of `place`.
-pub fn on_engine(host: Host, work: engine::Work, place: Command) -> Result<Rig> {
-    let start = move |job: Job| host.spawn(host.job(&job).env(&place.env).on(&place.cores));
-    match start(Job::CheckEngine(work.clone()))?.result(PATIENCE)? {
+pub fn on_engine(host: Host, work: engine::Work, place: Command) -> Result<Runner> {
+    let start = move |workload: Workload| host.spawn(host.workload(&workload).env(&place.env).on(&place.cores));
+    match start(Workload::CheckEngine(work.clone()))?.result(COMMAND_TIMEOUT)? {
         Check::Unavailable(reason) => return skip(reason),
         Check::Sealed(digest) => {
             ensure!(digest == engine::right_answer(&work)?, "invalid: the engine gives a wrong answer")
         }
     }
     Ok(Box::new(move |duration| {
-        let speed: Speed = start(Job::TimeEngine(work.clone(), duration))?.result(duration + PATIENCE)?;
+        let speed: Speed = start(Workload::TimeEngine(work.clone(), duration))?.result(duration + COMMAND_TIMEOUT)?;
         Ok(Sample::default()
             .with("throughput", speed.bytes_per_second)
             .with("cpu", speed.cpu_percent)

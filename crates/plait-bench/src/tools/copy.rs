@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 
-use super::interface::{BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, RATE, Rig, SIMULATED_LINK, transfer_time};
+use super::interface::{BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, RATE, Runner, transfer_time};
 use super::need::Need;
 use super::tunnel::plait;
 use crate::axis::{Axis, Kind, Settings};
-use crate::host::{Command, Host, PATIENCE, Process, command};
-use crate::jobs::Job;
+use crate::host::{COMMAND_TIMEOUT, Command, Host, Process, command};
 use crate::message::skip;
 use crate::metric::Better::{Higher, Lower};
 use crate::metric::{Metric, Sample};
-use crate::testbed::{Bed, Side, Wire};
+use crate::testbed::{HostPair, Side};
+use crate::workloads::Workload;
 
 pub static TOOL: BuiltIn = BuiltIn {
     name: "copy",
@@ -42,43 +42,39 @@ fn time(settings: &Settings, _: Duration) -> Duration {
     transfer_time(settings, if settings.text("program") == "plait" { 4 } else { 1 }, 4_000_000_000)
 }
 
-fn prepare(context: &Context) -> Result<Rig> {
-    let bed = context.testbed.bed(context.wire(), None)?;
+fn prepare(context: &Context) -> Result<Runner> {
+    let pair = context.testbed.pair(context.link_shape(), None)?;
     let size = context.settings.number("size");
     let (source, folder) =
-        (bed.client.payload(size)?, bed.server.memory_path(&format!("inbox{}", context.testbed.serial())));
-    bed.server.run(command!["mkdir", folder])?;
+        (pair.client.payload(size)?, pair.server.memory_path(&format!("inbox{}", context.testbed.serial())));
+    pair.server.run(command!["mkdir", folder])?;
     let (mut tunnel, mut sshd) = (None, None);
     let copy = if context.settings.text("program") == "plait" {
         let server_tables =
             format!("[[share]]\nname = 'inbox'\ndir = {folder:?}\nchannel = 'data'\nwrite = ['client']\n");
         let changes = plait::Changes { server_tables, streams_only: true, cipher: None };
-        let (sites, plait) = plait::start(context, Rc::clone(&bed), &changes)?;
+        let (sites, plait) = plait::start(context, Rc::clone(&pair), &changes)?;
         tunnel = Some(sites);
         plait.args(["cp", &source, &format!("{}:inbox/file", plait::SERVER)])
     } else {
-        let (server, scp, user) = start_sshd(context, &bed)?;
+        let (server, scp, user) = start_sshd(context, &pair)?;
         sshd = Some(server);
-        scp.args([source, format!("{user}@[{}]:{folder}/file", bed.address)])
+        scp.args([source, format!("{user}@[{}]:{folder}/file", pair.address)])
     };
 
-    let (patience, simulated) =
-        (10 * time(&context.settings, Duration::ZERO) + PATIENCE, context.wire() != Wire::default());
-    let consume = bed.server.job(&Job::Consume { path: format!("{folder}/file").into(), size });
+    let timeout = 10 * time(&context.settings, Duration::ZERO) + COMMAND_TIMEOUT;
+    let consume = pair.server.workload(&Workload::Consume { path: format!("{folder}/file").into(), size });
     Ok(Box::new(move |_| {
         let _servers = (&tunnel, &sshd);
-        let seconds = bed.client.spawn(copy.clone())?.finish(patience)?.elapsed.as_secs_f64();
-        bed.server.spawn(consume.clone())?.finish(patience).context("invalid: the copy is wrong")?;
-        Ok(Sample::default()
-            .with("throughput", size as f64 / seconds)
-            .with("time", seconds)
-            .noting(simulated, SIMULATED_LINK))
+        let seconds = pair.client.spawn(copy.clone())?.finish(timeout)?.elapsed.as_secs_f64();
+        pair.server.spawn(consume.clone())?.finish(timeout).context("invalid: the copy is wrong")?;
+        Ok(Sample::default().with("throughput", size as f64 / seconds).with("time", seconds))
     }))
 }
 
 /// Starts an sshd that admits one throwaway key, for file transfer alone. Also returns its scp command and its user.
-fn start_sshd(context: &Context, bed: &Bed) -> Result<(Process, Command, String)> {
-    let (server, client) = (&bed.server, &bed.client);
+fn start_sshd(context: &Context, pair: &HostPair) -> Result<(Process, Command, String)> {
+    let (server, client) = (&pair.server, &pair.client);
     if server.facts().confined {
         return skip("sshd does not run in a user namespace");
     }
@@ -89,7 +85,7 @@ fn start_sshd(context: &Context, bed: &Bed) -> Result<(Process, Command, String)
         anyhow::Ok((host.read(format!("{path}.pub"))?, path))
     };
     let ((host_public, host_key), (user_public, user_key)) = (new_key(server)?, new_key(client)?);
-    let endpoint = bed.endpoint(server.free_port()?);
+    let endpoint = pair.endpoint(server.free_port()?);
     let authorized = server.write(&format!("{name}.authorized"), format!("restrict {user_public}"))?;
     let settings = format!(
         "ListenAddress {endpoint}\nHostKey {host_key:?}\nAuthorizedKeysFile {authorized:?}\nAuthenticationMethods publickey\n\
@@ -104,19 +100,8 @@ fn start_sshd(context: &Context, bed: &Bed) -> Result<(Process, Command, String)
     let sshd = server.serve(sshd.env(&context.env), endpoint.port())?;
 
     let known = client.write(&format!("{name}.known"), format!("bench {host_public}"))?;
-    let scp = command![
-        "scp",
-        "-q",
-        "-B",
-        "-F",
-        "none",
-        "-P",
-        endpoint.port(),
-        "-i",
-        user_key,
-        "-c",
-        "aes128-gcm@openssh.com"
-    ]
-    .args(["-oIdentitiesOnly=yes", "-oHostKeyAlias=bench", &format!("-oUserKnownHostsFile={known}")]);
+    let scp = command!["scp", "-q", "-B", "-F", "none", "-P", endpoint.port(), "-i", user_key]
+        .args(["-c", "aes128-gcm@openssh.com"])
+        .args(["-oIdentitiesOnly=yes", "-oHostKeyAlias=bench", &format!("-oUserKnownHostsFile={known}")]);
     Ok((sshd, scp.env(&context.env), server.run(command!["id", "-un"])?.trim().to_owned()))
 }

@@ -8,10 +8,9 @@ use indexmap::IndexMap;
 use super::need::Need;
 use crate::axis::{Axis, Kind, Settings};
 use crate::metric::{Metric, Sample};
-use crate::testbed::{Testbed, Wire};
+use crate::testbed::{LinkShape, Testbed};
 
 pub const CLIENT_BOUND: &str = "the client was the bottleneck, so the server can do more than this";
-pub const SIMULATED_LINK: &str = "the link is simulated";
 
 pub const CORES: Axis = Axis::new("cores", Kind::Count(1, 1024), "1", "cores for the program under test");
 pub const MTU: Axis = Axis::optional("mtu", Kind::Count(1280, 65535), "of the link; by default as it is");
@@ -24,7 +23,7 @@ pub struct BuiltIn {
     pub name: &'static str,
     pub about: &'static str,
     pub axes: &'static [Axis],
-    /// The most telling first.
+    /// The most important first.
     pub metrics: &'static [Metric],
     /// Whether it needs a server and a client.
     pub networked: bool,
@@ -33,11 +32,11 @@ pub struct BuiltIn {
     pub preparation: Duration,
     /// About how long a run takes that was asked to last so long.
     pub time: fn(&Settings, Duration) -> Duration,
-    pub prepare: fn(&Context) -> Result<Rig>,
+    pub prepare: fn(&Context) -> Result<Runner>,
 }
 
 /// Times one run of about the given length. It owns the case's servers, which end with it.
-pub type Rig = Box<dyn Fn(Duration) -> Result<Sample>>;
+pub type Runner = Box<dyn Fn(Duration) -> Result<Sample>>;
 
 pub struct Context<'a> {
     pub settings: Settings,
@@ -47,12 +46,13 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// The link that the `delay`, `rate`, `flow_rate` and `buffer` axes describe.
-    pub fn wire(&self) -> Wire {
+    /// The link that the `delay`, `rate`, `flow_rate` and `buffer` axes describe; a plain cable for a tool without them.
+    pub fn link_shape(&self) -> LinkShape {
         let settings = &self.settings;
         let (rate, flow_rate) = (settings.rate(RATE.name), settings.rate(FLOW_RATE.name));
-        let wire = Wire { delay: settings.time(DELAY.name), rate, flow_rate, buffer: Duration::ZERO };
-        if wire == Wire::default() { wire } else { Wire { buffer: settings.time(BUFFER.name), ..wire } }
+        let delay = settings.get(DELAY.name).map_or(Duration::ZERO, |_| settings.time(DELAY.name));
+        let shape = LinkShape { delay, rate, flow_rate, buffer: Duration::ZERO };
+        if shape == LinkShape::default() { shape } else { LinkShape { buffer: settings.time(BUFFER.name), ..shape } }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tools. Each prepares a case, checks that it works, and hands back a rig that times it.
+//! Tools. Each prepares a case, checks that it works, and hands back a runner that times it.
 
 mod adaptive;
 mod aes_steps;
@@ -21,7 +21,8 @@ use anyhow::Result;
 
 use crate::axis::{Axis, Settings};
 use crate::metric::Metric;
-use interface::{BuiltIn, Context, Rig};
+use crate::testbed::LinkShape;
+use interface::{BuiltIn, Context, Runner};
 use need::Need;
 
 pub static BUILT_IN: [&BuiltIn; 9] = [
@@ -101,9 +102,12 @@ impl Tool {
         }
     }
 
-    pub fn prepare(&self, context: &Context) -> Result<Rig> {
+    pub fn prepare(&self, context: &Context) -> Result<Runner> {
         match self {
-            Self::BuiltIn(tool) => (tool.prepare)(context),
+            Self::BuiltIn(tool) => {
+                let (runner, simulated) = ((tool.prepare)(context)?, context.link_shape() != LinkShape::default());
+                Ok(Box::new(move |duration| Ok(runner(duration)?.noting(simulated, "the link is simulated"))))
+            }
             Self::Own(own) => own.prepare(context),
         }
     }

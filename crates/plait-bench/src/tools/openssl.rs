@@ -7,9 +7,9 @@ use aws_lc_rs::cipher::{self, EncryptingKey, EncryptionContext, UnboundCipherKey
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::interface::whole_seconds;
-use crate::host::{Command, Finished, Host, PATIENCE, command};
-use crate::jobs::engine::reference;
-use crate::jobs::payload;
+use crate::host::{COMMAND_TIMEOUT, Command, Finished, Host, command};
+use crate::workloads::engine::reference;
+use crate::workloads::payload;
 
 /// A whole number of AES blocks, and large enough for a card to be given it.
 const CHECK_SIZE: usize = 16_384;
@@ -29,11 +29,12 @@ impl Openssl {
     pub fn speed(&self, arguments: Command, tag: &str, duration: Duration) -> Result<(Vec<f64>, Finished)> {
         let (seconds, cores) = (whole_seconds(duration), self.base.cores.len());
         let forks = if cores > 1 { command!["-multi", cores].words } else { Vec::new() };
-        // By default it divides by CPU time, which flatters a card: waiting for one costs none.
+        // By default it divides by CPU time, which overstates a card, since waiting for one costs none.
         let speed = self.base.clone().args(command!["speed", "-mr", "-elapsed", "-seconds", seconds].words);
-        let finished = self.host.spawn(speed.args(forks).args(arguments.words))?.finish(3 * duration + PATIENCE)?;
+        let finished =
+            self.host.spawn(speed.args(forks).args(arguments.words))?.finish(3 * duration + COMMAND_TIMEOUT)?;
         let line = finished.output.stdout.lines().rfind(|line| line.starts_with(tag));
-        let line = line.with_context(|| format!("openssl speed gave no result: {}", finished.output.last_words()))?;
+        let line = line.with_context(|| format!("openssl speed gave no result: {}", finished.output.tail()))?;
         let fields = line.split(':').skip(3).filter_map(|field| field.parse().ok()).collect();
         Ok((fields, finished))
     }
@@ -47,17 +48,8 @@ impl Openssl {
         let (key, nonce) = (payload::at(1000, bits / 8), [7; 12]);
         let text = String::from_utf8_lossy(plain);
         let encrypt = |mode: &str, iv: &[u8]| -> Result<Vec<u8>> {
-            let enc = command![
-                "enc",
-                format!("-{mode}"),
-                "-nopad",
-                "-a",
-                "-A",
-                "-K",
-                hex::encode(key),
-                "-iv",
-                hex::encode(iv)
-            ];
+            let (key, iv) = (hex::encode(key), hex::encode(iv));
+            let enc = command!["enc", format!("-{mode}"), "-nopad", "-a", "-A", "-K", key, "-iv", iv];
             Ok(BASE64_STANDARD.decode(self.run(enc.input(text.clone()))?.trim())?)
         };
         let mut expected = plain.to_vec();

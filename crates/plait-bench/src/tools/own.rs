@@ -6,16 +6,16 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail, ensure};
 use regex::{Captures, Regex, RegexBuilder};
 
-use super::interface::{Context, Rig, whole_seconds};
+use super::interface::{Context, Runner, whole_seconds};
 use super::need::Need;
 use crate::axis::{self, Settings};
 use crate::host::{Command, Output};
 use crate::metric::{Metric, Sample};
 use crate::plan_file::{OwnTool, Text};
-use crate::testbed::{Side, Wire};
+use crate::testbed::{LinkShape, Side};
 
 /// How long a command may run, beyond three times the duration, unless its tool sets `timeout`.
-const PATIENCE: Duration = Duration::from_secs(600);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{([^{}]+)\}").expect("the pattern is valid"));
 
@@ -68,7 +68,7 @@ impl Own {
             .chain(self.written.server.iter().map(|words| (Side::Server, words)))
     }
 
-    pub fn prepare(&self, context: &Context) -> Result<Rig> {
+    pub fn prepare(&self, context: &Context) -> Result<Runner> {
         let (mut settings, tool) = (context.settings.clone(), self.clone());
         settings.0.shift_remove(axis::SETUP);
         let command =
@@ -76,18 +76,18 @@ impl Own {
         let (host, env, server) = match &self.written.server {
             None => (context.testbed.host(Side::Server)?, context.env.clone(), None),
             Some(words) => {
-                let bed = context.testbed.bed(Wire::default(), None)?;
-                let port = bed.server.free_port()?;
-                settings.0.extend([("address".into(), bed.address.to_string()), ("port".into(), port.to_string())]);
-                let server = bed.server.serve(command(words, &settings).env(&context.env), port)?;
-                (bed.client.clone(), Default::default(), Some(server))
+                let pair = context.testbed.pair(LinkShape::default(), None)?;
+                let port = pair.server.free_port()?;
+                settings.0.extend([("address".into(), pair.address.to_string()), ("port".into(), port.to_string())]);
+                let server = pair.server.serve(command(words, &settings).env(&context.env), port)?;
+                (pair.client.clone(), Default::default(), Some(server))
             }
         };
         Ok(Box::new(move |duration| {
             let mut settings = settings.clone();
             settings.0.insert("duration".to_owned(), whole_seconds(duration).to_string());
             let process = host.spawn(command(&tool.written.command, &settings).env(&env))?;
-            let output = process.finish(tool.timeout.unwrap_or(3 * duration + PATIENCE))?.output;
+            let output = process.finish(tool.timeout.unwrap_or(3 * duration + DEFAULT_TIMEOUT))?.output;
             server.iter().try_for_each(|server| server.check_alive())?;
             tool.read(&output)
         }))
@@ -99,7 +99,7 @@ impl Own {
             // Tools print their progress first and their summary last.
             let last = |text| pattern.captures_iter(text).last();
             let Some(found) = last(&output.stdout).or_else(|| last(&output.stderr)) else {
-                bail!("the pattern of {} matches nothing; the output ends: {}", metric.name, output.last_words());
+                bail!("the pattern of {} matches nothing; the output ends: {}", metric.name, output.tail());
             };
             let text = found.iter().skip(1).flatten().next().map_or("", |group| group.as_str());
             let value = text.trim().parse::<f64>().ok();
@@ -117,7 +117,7 @@ fn fill(word: &str, settings: &Settings) -> String {
         .into_owned()
 }
 
-/// Braces may belong to awk or a shell. They are a slip only if they nearly name an axis that nothing else uses.
+/// Braces may belong to awk or a shell. They are a typo only if they nearly name an axis that nothing else uses.
 fn check_placeholders(words: &[&Text], axes: &[&str]) -> Result<()> {
     let used: Vec<_> =
         words.iter().flat_map(|word| PLACEHOLDER.captures_iter(&word.0)).map(|found| found[1].to_owned()).collect();

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 
-use super::interface::{BuiltIn, Context, Rig, percent_of_a_core};
+use super::interface::{BuiltIn, Context, Runner, percent_of_a_core};
 use super::need::Need;
 use crate::axis::{Axis, Kind};
-use crate::host::{Command, PATIENCE, command};
-use crate::jobs::Job;
+use crate::host::{COMMAND_TIMEOUT, Command, command};
 use crate::message::skip;
 use crate::metric::Better::{Higher, Lower, Neither};
 use crate::metric::{Metric, Sample};
 use crate::testbed::Side;
+use crate::workloads::Workload;
 
 /// Several chunks of either format, and a part of one.
 const CHECK_SIZE: u64 = 1_000_003;
@@ -41,7 +41,7 @@ pub static TOOL: BuiltIn = BuiltIn {
     prepare,
 };
 
-fn prepare(context: &Context) -> Result<Rig> {
+fn prepare(context: &Context) -> Result<Runner> {
     let (settings, host) = (&context.settings, context.testbed.host(Side::Server)?);
     let cores = host.first_cores(settings.maybe_number("cores").unwrap_or(0))?;
     let key = host.path(&format!("seal{}.key", context.testbed.serial()));
@@ -63,13 +63,13 @@ fn prepare(context: &Context) -> Result<Rig> {
     let (sealed, opened) = (format!("{key}.sealed"), format!("{key}.opened"));
     host.run(between(&seal, &host.payload(CHECK_SIZE)?, &sealed))?;
     host.run(between(&open, &sealed, &opened))
-        .and_then(|_| host.run(host.job(&Job::Consume { path: opened.into(), size: CHECK_SIZE })))
+        .and_then(|_| host.run(host.workload(&Workload::Consume { path: opened.into(), size: CHECK_SIZE })))
         .context("invalid: a sealed file does not open to what it was")?;
 
     let size = settings.number("size");
     let timed = between(&seal, &host.payload(size)?, "-").discarding_output();
     Ok(Box::new(move |_| {
-        let finished = host.spawn(timed.clone())?.finish(PATIENCE + Duration::from_nanos(100 * size))?;
+        let finished = host.spawn(timed.clone())?.finish(COMMAND_TIMEOUT + Duration::from_nanos(100 * size))?;
         let seconds = finished.elapsed.as_secs_f64();
         let sample = Sample::default().with("throughput", size as f64 / seconds).with("time", seconds);
         Ok(sample.with("cpu", percent_of_a_core(finished.cpu, finished.elapsed)))

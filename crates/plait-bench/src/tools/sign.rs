@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 
-use super::interface::{BuiltIn, CORES, Context, Rig, whole_seconds};
+use super::interface::{BuiltIn, CORES, Context, Runner, whole_seconds};
 use super::need::Need;
 use super::openssl::Openssl;
 use crate::axis::{Axis, Kind};
@@ -27,7 +27,7 @@ pub static TOOL: BuiltIn = BuiltIn {
     prepare,
 };
 
-fn prepare(context: &Context) -> Result<Rig> {
+fn prepare(context: &Context) -> Result<Runner> {
     let (kind, host) = (context.settings.text("key"), context.testbed.host(Side::Server)?);
     let cores = host.first_cores(context.settings.number("cores"))?;
     let key = super::keys::certificate(&host, kind)?;

@@ -4,18 +4,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::interface::{
-    BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, RATE, Rig, SIMULATED_LINK, percent_of_a_core, transfer_time,
-};
+use super::interface::{BUFFER, BuiltIn, Context, DELAY, FLOW_RATE, RATE, Runner, percent_of_a_core, transfer_time};
 use super::tunnel::plait;
 use super::tunnel::topology::{self, PACE};
 use crate::axis::{Axis, ENDS, Kind, Settings};
-use crate::host::PATIENCE;
-use crate::jobs::Job;
-use crate::jobs::traffic::Arrival;
+use crate::host::COMMAND_TIMEOUT;
 use crate::metric::Better::{Higher, Lower, Neither};
 use crate::metric::{Metric, Reading, Sample};
-use crate::testbed::Wire;
+use crate::workloads::Workload;
+use crate::workloads::traffic::Arrival;
 
 pub static TOOL: BuiltIn = BuiltIn {
     name: "transfer",
@@ -49,10 +46,13 @@ fn time(settings: &Settings, _: Duration) -> Duration {
     transfer_time(settings, settings.number("channels"), 3_000_000_000)
 }
 
-fn prepare(context: &Context) -> Result<Rig> {
+fn prepare(context: &Context) -> Result<Runner> {
     let settings = &context.settings;
-    let bed = context.testbed.bed(context.wire(), None)?;
-    let ports: Vec<_> = (0..settings.number("channels")).map(|_| bed.server.free_port()).collect::<Result<_>>()?;
+    let pair = context.testbed.pair(context.link_shape(), None)?;
+    let mut ports = Vec::new();
+    for _ in 0..settings.number("channels") {
+        ports.push(pair.server.free_port()?);
+    }
     let channel = |(index, port): (usize, &u16)| {
         let priority = if index == 0 && settings.text("priority") == "first" { 0 } else { 5 };
         // Exactly one channel takes whatever no rule matches.
@@ -61,17 +61,16 @@ fn prepare(context: &Context) -> Result<Rig> {
     };
     let changes =
         plait::Changes { server_tables: ports.iter().enumerate().map(channel).collect(), ..Default::default() };
-    let (tunnel, _) = plait::start(context, bed, &changes)?;
+    let (tunnel, _) = plait::start(context, pair, &changes)?;
     let server = tunnel.respond(ports.clone(), None)?;
     tunnel.check(true)?;
 
     let each = settings.number("size") / ports.len() as u64;
-    let (patience, simulated) = (10 * time(settings, Duration::ZERO) + PATIENCE, context.wire() != Wire::default());
-    let job = Job::Fetch { address: tunnel.address, ports, each };
+    let timeout = 10 * time(settings, Duration::ZERO) + COMMAND_TIMEOUT;
+    let workload = Workload::Fetch { address: tunnel.address, ports, each };
     Ok(Box::new(move |_| {
         server.check_alive()?;
-        let client = &tunnel.client;
-        let (arrivals, cost) = tunnel.metered(|| client.spawn(client.job(&job))?.result::<Vec<Arrival>>(patience))?;
+        let (arrivals, cost) = tunnel.metered(|| tunnel.client.run_workload::<Vec<Arrival>>(&workload, timeout))?;
         let seconds = arrivals.iter().map(|arrival| arrival.seconds).fold(0.0, f64::max);
         let mut sample = Sample::default()
             .with("time", seconds)
@@ -87,6 +86,6 @@ fn prepare(context: &Context) -> Result<Rig> {
                 value: rate / 1e6,
             }));
         }
-        Ok(sample.noting(simulated, SIMULATED_LINK))
+        Ok(sample)
     }))
 }

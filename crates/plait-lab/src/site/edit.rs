@@ -15,7 +15,9 @@ pub fn remove(file: &mut DocumentMut, item: &str) -> Result<()> {
     let removed = match item.split('.').collect::<Vec<_>>().as_slice() {
         [outer @ .., array, name] if is_array(array) => {
             let tables = find(file, outer)?.get_mut(array).and_then(Item::as_array_of_tables_mut);
-            tables.and_then(|tables| position(tables, name).map(|index| tables.remove(index))).is_some()
+            let tables = tables.with_context(|| format!("there is no {item}"))?;
+            tables.remove(position(tables, name).with_context(|| format!("there is no {item}"))?);
+            return Ok(());
         }
         [outer @ .., key] => find(file, outer)?.remove(key).is_some(),
         [] => false,

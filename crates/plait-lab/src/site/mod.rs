@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 use toml_edit::DocumentMut;
 
-use crate::{Host, PATIENCE, Process, Signal, eventually};
+use crate::{Host, Process, Signal, WAIT_TIMEOUT, eventually};
 use status::{Peer, Status};
 
 /// A site, named after its host, with a temporary folder. Arguments given as one string are split at spaces.
@@ -87,7 +87,7 @@ impl Site {
 
     /// Waits until every peer is up.
     pub fn wait(&self) -> Result<()> {
-        self.run(&format!("status --wait {}s", PATIENCE.as_secs())).map(drop)
+        self.run(&format!("status --wait {}s", WAIT_TIMEOUT.as_secs())).map(drop)
     }
 
     /// Stops the daemon with SIGTERM, after which it must exit with success.

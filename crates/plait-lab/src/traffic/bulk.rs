@@ -79,11 +79,11 @@ impl Bulk {
         Self::start_through(client, listener.local_addr()?, &listener, load)
     }
 
-    /// Connections from `client` to `entrance`, which something such as a port forward leads on to `listener`.
-    pub fn start_through(client: &Host, entrance: SocketAddr, listener: &TcpListener, load: Load) -> Result<Self> {
+    /// Connections from `client` to `address`, which something such as a port forward leads on to `listener`.
+    pub fn start_through(client: &Host, address: SocketAddr, listener: &TcpListener, load: Load) -> Result<Self> {
         let mut connections = Vec::new();
         for _ in 0..load.connections {
-            let [dialled, accepted] = connect(client, entrance, listener)?;
+            let [dialled, accepted] = connect(client, address, listener)?;
             connections.push(if load.reverse { [accepted, dialled] } else { [dialled, accepted] });
         }
         let mut bulk = Self { flows: Vec::new(), received: Arc::default(), started: Instant::now() };
@@ -127,9 +127,9 @@ impl Bulk {
 impl Flow {
     fn start(sockets: [Arc<TcpStream>; 2], rate: Option<u64>, total: Arc<AtomicU64>) -> Result<Self> {
         let [sending, receiving] = sockets.clone();
-        // Where the machine keeps CUBIC from ordinary users, its own choice does.
+        // An ordinary user may not be allowed CUBIC, and then gets the machine's default.
         let _ = SockRef::from(&*sending).set_tcp_congestion(b"cubic");
-        // Or megabytes would still wait in the socket when the flow is told to stop.
+        // Without this, megabytes would still wait in the socket when the flow is told to stop.
         SockRef::from(&*sending).set_tcp_notsent_lowat(2 * CHUNK as u32)?;
         let sender = Worker::start("bulk-send", move |stop| send(&sending, rate, &stop))?;
         let receiver = Worker::start("bulk-receive", move |_| receive(&receiving, &total))?;

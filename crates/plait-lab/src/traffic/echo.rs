@@ -12,7 +12,7 @@ use crate::Host;
 
 const LARGEST_DATAGRAM: usize = 65_535;
 /// How long a probe waits for its last answers.
-const LINGER: Duration = Duration::from_secs(3);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 const NUMBER_SIZE: usize = size_of::<u32>();
 
 /// Sends every datagram back.
@@ -153,7 +153,7 @@ impl Prober {
             self.receive(due.saturating_duration_since(Instant::now()));
         }
         self.trips.gap = self.trips.gap.max(self.last_heard.elapsed());
-        self.linger(LINGER);
+        self.linger(ANSWER_TIMEOUT);
         self.trips.clone()
     }
 
@@ -166,16 +166,16 @@ impl Prober {
         let _ = self.socket.send_to(&self.datagram, self.to);
     }
 
-    fn linger(&mut self, limit: Duration) {
+    fn linger(&mut self, timeout: Duration) {
         let (start, gap) = (Instant::now(), self.trips.gap);
-        while self.trips.lost > 0 && start.elapsed() < limit {
-            self.receive(limit.saturating_sub(start.elapsed()));
+        while self.trips.lost > 0 && start.elapsed() < timeout {
+            self.receive(timeout.saturating_sub(start.elapsed()));
         }
         self.trips.gap = gap;
     }
 
-    fn receive(&mut self, limit: Duration) {
-        if !is_readable(&self.socket, limit) {
+    fn receive(&mut self, timeout: Duration) {
+        if !is_readable(&self.socket, timeout) {
             return;
         }
         while let Ok(size) = self.socket.recv(&mut self.answer) {
@@ -210,7 +210,7 @@ fn bind(host: &Host, address: SocketAddr) -> Result<UdpSocket> {
 }
 
 /// Unlike a socket's own time-out, this is not rounded up to the kernel's tick.
-fn is_readable(socket: &UdpSocket, limit: Duration) -> bool {
-    poll(&mut [PollFd::new(socket, PollFlags::IN)], Timespec::try_from(limit).ok().as_ref())
+fn is_readable(socket: &UdpSocket, timeout: Duration) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::IN)], Timespec::try_from(timeout).ok().as_ref())
         .is_ok_and(|ready| ready > 0)
 }

@@ -14,7 +14,7 @@ use std::{fmt, panic};
 use anyhow::{Context, Result};
 use socket2::SockRef;
 
-use crate::{Host, PATIENCE};
+use crate::{Host, WAIT_TIMEOUT};
 
 /// Round-trip times.
 #[derive(Clone, Default)]
@@ -47,13 +47,13 @@ pub fn listen(host: &Host, address: impl Into<SocketAddr>) -> Result<TcpListener
     host.enter(|| TcpListener::bind(address).with_context(|| format!("cannot listen on {address}")))
 }
 
-/// Both ends of a connection from `client` to `entrance`, which leads to `listener`.
-fn connect(client: &Host, entrance: SocketAddr, listener: &TcpListener) -> Result<[TcpStream; 2]> {
+/// Both ends of a connection from `client` to `address`, which leads to `listener`.
+fn connect(client: &Host, address: SocketAddr, listener: &TcpListener) -> Result<[TcpStream; 2]> {
     let dialled = client.enter(|| {
-        TcpStream::connect_timeout(&entrance, PATIENCE).with_context(|| format!("cannot connect to {entrance}"))
+        TcpStream::connect_timeout(&address, WAIT_TIMEOUT).with_context(|| format!("cannot connect to {address}"))
     })?;
-    SockRef::from(listener).set_read_timeout(Some(PATIENCE))?;
-    let (accepted, _) = listener.accept().with_context(|| format!("nothing came through {entrance}"))?;
+    SockRef::from(listener).set_read_timeout(Some(WAIT_TIMEOUT))?;
+    let (accepted, _) = listener.accept().with_context(|| format!("nothing came through {address}"))?;
     accepted.set_read_timeout(None)?;
     Ok([dialled, accepted])
 }

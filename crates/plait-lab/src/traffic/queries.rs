@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::{Stop, Times, Worker, connect};
-use crate::{Host, PATIENCE};
+use crate::{Host, WAIT_TIMEOUT};
 
 const SIZE: usize = 200;
 const PAUSE: Duration = Duration::from_millis(5);
@@ -19,11 +19,11 @@ pub struct Queries {
 }
 
 impl Queries {
-    /// One connection from `client` to `entrance`, which is `listener`'s address or leads to it.
-    pub fn start(client: &Host, entrance: SocketAddr, listener: &TcpListener) -> Result<Self> {
-        let [asking, answering] = connect(client, entrance, listener)?;
+    /// One connection from `client` to `address`, which is `listener`'s address or leads to it.
+    pub fn start(client: &Host, address: SocketAddr, listener: &TcpListener) -> Result<Self> {
+        let [asking, answering] = connect(client, address, listener)?;
         asking.set_nodelay(true)?;
-        asking.set_read_timeout(Some(PATIENCE))?;
+        asking.set_read_timeout(Some(WAIT_TIMEOUT))?;
         answering.set_nodelay(true)?;
         Ok(Self {
             _server: Worker::start("answers", move |_| Ok(io::copy(&mut &answering, &mut &answering)?))?,

@@ -3,7 +3,7 @@
 use std::{net::Ipv4Addr, os::unix::net::UnixDatagram, process::Command};
 
 use anyhow::Result;
-use plait_lab::{CLOUD_WAN, Echo, Host, PATIENCE, Pair, Signal, Site, eventually, needs};
+use plait_lab::{CLOUD_WAN, Echo, Host, Pair, Signal, Site, WAIT_TIMEOUT, eventually, needs};
 
 use crate::{ECHO, PLAIT, ip, reaches};
 
@@ -14,7 +14,7 @@ fn systemd_hears_of_the_start_the_watchdog_a_reload_and_the_stop() -> Result<()>
     site.remove("site.listen")?;
     let path = site.folder().join("notify");
     let systemd = UnixDatagram::bind(&path)?;
-    systemd.set_read_timeout(Some(PATIENCE))?;
+    systemd.set_read_timeout(Some(WAIT_TIMEOUT))?;
     let hears = |wanted: &str| {
         let mut message = [0; 256];
         eventually(wanted, || {
@@ -37,7 +37,7 @@ fn systemd_hears_of_the_start_the_watchdog_a_reload_and_the_stop() -> Result<()>
     assert!(second.status.code() == Some(1) && String::from_utf8(second.stderr)?.contains("running already"));
     daemon.signal(Signal::TERM)?;
     hears("STOPPING=1")?;
-    assert!(daemon.wait(PATIENCE)?.success());
+    assert!(daemon.wait(WAIT_TIMEOUT)?.success());
     Ok(())
 }
 

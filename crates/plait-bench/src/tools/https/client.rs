@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::suite::Suite;
-use crate::host::{PATIENCE, command};
-use crate::jobs::payload;
-use crate::testbed::Bed;
+use crate::host::{COMMAND_TIMEOUT, command};
+use crate::testbed::HostPair;
 use crate::tools::interface::whole_seconds;
+use crate::workloads::payload;
 
 /// Nearly a full TLS record, so that it is above the size at which a card's driver keeps work on the CPU.
 pub const CHECK_SIZE: u64 = 16_000;
@@ -44,7 +44,7 @@ impl Load {
 }
 
 /// wrk has no option for any of this, but OpenSSL reads it from a file.
-pub fn configure(bed: &Bed, suite: &Suite) -> Result<String> {
+pub fn configure(pair: &HostPair, suite: &Suite) -> Result<String> {
     let (cipher, protocol) = (&suite.cipher, suite.protocol());
     let key = if suite.is_tls13() { "Ciphersuites" } else { "CipherString" };
     // In TLS 1.2 the client must also offer the curve of the server's certificate.
@@ -58,22 +58,22 @@ pub fn configure(bed: &Bed, suite: &Suite) -> Result<String> {
         "openssl_conf = init\n[init]\nssl_conf = ssl\n[ssl]\nsystem_default = pinned\n[pinned]\n\
          MinProtocol = {protocol}\nMaxProtocol = {protocol}\n{key} = {cipher}\nGroups = {groups}\n"
     );
-    bed.client.write(&format!("{cipher}-{groups}.cnf"), text)
+    pair.client.write(&format!("{cipher}-{groups}.cnf"), text)
 }
 
 /// Checks that the server agrees to the suite and key exchange, and that a page decrypts to the right bytes.
-pub fn check(bed: &Bed, server: &Target, suite: &Suite) -> Result<()> {
-    bed.server.payload(CHECK_SIZE)?;
+pub fn check(pair: &HostPair, server: &Target, suite: &Suite) -> Result<()> {
+    pair.server.payload(CHECK_SIZE)?;
     let fetch = command!["openssl", "s_client", "-brief", "-ign_eof", "-connect", server.endpoint]
         .var("OPENSSL_CONF", &server.configuration)
         .input(format!("GET /{CHECK_SIZE} HTTP/1.1\r\nHost: bench.test\r\nConnection: close\r\n\r\n"));
-    let output = bed.client.spawn(fetch)?.abandon_after(PATIENCE)?;
+    let output = pair.client.spawn(fetch)?.output_within(COMMAND_TIMEOUT)?;
     let field = |names: &[&str]| {
         let mut fields = output.stderr.lines().filter_map(|line| line.split_once(": "));
         fields.find(|(name, _)| names.contains(name)).map(|(_, value)| value)
     };
-    let cipher = field(&["Ciphersuite"])
-        .with_context(|| format!("no handshake with {}: {}", suite.cipher, output.last_words()))?;
+    let cipher =
+        field(&["Ciphersuite"]).with_context(|| format!("no handshake with {}: {}", suite.cipher, output.tail()))?;
     ensure!(cipher == suite.cipher, "invalid: the server negotiated {cipher}, not {}", suite.cipher);
     if suite.uses_group() {
         let group = field(&["Server Temp Key", "Peer Temp Key", "Negotiated TLS1.3 group"]).unwrap_or("no group");
@@ -81,13 +81,13 @@ pub fn check(bed: &Bed, server: &Target, suite: &Suite) -> Result<()> {
         ensure!(named.contains(&suite.group), "invalid: the server negotiated {group}, not {}", suite.group);
     }
     let (head, body) = output.stdout.split_once("\r\n\r\n").unwrap_or_default();
-    let status = head.lines().next().map_or_else(|| output.last_words(), str::to_owned);
+    let status = head.lines().next().map_or_else(|| output.tail(), str::to_owned);
     ensure!(body.as_bytes() == payload::at(0, CHECK_SIZE as usize), "invalid: a known page arrived wrong ({status})");
     Ok(())
 }
 
 /// Returns wrk's summary and the CPU time that it used.
-pub fn load(bed: &Bed, server: &Target, load: &Load, duration: Duration) -> Result<(Summary, Duration)> {
+pub fn load(pair: &HostPair, server: &Target, load: &Load, duration: Duration) -> Result<(Summary, Duration)> {
     let connection = if load.close { "Connection: close" } else { "Connection: keep-alive" };
     let seconds = whole_seconds(duration);
     let wrk = command!["wrk", "--threads", load.threads(), "--connections", load.connections, "--duration", seconds]
@@ -95,13 +95,13 @@ pub fn load(bed: &Bed, server: &Target, load: &Load, duration: Duration) -> Resu
         .arg(format!("https://{}/{}", server.endpoint, load.size))
         .var("OPENSSL_CONF", &server.configuration)
         .on(&load.cores);
-    let wrk = bed.client.spawn(wrk)?;
+    let wrk = pair.client.spawn(wrk)?;
     if duration.subsec_nanos() > 0 {
         // wrk takes whole seconds, but on SIGINT it ends at its next 100 ms tick and reports the time that it ran.
         wrk.until("start", || Ok(wrk.usage()?.catches_interrupt))?;
         wrk.interrupt_after(duration.saturating_sub(Duration::from_millis(40)).max(Duration::from_millis(20)))?;
     }
-    let finished = wrk.finish(duration + PATIENCE)?;
+    let finished = wrk.finish(duration + COMMAND_TIMEOUT)?;
     Ok((summarise(&finished.output.stdout)?, finished.cpu))
 }
 

@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::interface::{BuiltIn, CLIENT_BOUND, CORES, Context, MTU, Rig, percent_of_a_core};
+use super::interface::{BuiltIn, CLIENT_BOUND, CORES, Context, MTU, Runner, percent_of_a_core};
 use super::keys;
 use super::need::Need;
 use crate::axis::{Axis, Kind, Settings};
 use crate::host::Process;
 use crate::metric::Better::{Higher, Lower, Neither};
 use crate::metric::{Metric, Sample};
-use crate::testbed::{Bed, Side, Wire};
+use crate::testbed::{HostPair, LinkShape, Side};
 use client::Load;
 use server::Server;
 use suite::Suite;
@@ -57,38 +57,42 @@ pub static TOOL: BuiltIn = BuiltIn {
 };
 
 fn needs(settings: &Settings) -> Vec<Need> {
-    let origin = (settings.text("topology") == "proxy").then_some("nginx");
-    let servers = origin.into_iter().chain([settings.text("server")]).map(|program| Need::known(Side::Server, program));
+    let upstream = (settings.text("topology") == "proxy").then_some("nginx");
+    let servers =
+        upstream.into_iter().chain([settings.text("server")]).map(|program| Need::known(Side::Server, program));
     servers.chain(Need::on_both(&["openssl"])).chain([Need::known(Side::Client, "wrk")]).collect()
 }
 
-fn prepare(context: &Context) -> Result<Rig> {
+fn prepare(context: &Context) -> Result<Runner> {
     let settings = &context.settings;
     let suite = Suite::new(settings, &context.testbed.host(Side::Client)?)?;
-    let bed = context.testbed.bed(Wire::default(), settings.maybe_number("mtu"))?;
-    let (cores, client_cores) = bed.cores(settings.number("cores"))?;
+    let pair = context.testbed.pair(LinkShape::default(), settings.maybe_number("mtu"))?;
+    let (cores, client_cores) = pair.cores(settings.number("cores"))?;
     let (size, close) = (settings.number("size"), settings.text("connection") == "close");
-    let server = server::start(context, &bed, &suite, &cores)?;
-    bed.server.payload(size)?;
+    let server = server::start(context, &pair, &suite, &cores)?;
+    pair.server.payload(size)?;
     let load = Load { size, close, connections: settings.number("connections"), cores: client_cores };
-    let shared = bed.server.shares_machine_with(&bed.client) && load.cores.iter().any(|core| cores.contains(core));
-    Ok(Box::new(move |duration| Ok(measure(&bed, &server, &load, cores.len(), duration)?.noting(shared, SHARED_CORES))))
+    let shared = pair.server.shares_machine_with(&pair.client) && load.cores.iter().any(|core| cores.contains(core));
+    Ok(Box::new(
+        move |duration| Ok(measure(&pair, &server, &load, cores.len(), duration)?.noting(shared, SHARED_CORES)),
+    ))
 }
 
-fn measure(bed: &Bed, server: &Server, load: &Load, cores: usize, duration: Duration) -> Result<Sample> {
-    bed.claim()?;
+fn measure(pair: &HostPair, server: &Server, load: &Load, cores: usize, duration: Duration) -> Result<Sample> {
+    pair.apply_mtu()?;
     let cpu =
         |process: Option<&Process>| process.map_or(Ok(Duration::ZERO), |process| process.usage().map(|used| used.cpu));
-    let both = || anyhow::Ok((cpu(Some(&server.process))?, cpu(server.origin.as_ref().map(|origin| &origin.process))?));
+    let both =
+        || anyhow::Ok((cpu(Some(&server.process))?, cpu(server.upstream.as_ref().map(|upstream| &upstream.process))?));
     let before = both()?;
-    let outcome = client::load(bed, &server.target, load, duration);
+    let outcome = client::load(pair, &server.target, load, duration);
     server.process.check_alive()?;
     let (summary, client_cpu) = outcome?;
     let after = both()?;
-    let (server_cpu, origin_cpu) = (after.0.saturating_sub(before.0), after.1.saturating_sub(before.1));
+    let (server_cpu, upstream_cpu) = (after.0.saturating_sub(before.0), after.1.saturating_sub(before.1));
 
     let busy = |cpu: Duration, cores: usize| percent_of_a_core(cpu, summary.elapsed) / cores as f64;
-    let beside_client = if bed.server.shares_machine_with(&bed.client) { origin_cpu } else { Duration::ZERO };
+    let beside_client = if pair.server.shares_machine_with(&pair.client) { upstream_cpu } else { Duration::ZERO };
     let client_busy = busy(client_cpu + beside_client, load.cores.len()).max(busy(client_cpu, load.threads()));
     let rate = summary.requests as f64 / summary.elapsed.as_secs_f64();
     let per_cpu_second = summary.requests as f64 / server_cpu.as_secs_f64();

@@ -9,7 +9,7 @@ use super::client;
 use super::suite::Suite;
 use crate::host::{Command, Host, Process, command};
 use crate::message::skip;
-use crate::testbed::Bed;
+use crate::testbed::HostPair;
 use crate::tools::interface::Context;
 use crate::tools::keys;
 
@@ -19,18 +19,18 @@ const LARGEST_HAPROXY_PAGE: u64 = 4 << 20;
 pub struct Server {
     pub process: Process,
     pub target: client::Target,
-    pub origin: Option<Rc<Origin>>,
+    pub upstream: Option<Rc<Upstream>>,
 }
 
 /// The plain web server behind a proxy.
-pub struct Origin {
+pub struct Upstream {
     pub process: Process,
     endpoint: SocketAddr,
 }
 
 /// Starts a server and checks it, or finds one that an earlier case has left running.
-pub fn start(context: &Context, bed: &Bed, suite: &Suite, cores: &[usize]) -> Result<Rc<Server>> {
-    let (settings, host) = (&context.settings, &bed.server);
+pub fn start(context: &Context, pair: &HostPair, suite: &Suite, cores: &[usize]) -> Result<Rc<Server>> {
+    let (settings, host) = (&context.settings, &pair.server);
     let (program, direct) = (settings.text("server"), settings.text("topology") == "direct");
     let page = (program == "haproxy" && direct).then(|| settings.number("size"));
     if page.is_some_and(|size| size > LARGEST_HAPROXY_PAGE) {
@@ -43,41 +43,41 @@ pub fn start(context: &Context, bed: &Bed, suite: &Suite, cores: &[usize]) -> Re
         return skip("plait proxy offers only suites with ECDHE, and GCM or ChaCha20");
     }
 
-    let key = format!("{:?}", (program, direct, page, suite, cores, &context.env, bed.id));
+    let key = format!("{:?}", (program, direct, page, suite, cores, &context.env, pair.id));
     context.testbed.shared(key, || {
-        let origin = if direct { None } else { Some(origin(context, bed, cores)?) };
-        let endpoint = bed.endpoint(host.free_port()?);
+        let upstream = if direct { None } else { Some(upstream(context, pair, cores)?) };
+        let endpoint = pair.endpoint(host.free_port()?);
         let certificate = keys::certificate(host, &suite.cert)?;
-        let to = origin.as_ref().map(|origin| origin.endpoint);
-        let design = Design { host, suite, certificate, endpoint, to, workers: cores.len() };
+        let to = upstream.as_ref().map(|upstream| upstream.endpoint);
+        let config = Config { host, suite, certificate, endpoint, to, workers: cores.len() };
         let command = match (program, to) {
-            ("plait", Some(to)) => design.plait(to),
-            ("haproxy", _) => design.haproxy(page)?,
-            _ => design.nginx(context)?,
+            ("plait", Some(to)) => config.plait(to),
+            ("haproxy", _) => config.haproxy(page)?,
+            _ => config.nginx(context)?,
         };
         let process = host.serve(command.env(&context.env).on(cores), endpoint.port())?;
-        let target = client::Target { endpoint, configuration: client::configure(bed, suite)? };
-        let checked = client::check(bed, &target, suite);
+        let target = client::Target { endpoint, configuration: client::configure(pair, suite)? };
+        let checked = client::check(pair, &target, suite);
         // If the server has died, its output explains more than the client's.
         process.check_alive().and(checked)?;
-        Ok(Server { process, target, origin })
+        Ok(Server { process, target, upstream })
     })
 }
 
 /// It runs without the setup's variables, and on other cores than the proxy's if there are any.
-fn origin(context: &Context, bed: &Bed, taken: &[usize]) -> Result<Rc<Origin>> {
-    let host = &bed.server;
+fn upstream(context: &Context, pair: &HostPair, taken: &[usize]) -> Result<Rc<Upstream>> {
+    let host = &pair.server;
     let cores: Vec<_> = host.facts().cores.iter().copied().filter(|core| !taken.contains(core)).collect();
-    context.testbed.shared(format!("origin {:?}", (&cores, bed.id)), || {
+    context.testbed.shared(format!("upstream {:?}", (&cores, pair.id)), || {
         let endpoint = SocketAddr::from((Ipv4Addr::LOCALHOST, host.free_port()?));
         let http =
             format!("sendfile on; server {{ listen {endpoint} backlog=4096; root {:?}; }}", host.memory_path(""));
         let command = nginx(host, endpoint.port(), cores.len().clamp(1, taken.len()), "", &http)?;
-        Ok(Origin { process: host.serve(command.on(&cores), endpoint.port())?, endpoint })
+        Ok(Upstream { process: host.serve(command.on(&cores), endpoint.port())?, endpoint })
     })
 }
 
-struct Design<'a> {
+struct Config<'a> {
     host: &'a Host,
     suite: &'a Suite,
     certificate: String,
@@ -86,7 +86,7 @@ struct Design<'a> {
     workers: usize,
 }
 
-impl Design<'_> {
+impl Config<'_> {
     fn plait(&self, to: SocketAddr) -> Command {
         let Self { endpoint, certificate, workers, .. } = self;
         command!["plait", "proxy", "--listen", endpoint, "--to", to, "--cert", certificate, "--key", certificate]
@@ -98,9 +98,9 @@ impl Design<'_> {
         let (upstream, content) = match self.to {
             None => (String::new(), format!("root {:?};", host.memory_path(""))),
             Some(to) => (
-                format!("upstream origin {{ server {to}; keepalive 256; keepalive_requests 1000000000; }}"),
+                format!("upstream pages {{ server {to}; keepalive 256; keepalive_requests 1000000000; }}"),
                 "location / {
-                    proxy_pass http://origin; proxy_http_version 1.1; proxy_set_header Connection \"\";
+                    proxy_pass http://pages; proxy_http_version 1.1; proxy_set_header Connection \"\";
                     proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 8 64k;
                 }"
                 .to_owned(),
@@ -128,7 +128,7 @@ impl Design<'_> {
         let Self { host, suite, certificate, endpoint, workers, .. } = self;
         let (mut buffer, mut content) = (65_536, String::new());
         if let Some(to) = self.to {
-            content = format!("mode tcp\nserver origin {to}");
+            content = format!("mode tcp\nserver pages {to}");
         } else if let Some(page) = page {
             buffer = buffer.max(page + 16_384);
             content += "mode http\n";

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::topology::Tunnel;
 use crate::axis::Settings;
-use crate::host::{PATIENCE, Process, command};
+use crate::host::{COMMAND_TIMEOUT, Process, command};
 
 pub struct Running {
     client: Process,
@@ -23,7 +23,7 @@ pub struct Flow {
 }
 
 pub fn start(tunnel: &Tunnel, settings: &Settings, settle: u64, seconds: u64) -> Result<Running> {
-    let (address, port) = (tunnel.address, tunnel.bed.server.free_port()?);
+    let (address, port) = (tunnel.address, tunnel.pair.server.free_port()?);
     let server =
         tunnel.server.serve(command!["iperf3", "--server", "--one-off", "--bind", address, "--port", port], port)?;
     let kind = match settings.maybe_number("packet") {
@@ -41,8 +41,8 @@ pub fn start(tunnel: &Tunnel, settings: &Settings, settle: u64, seconds: u64) ->
 impl Running {
     pub fn finish(self) -> Result<Flow> {
         // Its JSON says more about a failure than its exit status does.
-        let output = self.client.abandon_after(self.length + PATIENCE)?;
-        read(&serde_json::from_str(&output.stdout).with_context(|| format!("iperf3 failed: {}", output.last_words()))?)
+        let output = self.client.output_within(self.length + COMMAND_TIMEOUT)?;
+        read(&serde_json::from_str(&output.stdout).with_context(|| format!("iperf3 failed: {}", output.tail()))?)
     }
 }
 

@@ -14,17 +14,15 @@ use plait_crypto::Cipher;
 
 use super::cipher;
 use super::interface::{
-    BUFFER, BuiltIn, CLIENT_BOUND, Context, DELAY, FLOW_RATE, MTU, RATE, Rig, SIMULATED_LINK, percent_of_a_core,
-    whole_seconds,
+    BUFFER, BuiltIn, CLIENT_BOUND, Context, DELAY, FLOW_RATE, MTU, RATE, Runner, percent_of_a_core, whole_seconds,
 };
 use super::need::Need;
 use crate::axis::{Axis, ENDS, Kind, Settings};
-use crate::host::PATIENCE;
-use crate::jobs::Job;
-use crate::jobs::traffic::Delays;
+use crate::host::COMMAND_TIMEOUT;
 use crate::metric::Better::{Higher, Lower, Neither};
 use crate::metric::{Metric, Sample};
-use crate::testbed::Wire;
+use crate::workloads::Workload;
+use crate::workloads::traffic::Delays;
 use topology::{PACE, Tunnel};
 
 /// DNS, which Plait's default channels count as `ops`.
@@ -79,43 +77,42 @@ fn needs(settings: &Settings) -> Vec<Need> {
     topology::needs(settings, &[vpn, &["iperf3"]].concat())
 }
 
-fn prepare(context: &Context) -> Result<Rig> {
+fn prepare(context: &Context) -> Result<Runner> {
     let settings = context.settings.clone();
-    let bed = context.testbed.bed(context.wire(), settings.maybe_number("mtu"))?;
+    let pair = context.testbed.pair(context.link_shape(), settings.maybe_number("mtu"))?;
     let cipher: Option<Cipher> = settings.get("cipher").map(str::parse).transpose()?;
     let tunnel = match settings.text("vpn") {
-        "plait" => plait::start(context, bed, &plait::Changes { cipher, ..Default::default() })?.0,
-        "wireguard-go" => wireguard::start(context, bed, cipher)?,
-        "openvpn" => openvpn::start(context, bed, cipher)?,
-        _ => Tunnel::bare(context, bed)?,
+        "plait" => plait::start(context, pair, &plait::Changes { cipher, ..Default::default() })?.0,
+        "wireguard-go" => wireguard::start(context, pair, cipher)?,
+        "openvpn" => openvpn::start(context, pair, cipher)?,
+        _ => Tunnel::bare(context, pair)?,
     };
     tunnel.check(!tunnel.daemons.is_empty() && cipher != Some(Cipher::IntegrityOnly))?;
 
     let echo = SocketAddr::new(tunnel.address, PROBE_PORT);
     let idle = {
         let _server = tunnel.respond(Vec::new(), Some(echo))?;
-        let probe = Job::Probe { to: echo, after: Duration::ZERO, duration: Duration::from_millis(100) };
-        tunnel.client.spawn(tunnel.client.job(&probe))?.result::<Delays>(PATIENCE)?.least
+        let probe = Workload::Probe { to: echo, after: Duration::ZERO, duration: Duration::from_millis(100) };
+        tunnel.client.run_workload::<Delays>(&probe, COMMAND_TIMEOUT)?.least
     };
-    let simulated = context.wire() != Wire::default();
-    Ok(Box::new(move |duration| Ok(measure(&tunnel, &settings, idle, duration)?.noting(simulated, SIMULATED_LINK))))
+    Ok(Box::new(move |duration| measure(&tunnel, &settings, idle, duration)))
 }
 
 fn measure(tunnel: &Tunnel, settings: &Settings, idle: Option<f64>, duration: Duration) -> Result<Sample> {
     let client = &tunnel.client;
-    tunnel.bed.claim()?;
+    tunnel.pair.apply_mtu()?;
     let echo = SocketAddr::new(tunnel.address, PROBE_PORT);
     let _echo = tunnel.respond(Vec::new(), Some(echo))?;
     let (settle, seconds) = (settle_seconds(settings), whole_seconds(duration));
     // iperf3 takes some round trips to begin.
     let after = Duration::from_secs(settle) + 10 * settings.time(DELAY.name);
-    let probe = Job::Probe { to: echo, after, duration: Duration::from_secs(seconds) };
+    let probe = Workload::Probe { to: echo, after, duration: Duration::from_secs(seconds) };
     let ((flow, probe), cost) = tunnel.metered(|| {
         let flow = iperf::start(tunnel, settings, settle, seconds)?;
-        let probe = client.spawn(client.job(&probe))?;
+        let probe = client.spawn(client.workload(&probe))?;
         Ok((flow.finish()?, probe))
     })?;
-    let delays: Delays = probe.result(PATIENCE)?;
+    let delays: Delays = probe.result(COMMAND_TIMEOUT)?;
     let packet = settings.maybe_number("packet");
     let daemons = !tunnel.daemons.is_empty();
     Ok(Sample::default()

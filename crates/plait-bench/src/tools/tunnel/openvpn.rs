@@ -1,42 +1,42 @@
-//! OpenVPN 2.6 between a bed's hosts: point to point over UDP, with each end pinned to the other's certificate.
+//! OpenVPN 2.6 between two gateways: point to point over UDP, with each end pinned to the other's certificate.
 
 use std::rc::Rc;
 
 use anyhow::{Context as _, Result, ensure};
 use plait_crypto::Cipher;
 
-use super::topology::{Names, Tunnel, require_root};
+use super::topology::{Addressing, Tunnel, require_root};
 use crate::host::{Host, command};
 use crate::message::skip;
-use crate::testbed::{Bed, Side};
+use crate::testbed::{HostPair, Side};
 use crate::tools::interface::Context;
 use crate::tools::keys;
 
-pub fn start(context: &Context, bed: Rc<Bed>, cipher: Option<Cipher>) -> Result<Tunnel> {
+pub fn start(context: &Context, pair: Rc<HostPair>, cipher: Option<Cipher>) -> Result<Tunnel> {
     if cipher == Some(Cipher::IntegrityOnly) {
         return skip("OpenVPN has no GMAC");
     }
-    require_root(&bed)?;
+    require_root(&pair)?;
     let cipher = cipher.unwrap_or(Cipher::Aes256Gcm).name().to_ascii_uppercase();
-    let names = Names::new(context, &bed)?;
-    let identities = [identity(&bed.server)?, identity(&bed.client)?];
+    let addressing = Addressing::new(context, &pair)?;
+    let identities = [identity(&pair.server)?, identity(&pair.client)?];
     let mut daemons = Vec::new();
-    for (side, host) in bed.sides() {
+    for (side, host) in pair.sides() {
         let (own, other) = (side as usize, 1 - side as usize);
-        let (file, address) = (&identities[own].0, bed.address);
+        let (file, address) = (&identities[own].0, pair.address);
         let role = match side {
-            Side::Server => command!["--tls-server", "--dh", "none", "--local", address, "--lport", names.port],
-            Side::Client => command!["--tls-client", "--nobind", "--remote", address, names.port],
+            Side::Server => command!["--tls-server", "--dh", "none", "--local", address, "--lport", addressing.port],
+            Side::Client => command!["--tls-client", "--nobind", "--remote", address, addressing.port],
         };
-        let daemon = command!["openvpn", "--dev", names.at(side), "--dev-type", "tun", "--verb", 3]
+        let daemon = command!["openvpn", "--dev", addressing.at(side), "--dev-type", "tun", "--verb", 3]
             .args(["--cert", file, "--key", file, "--peer-fingerprint", &identities[other].1])
             .args(["--data-ciphers", &cipher, "--ifconfig"])
-            .args([names.address(side), names.address(side.other())])
+            .args([addressing.address(side), addressing.address(side.other())])
             .args(role.words);
         let daemon = host.spawn(daemon.env(&context.env))?;
         let ready = ["link local", "Initialization Sequence Completed"][own];
         daemon.until("connect", || Ok(daemon.output()?.stdout.contains(ready)))?;
-        names.add_route(side, host)?;
+        addressing.add_route(side, host)?;
         daemons.push(daemon);
     }
     for daemon in &daemons {
@@ -47,7 +47,7 @@ pub fn start(context: &Context, bed: Rc<Bed>, cipher: Option<Cipher>) -> Result<
             "invalid: OpenVPN did not negotiate {cipher}"
         );
     }
-    Tunnel::new(context, bed, &names, daemons)
+    Tunnel::new(context, pair, &addressing, daemons)
 }
 
 /// A host's key and certificate, and the certificate's fingerprint.

@@ -1,4 +1,4 @@
-//! Two Plait sites on a bed's hosts, set up with the commands that a user would type.
+//! Two Plait sites on two gateways, set up with the commands that a user would type.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
@@ -8,9 +8,9 @@ use plait_crypto::Cipher;
 use serde_json::Value;
 use toml_edit::{DocumentMut, Item, value};
 
-use super::topology::{Names, PACE, Tunnel, require_root};
+use super::topology::{Addressing, PACE, Tunnel, require_root};
 use crate::host::{Command, Host, Process, command};
-use crate::testbed::{Bed, Side};
+use crate::testbed::{HostPair, Side};
 use crate::tools::interface::Context;
 
 /// The client's name for the server.
@@ -27,7 +27,7 @@ pub struct Changes {
     pub streams_only: bool,
 }
 
-struct Site<'a> {
+struct Gateway<'a> {
     host: &'a Host,
     /// `plait --dir DIR`
     plait: Command,
@@ -35,31 +35,32 @@ struct Site<'a> {
 }
 
 /// Returns the tunnel, and the command that speaks to the client's site.
-pub fn start(context: &Context, bed: Rc<Bed>, changes: &Changes) -> Result<(Tunnel, Command)> {
+pub fn start(context: &Context, pair: Rc<HostPair>, changes: &Changes) -> Result<(Tunnel, Command)> {
     if !changes.streams_only {
-        require_root(&bed)?;
+        require_root(&pair)?;
     }
-    let names = Names::new(context, &bed)?;
-    let [server, client] = bed.sides().map(|(side, host)| {
-        let plait = command!["plait", "--dir", host.path(&names.at(side))].env(&context.env);
-        Site { host, plait, file: format!("{}/plait.toml", names.at(side)) }
+    let addressing = Addressing::new(context, &pair)?;
+    let [server, client] = pair.sides().map(|(side, host)| {
+        let plait = command!["plait", "--dir", host.path(&addressing.at(side))].env(&context.env);
+        Gateway { host, plait, file: format!("{}/plait.toml", addressing.at(side)) }
     });
     let no_interface = changes.streams_only.then_some("--no-interface");
     let networks = |side| {
-        let route = names.lan(side).map(|lan| format!("--route={lan}"));
-        command!["--address", format!("{}/24", names.address(side))].args(route).words
+        let route = addressing.lan(side).map(|lan| format!("--route={lan}"));
+        command!["--address", format!("{}/24", addressing.address(side))].args(route).words
     };
     let interface = |file: &mut DocumentMut, side| {
         if !changes.streams_only {
-            file["site"]["interface"] = value(names.at(side));
+            file["site"]["interface"] = value(addressing.at(side));
         }
     };
 
-    let (endpoint, mut changed) = (bed.endpoint(names.port), None);
+    let (endpoint, mut changed) = (pair.endpoint(addressing.port), None);
     server.run(command!["init", SERVER, "--endpoint", endpoint].args(networks(Side::Server)).args(no_interface))?;
     server.edit(|file| {
         interface(file, Side::Server);
-        let any = if endpoint.is_ipv4() { SocketAddr::from((Ipv4Addr::UNSPECIFIED, names.port)) } else { endpoint };
+        let any =
+            if endpoint.is_ipv4() { SocketAddr::from((Ipv4Addr::UNSPECIFIED, addressing.port)) } else { endpoint };
         file["site"]["listen"] = value(any.to_string());
         for (name, tables) in changes.server_tables.parse::<DocumentMut>()?.iter() {
             file[name] = tables.clone();
@@ -101,7 +102,7 @@ pub fn start(context: &Context, bed: Rc<Bed>, changes: &Changes) -> Result<(Tunn
         }
     }
     let plait = client.plait;
-    Ok((Tunnel::new(context, bed, &names, daemons)?, plait))
+    Ok((Tunnel::new(context, pair, &addressing, daemons)?, plait))
 }
 
 /// Lowers a site's `min_cipher`, where the cipher asked for is below the default.
@@ -111,7 +112,7 @@ fn permit(file: &mut DocumentMut, cipher: Option<Cipher>) {
     }
 }
 
-impl Site<'_> {
+impl Gateway<'_> {
     fn run(&self, arguments: Command) -> Result<String> {
         self.host.run(self.plait.clone().args(arguments.words))
     }

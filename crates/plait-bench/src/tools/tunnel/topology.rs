@@ -11,19 +11,19 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 
 use crate::axis::{Axis, ENDS, Kind, LAN_TO_LAN, Settings};
-use crate::host::{Host, PATIENCE, Process, command};
-use crate::jobs::Job;
-use crate::jobs::traffic::{Sighting, WATCHED_BYTES};
+use crate::host::{COMMAND_TIMEOUT, Host, Process, command};
 use crate::message::skip;
-use crate::testbed::{self, Bed, Side};
+use crate::testbed::{self, HostPair, Side};
 use crate::tools::interface::Context;
 use crate::tools::need::Need;
+use crate::workloads::Workload;
+use crate::workloads::traffic::{Capture, WATCHED_BYTES};
 
 pub const PACE: Axis = Axis::optional("pace", Kind::Rate, "Plait's `rate` for the path; by default auto");
 
-/// A VPN that is up between a bed's two hosts, which are its gateways.
+/// A VPN that is up between two gateways.
 pub struct Tunnel {
-    pub bed: Rc<Bed>,
+    pub pair: Rc<HostPair>,
     /// Where traffic starts and ends: on a host of each LAN, or on the gateways themselves.
     pub client: Host,
     pub server: Host,
@@ -44,7 +44,7 @@ pub struct Cost {
 
 /// What sets one tunnel apart from the others that are up at the same time. Its addresses are in 198.18.0.0/15, which
 /// RFC 2544 keeps for benchmarks.
-pub struct Names {
+pub struct Addressing {
     serial: u32,
     has_lans: bool,
     pub port: u16,
@@ -59,47 +59,47 @@ fn has_lans(settings: &Settings) -> bool {
     settings.get(ENDS.name) == Some(LAN_TO_LAN)
 }
 
-pub fn require_root(bed: &Bed) -> Result<()> {
-    match bed.sides().into_iter().find(|(_, host)| !host.facts().root || !host.facts().tun) {
+pub fn require_root(pair: &HostPair) -> Result<()> {
+    match pair.sides().into_iter().find(|(_, host)| !host.facts().root || !host.facts().tun) {
         Some((_, host)) => skip(format!("a tunnel needs root and /dev/net/tun on the {}", host.role())),
         None => Ok(()),
     }
 }
 
 impl Tunnel {
-    /// Takes over a VPN that is up, and that routes each of the LANs in `names` to the other gateway.
-    pub fn new(context: &Context, bed: Rc<Bed>, names: &Names, daemons: Vec<Process>) -> Result<Self> {
-        let (client, server) = (bed.client.clone(), bed.server.clone());
-        let tunnel = Self { bed, client, server, address: names.address(Side::Server).into(), daemons };
-        let uplinks = [Side::Server, Side::Client].map(|side| names.at(side));
-        if names.has_lans { tunnel.add_lans(context, names, uplinks) } else { Ok(tunnel) }
+    /// Takes over a VPN that is up, and that routes each of the LANs in `addressing` to the other gateway.
+    pub fn new(context: &Context, pair: Rc<HostPair>, addressing: &Addressing, daemons: Vec<Process>) -> Result<Self> {
+        let (client, server) = (pair.client.clone(), pair.server.clone());
+        let tunnel = Self { pair, client, server, address: addressing.address(Side::Server).into(), daemons };
+        let uplinks = [Side::Server, Side::Client].map(|side| addressing.at(side));
+        if addressing.has_lans { tunnel.add_lans(context, addressing, uplinks) } else { Ok(tunnel) }
     }
 
     /// The link itself, with no VPN.
-    pub fn bare(context: &Context, bed: Rc<Bed>) -> Result<Self> {
-        let (client, server) = (bed.client.clone(), bed.server.clone());
-        let (names, address) = (Names::new(context, &bed)?, bed.address);
-        let tunnel = Self { bed, client, server, address, daemons: Vec::new() };
-        if !names.has_lans {
+    pub fn bare(context: &Context, pair: Rc<HostPair>) -> Result<Self> {
+        let (client, server) = (pair.client.clone(), pair.server.clone());
+        let (addressing, address) = (Addressing::new(context, &pair)?, pair.address);
+        let tunnel = Self { pair, client, server, address, daemons: Vec::new() };
+        if !addressing.has_lans {
             return Ok(tunnel);
         } else if context.testbed.is_remote() {
             return skip(
                 "without a VPN, real hosts have no route to each other's LAN; set ends = \"gateway-to-gateway\"",
             );
         }
-        for (side, gateway) in tunnel.bed.sides() {
-            let (lan, next_hop) = (names.lan(side.other()), testbed::ADDRESSES[side.other() as usize]);
+        for (side, gateway) in tunnel.pair.sides() {
+            let (lan, next_hop) = (addressing.lan(side.other()), testbed::ADDRESSES[side.other() as usize]);
             gateway.run(command!["ip", "route", "replace"].args(lan).arg("via").arg(next_hop))?;
         }
-        tunnel.add_lans(context, &names, [testbed::INTERFACE; 2].map(str::to_owned))
+        tunnel.add_lans(context, &addressing, [testbed::INTERFACE; 2].map(str::to_owned))
     }
 
     /// Moves each end to a new host behind its gateway. `uplinks` are the interfaces that lead to the other LAN.
-    fn add_lans(self, context: &Context, names: &Names, uplinks: [String; 2]) -> Result<Self> {
+    fn add_lans(self, context: &Context, addressing: &Addressing, uplinks: [String; 2]) -> Result<Self> {
         let mtu = context.settings.maybe_number("mtu").unwrap_or(1500);
         let lan = |side: Side, gateway: &Host| -> Result<Host> {
-            let (host, interface) = (context.testbed.new_namespace(side)?, names.at(side).replacen("pb", "pl", 1));
-            let [router, own] = [1, 9].map(|number| names.lan_address(side, number));
+            let (host, interface) = (context.testbed.new_namespace(side)?, addressing.at(side).replacen("pb", "pl", 1));
+            let [router, own] = [1, 9].map(|number| addressing.lan_address(side, number));
             // The veth pair goes when the LAN's namespace does, and takes the gateway's address and route with it.
             host.run(command![
                 "ip",
@@ -125,29 +125,32 @@ impl Tunnel {
             Ok(host)
         };
         let (server, client) = (lan(Side::Server, &self.server)?, lan(Side::Client, &self.client)?);
-        Ok(Self { client, server, address: names.lan_address(Side::Server, 9).into(), ..self })
+        Ok(Self { client, server, address: addressing.lan_address(Side::Server, 9).into(), ..self })
     }
 
     /// Starts a server that sends the test payload on `ports`, and echoes UDP.
     pub fn respond(&self, ports: Vec<u16>, echo: Option<SocketAddr>) -> Result<Process> {
-        self.server.start_job(&Job::Respond { address: self.address, ports, echo })
+        self.server.start_workload(&Workload::Respond { address: self.address, ports, echo })
     }
 
     /// Checks that a known payload arrives intact and, if the tunnel should hide it, that the wire never shows it.
     pub fn check(&self, secret: bool) -> Result<()> {
-        let port = self.bed.server.free_port()?;
+        let port = self.pair.server.free_port()?;
         let _server = self.respond(vec![port], None)?;
-        let capture =
-            if secret { Some(self.bed.client.start_job(&Job::Watch { wire: self.bed.address })?) } else { None };
-        let fetch = Job::Fetch { address: self.address, ports: vec![port], each: WATCHED_BYTES };
-        let fetched = self.client.run(self.client.job(&fetch));
+        let capture = if secret {
+            Some(self.pair.client.start_workload(&Workload::Watch { wire: self.pair.address })?)
+        } else {
+            None
+        };
+        let fetch = Workload::Fetch { address: self.address, ports: vec![port], each: WATCHED_BYTES };
+        let fetched = self.client.run(self.client.workload(&fetch));
         self.daemons.iter().try_for_each(Process::check_alive)?;
         fetched.context("the tunnel does not carry a known payload; a gateway's firewall may be dropping it")?;
         let Some(capture) = capture else { return Ok(()) };
         capture.interrupt_after(Duration::ZERO)?;
-        let sighting: Sighting = capture.result(PATIENCE)?;
-        ensure!(sighting != Sighting::Plain, "invalid: the payload crossed the wire in the clear");
-        ensure!(sighting != Sighting::Absent, "invalid: the payload did not cross the wire in UDP");
+        let seen: Capture = capture.result(COMMAND_TIMEOUT)?;
+        ensure!(seen != Capture::Plain, "invalid: the payload crossed the wire in the clear");
+        ensure!(seen != Capture::Absent, "invalid: the payload did not cross the wire in UDP");
         Ok(())
     }
 
@@ -164,12 +167,12 @@ impl Tunnel {
     }
 }
 
-impl Names {
-    pub fn new(context: &Context, bed: &Bed) -> Result<Self> {
+impl Addressing {
+    pub fn new(context: &Context, pair: &HostPair) -> Result<Self> {
         Ok(Self {
             serial: context.testbed.serial(),
             has_lans: has_lans(&context.settings),
-            port: bed.server.free_port()?,
+            port: pair.server.free_port()?,
         })
     }
 

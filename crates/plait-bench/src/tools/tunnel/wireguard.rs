@@ -1,52 +1,52 @@
-//! wireguard-go between a bed's hosts.
+//! wireguard-go between two gateways.
 
 use std::rc::Rc;
 
 use anyhow::Result;
 use plait_crypto::Cipher;
 
-use super::topology::{Names, Tunnel, require_root};
+use super::topology::{Addressing, Tunnel, require_root};
 use crate::host::command;
 use crate::message::skip;
-use crate::testbed::{Bed, Side};
+use crate::testbed::{HostPair, Side};
 use crate::tools::interface::Context;
 
 /// What wg-quick takes off the link's MTU.
 const OVERHEAD: u64 = 80;
 
-pub fn start(context: &Context, bed: Rc<Bed>, cipher: Option<Cipher>) -> Result<Tunnel> {
+pub fn start(context: &Context, pair: Rc<HostPair>, cipher: Option<Cipher>) -> Result<Tunnel> {
     if cipher.is_some_and(|cipher| cipher != Cipher::ChaCha20Poly1305) {
         return skip("WireGuard has only chacha20-poly1305");
     }
-    require_root(&bed)?;
-    if bed.server.facts().confined {
+    require_root(&pair)?;
+    if pair.server.facts().confined {
         return skip("wireguard-go needs root, for /var/run/wireguard");
     }
-    let names = Names::new(context, &bed)?;
+    let addressing = Addressing::new(context, &pair)?;
     let mtu = context.settings.maybe_number("mtu").unwrap_or(1500) - OVERHEAD;
     let mut keys = Vec::new();
-    for (side, host) in bed.sides() {
+    for (side, host) in pair.sides() {
         let private = host.run(command!["wg", "genkey"])?;
         let public = host.run(command!["wg", "pubkey"].input(&private))?.trim().to_owned();
-        keys.push((host.write(&format!("{}.key", names.at(side)), private)?, public));
+        keys.push((host.write(&format!("{}.key", addressing.at(side)), private)?, public));
     }
     let mut daemons = Vec::new();
-    for (side, host) in bed.sides() {
-        let (name, own, other) = (names.at(side), side as usize, 1 - side as usize);
+    for (side, host) in pair.sides() {
+        let (name, own, other) = (addressing.at(side), side as usize, 1 - side as usize);
         let daemon = host.spawn(command!["wireguard-go", "--foreground", name].env(&context.env))?;
         daemon.until("start", || Ok(host.run(command!["wg", "show", name]).is_ok()))?;
         let set = command!["wg", "set", name, "private-key", keys[own].0];
         let allowed: Vec<_> =
-            [names.address(side.other()).to_string()].into_iter().chain(names.lan(side.other())).collect();
+            [addressing.address(side.other()).to_string()].into_iter().chain(addressing.lan(side.other())).collect();
         let peer = command!["peer", keys[other].1, "allowed-ips", allowed.join(",")].words;
         host.run(match side {
-            Side::Server => set.arg("listen-port").arg(names.port).args(peer),
-            Side::Client => set.args(peer).arg("endpoint").arg(bed.endpoint(names.port)),
+            Side::Server => set.arg("listen-port").arg(addressing.port).args(peer),
+            Side::Client => set.args(peer).arg("endpoint").arg(pair.endpoint(addressing.port)),
         })?;
-        host.run(command!["ip", "address", "add", format!("{}/24", names.address(side)), "dev", name])?;
+        host.run(command!["ip", "address", "add", format!("{}/24", addressing.address(side)), "dev", name])?;
         host.run(command!["ip", "link", "set", name, "mtu", mtu, "up"])?;
-        names.add_route(side, host)?;
+        addressing.add_route(side, host)?;
         daemons.push(daemon);
     }
-    Tunnel::new(context, bed, &names, daemons)
+    Tunnel::new(context, pair, &addressing, daemons)
 }

@@ -13,7 +13,7 @@ use socket2::{Domain, Protocol, SockRef, Socket, Type};
 use super::payload;
 use crate::interrupt;
 
-const SILENCE: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 pub const WATCHED_BYTES: u64 = 40_000;
 /// The points in a transfer's timeline.
 const STEPS: usize = 40;
@@ -27,7 +27,7 @@ pub struct Arrival {
 
 /// What the wire showed of the payload.
 #[derive(Debug, PartialEq, Deserialize, Serialize)]
-pub enum Sighting {
+pub enum Capture {
     Hidden,
     Plain,
     /// Too little UDP passed to have held it.
@@ -58,9 +58,9 @@ pub fn respond(address: IpAddr, ports: &[u16], echo: Option<SocketAddr>) -> Resu
 }
 
 fn send(mut stream: TcpStream) -> io::Result<()> {
-    // Where the machine keeps CUBIC from ordinary users, its own choice does.
+    // An ordinary user may not be allowed CUBIC, and then gets the machine's default.
     _ = SockRef::from(&stream).set_tcp_congestion(b"cubic");
-    stream.set_read_timeout(Some(SILENCE))?;
+    stream.set_read_timeout(Some(IDLE_TIMEOUT))?;
     let mut count = [0; 8];
     stream.read_exact(&mut count)?;
     payload::write(&mut stream, u64::from_be_bytes(count))
@@ -82,8 +82,9 @@ pub fn fetch_all(address: IpAddr, ports: &[u16], each: u64) -> Result<Vec<Arriva
 type Log = Vec<(f64, u64)>;
 
 fn fetch(from: SocketAddr, size: u64, started: Instant) -> Result<Log> {
-    let mut stream = TcpStream::connect_timeout(&from, SILENCE).with_context(|| format!("cannot connect to {from}"))?;
-    stream.set_read_timeout(Some(SILENCE))?;
+    let mut stream =
+        TcpStream::connect_timeout(&from, IDLE_TIMEOUT).with_context(|| format!("cannot connect to {from}"))?;
+    stream.set_read_timeout(Some(IDLE_TIMEOUT))?;
     stream.write_all(&size.to_be_bytes())?;
     let mut log = vec![(0.0, 0)];
     payload::check(&mut stream, size, |bytes| {
@@ -104,7 +105,7 @@ fn rates(log: &Log, step: f64) -> Vec<(f64, f64)> {
 }
 
 /// A raw socket is given a copy of each UDP datagram from `wire`, and none of the TCP inside the tunnel.
-pub fn watch(wire: IpAddr) -> Result<Sighting> {
+pub fn watch(wire: IpAddr) -> Result<Capture> {
     let wire = SocketAddr::new(wire, 0);
     let socket =
         Socket::new(Domain::for_address(wire), Type::RAW, Some(Protocol::UDP)).context("cannot watch the wire")?;
@@ -121,18 +122,18 @@ pub fn watch(wire: IpAddr) -> Result<Sighting> {
             Err(_) => {}
         }
     }
-    Ok(sighting(&seen))
+    Ok(classify_capture(&seen))
 }
 
-fn sighting(seen: &[u8]) -> Sighting {
+fn classify_capture(seen: &[u8]) -> Capture {
     // Several marks, since one may fall across two packets.
     let marks = [100, 5000, 20_000].map(|offset| payload::at(offset, 24));
     if seen.windows(24).any(|window| marks.contains(&window)) {
-        Sighting::Plain
+        Capture::Plain
     } else if (seen.len() as u64) < WATCHED_BYTES / 2 {
-        Sighting::Absent
+        Capture::Absent
     } else {
-        Sighting::Hidden
+        Capture::Hidden
     }
 }
 
@@ -149,11 +150,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_wire_is_judged_by_what_it_shows() {
+    fn a_capture_is_plain_hidden_or_too_short() {
         let plain = payload::at(0, WATCHED_BYTES as usize);
-        assert_eq!(sighting(plain), Sighting::Plain);
-        assert_eq!(sighting(&Vec::from_iter(plain.iter().map(|byte| byte ^ 0x55))), Sighting::Hidden);
-        assert_eq!(sighting(&[0; 500]), Sighting::Absent);
+        assert_eq!(classify_capture(plain), Capture::Plain);
+        assert_eq!(classify_capture(&Vec::from_iter(plain.iter().map(|byte| byte ^ 0x55))), Capture::Hidden);
+        assert_eq!(classify_capture(&[0; 500]), Capture::Absent);
     }
 
     #[test]

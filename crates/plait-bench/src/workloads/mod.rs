@@ -1,6 +1,6 @@
 //! Work that this program does itself, in a process of its own, so that it has the host, cores and variables of a case.
 //!
-//! A job comes as JSON on standard input, and its result leaves as one line of JSON.
+//! A workload comes as JSON on standard input, and its result leaves as one line of JSON.
 
 mod aes;
 mod clock;
@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 #[derive(Deserialize, Serialize)]
-pub enum Job {
+pub enum Workload {
     /// Sends the payload to whoever asks on `ports`, and echoes UDP, until it is ended. It prints a line when ready.
     Respond {
         address: IpAddr,
@@ -58,17 +58,17 @@ pub enum Job {
 
 pub fn run() -> Result<()> {
     let result = match serde_json::from_reader(io::stdin())? {
-        Job::Respond { address, ports, echo } => json!(traffic::respond(address, &ports, echo)?),
-        Job::Fetch { address, ports, each } => json!(traffic::fetch_all(address, &ports, each)?),
-        Job::Watch { wire } => json!(traffic::watch(wire)?),
-        Job::Probe { to, after, duration } => json!(traffic::probe(to, after, duration)?),
-        Job::Consume { path, size } => {
+        Workload::Respond { address, ports, echo } => json!(traffic::respond(address, &ports, echo)?),
+        Workload::Fetch { address, ports, each } => json!(traffic::fetch_all(address, &ports, each)?),
+        Workload::Watch { wire } => json!(traffic::watch(wire)?),
+        Workload::Probe { to, after, duration } => json!(traffic::probe(to, after, duration)?),
+        Workload::Consume { path, size } => {
             payload::check(&mut File::open(&path)?, size, |_| ())?;
             json!(fs::remove_file(path)?)
         }
-        Job::CheckEngine(work) => json!(engine::check(&work)?),
-        Job::TimeEngine(work, duration) => json!(engine::time(&work, duration)?),
-        Job::AesSteps { pipelined, blocks, duration } => json!(pipeline::time(pipelined, blocks, duration)?),
+        Workload::CheckEngine(work) => json!(engine::check(&work)?),
+        Workload::TimeEngine(work, duration) => json!(engine::time(&work, duration)?),
+        Workload::AesSteps { pipelined, blocks, duration } => json!(pipeline::time(pipelined, blocks, duration)?),
     };
     println!("{result}");
     Ok(())

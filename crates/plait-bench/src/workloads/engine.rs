@@ -20,7 +20,7 @@ use crate::message::{Skip, skip};
 /// Large messages go in smaller batches, so that a batch stays in the cache as a real one would.
 const BATCH_BYTES: usize = 2 << 20;
 /// A new engine takes some twenty batches to find the card's share.
-const SETTLING: Duration = Duration::from_millis(100);
+const WARMUP: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Work {
@@ -122,7 +122,7 @@ pub fn time(work: &Work, duration: Duration) -> Result<Speed> {
     };
     let load = Load { cipher: work.cipher, size: work.size, batch: batch(work), threads, duration };
     if work.card.as_ref().is_some_and(|card| card.mode == Mode::Both) {
-        measure::throughput(&engine, &Load { duration: SETTLING, ..load });
+        measure::throughput(&engine, &Load { duration: WARMUP, ..load });
     }
     let requests_before = engine.card().map_or(0, |card| card.counters.requests);
     let (started, cpu_before) = (Instant::now(), cpu_time());
