@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use anyhow::Result;
-use plait_lab::{Host, Process, Switch, eventually, needs};
+use plait_lab::{Host, Process, Switch, eventually};
 
-use crate::{Desk, assert_says, has_programs};
+use crate::{Workdir, assert_says};
 
 const PLAN: &str = r#"
 repeat = 1
@@ -36,25 +36,23 @@ metrics = [{ name = "client", pattern = 'local 192\.0\.2\.(\d+)', better = "neit
 "#;
 
 #[test]
+#[ignore = "needs root, OpenSSH, nginx, wrk and iperf3"]
 fn a_plan_runs_over_ssh_and_leaves_the_hosts_as_they_were() -> Result<()> {
-    if !needs::root() || !has_programs(&["sshd", "ssh", "nginx", "wrk", "iperf3", "ip"]) {
-        return Ok(());
-    }
-    let desk = Desk::new(&PLAN.replace("BENCH", crate::BENCH))?;
+    let dir = Workdir::new(&PLAN.replace("BENCH", crate::BENCH))?;
     let [server, client, desktop] = [Host::new("lab1")?, Host::new("lab2")?, Host::new("desktop")?];
     let mut switch = Switch::new()?;
     for (host, address) in [(&server, "192.0.2.1/24"), (&client, "192.0.2.2/24"), (&desktop, "192.0.2.3/24")] {
         switch.plug("eth0", (host, address))?;
         host.set_mtu("eth0", 1450)?;
     }
-    Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(desk.path("key")).status()?;
-    desk.write("known", &format!("* {}", desk.read("key.pub")))?;
+    Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(dir.path("key")).status()?;
+    dir.write("known", &format!("* {}", dir.read("key.pub")))?;
     let config = "Host lab1\nHostName 192.0.2.1\nHost lab2\nHostName 192.0.2.2\nHost *\nIdentityFile key\nUserKnownHostsFile known\n";
-    desk.write("ssh_config", config)?;
-    let bench = |status, arguments| crate::printed(status, desktop.attempt(desk.command(arguments), "")?);
+    dir.write("ssh_config", config)?;
+    let bench = |status, arguments| crate::printed(status, desktop.attempt(dir.command(arguments), "")?);
 
     assert_says(&bench(1, "check plan.toml")?, "cannot reach the server with `ssh lab1`");
-    let _daemons = [sshd(&server, &desk)?, sshd(&client, &desk)?];
+    let _daemons = [sshd(&server, &dir)?, sshd(&client, &dir)?];
     bench(0, "run plan.toml --out out --only ends=gateway-to-gateway")?;
     assert_eq!([forwarded(&server)?, forwarded(&client)?], [0, 0]);
     let text = bench(0, "run plan.toml --out out --resume")?;
@@ -62,16 +60,16 @@ fn a_plan_runs_over_ssh_and_leaves_the_hosts_as_they_were() -> Result<()> {
     assert_says(&text, "1 case skipped: a link can be simulated only between namespaces");
     assert_says(&text, "1 case skipped: without a VPN, real hosts have no route to each other's LAN");
     let tunnels = ["plait gateway-to-gateway", "plait lan-to-lan", "none gateway-to-gateway"];
-    assert_eq!(desk.cells("probe_loss", &["vpn", "ends"])?, tunnels);
-    assert_eq!(desk.cells("connections_per_s", &["mtu"])?, ["1400", "1500"]);
-    assert_eq!(desk.cells("client", &["value"])?, ["2"]);
-    assert_says(&desk.read("out/report.html"), "<h2>The client</h2>");
+    assert_eq!(dir.cells("probe_loss", &["vpn", "ends"])?, tunnels);
+    assert_eq!(dir.cells("connections_per_s", &["mtu"])?, ["1400", "1500"]);
+    assert_eq!(dir.cells("client", &["value"])?, ["2"]);
+    assert_says(&dir.read("out/report.html"), "<h2>The client</h2>");
     for host in [server, client] {
         assert_says(&shell(&host, "ip link show eth0")?, "mtu 1450");
         assert_eq!(shell(&host, "cd /proc/sys/net/ipv4; cat ip_forward conf/eth0/forwarding")?, "0\n0\n");
         eventually("the tunnels and LANs are gone", || Ok(!shell(&host, "ip address; ip route")?.contains("198.1")))?;
     }
-    assert!(desk.is_tidy());
+    assert!(dir.left_nothing_behind());
     Ok(())
 }
 
@@ -86,13 +84,13 @@ fn shell(host: &Host, script: &str) -> Result<String> {
     host.run(shell)
 }
 
-fn sshd(host: &Host, desk: &Desk) -> Result<Process> {
+fn sshd(host: &Host, dir: &Workdir) -> Result<Process> {
     std::fs::create_dir_all("/run/sshd")?;
     let mut sshd = Command::new("/usr/sbin/sshd");
     sshd.args(["-D", "-e", "-f", "/dev/null", "-oStrictModes=no", "-oUsePAM=yes", "-oPidFile=none", "-h"])
-        .arg(desk.path("key"));
-    sshd.arg(format!("-oAuthorizedKeysFile={}", desk.path("key.pub").display()));
-    sshd.arg(format!("-oSetEnv=TMPDIR={}", desk.path("tmp").display()));
+        .arg(dir.path("key"));
+    sshd.arg(format!("-oAuthorizedKeysFile={}", dir.path("key.pub").display()));
+    sshd.arg(format!("-oSetEnv=TMPDIR={}", dir.path("tmp").display()));
     let sshd = host.spawn(sshd)?;
     eventually("sshd listens", || Ok(sshd.stderr().contains("Server listening")))?;
     Ok(sshd)

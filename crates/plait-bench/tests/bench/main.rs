@@ -37,14 +37,14 @@ metrics = [{ name = "score", pattern = 'score (\d+)', unit = "points", better = 
 type Row = HashMap<String, String>;
 
 /// A folder to work in. It also serves as TMPDIR, so that whatever a run leaves behind shows.
-struct Desk(TempDir);
+struct Workdir(TempDir);
 
-impl Desk {
+impl Workdir {
     fn new(plan: &str) -> Result<Self> {
-        let desk = Self(tempfile::tempdir()?);
-        fs::create_dir(desk.path("tmp"))?;
-        desk.write("plan.toml", plan)?;
-        Ok(desk)
+        let dir = Self(tempfile::tempdir()?);
+        fs::create_dir(dir.path("tmp"))?;
+        dir.write("plan.toml", plan)?;
+        Ok(dir)
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -98,7 +98,7 @@ impl Desk {
         Ok(self.rows(metric)?.iter().map(cells).collect())
     }
 
-    fn is_tidy(&self) -> bool {
+    fn left_nothing_behind(&self) -> bool {
         fs::read_dir(self.path("tmp")).is_ok_and(|mut entries| entries.next().is_none())
     }
 }
@@ -112,8 +112,4 @@ fn printed(status: i32, output: Output) -> Result<String> {
 #[track_caller]
 fn assert_says(text: &str, expected: &str) {
     assert!(text.contains(expected), "no {expected:?} in:\n{text}");
-}
-
-fn has_programs(programs: &[&str]) -> bool {
-    programs.iter().all(|program| plait_lab::needs::program(program))
 }

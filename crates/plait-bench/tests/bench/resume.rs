@@ -7,16 +7,16 @@ use anyhow::Result;
 use plait_lab::eventually;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{Desk, SCORE, assert_says};
+use crate::{SCORE, Workdir, assert_says};
 
 /// Starts a run whose sixth call hangs, with a child of its own, and returns that child's folder in /proc.
-fn start_and_hang() -> Result<(Desk, Child, String)> {
+fn start_and_hang() -> Result<(Workdir, Child, String)> {
     let hang = "if test $(wc -l <calls) = 6; then sleep 600 & echo $! >pid; wait; fi; test $0";
-    let desk = Desk::new(&SCORE.replace("test $0", hang))?;
-    let run = desk.command("run plan.toml --out out").stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    eventually("the tool hangs", || Ok(desk.read("pid").ends_with('\n')))?;
-    let sleeper = format!("/proc/{}", desk.read("pid").trim());
-    Ok((desk, run, sleeper))
+    let dir = Workdir::new(&SCORE.replace("test $0", hang))?;
+    let run = dir.command("run plan.toml --out out").stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    eventually("the tool hangs", || Ok(dir.read("pid").ends_with('\n')))?;
+    let sleeper = format!("/proc/{}", dir.read("pid").trim());
+    Ok((dir, run, sleeper))
 }
 
 /// A zombie has ended too; only init can reap it.
@@ -26,84 +26,83 @@ fn has_ended(process: &str) -> bool {
 
 #[test]
 fn ctrl_c_leaves_a_report_and_no_process_and_resume_repeats_nothing() -> Result<()> {
-    let (desk, mut run, sleeper) = start_and_hang()?;
-    assert_says(&desk.run(1, "--resume")?, "another run is writing to out");
+    let (dir, mut run, sleeper) = start_and_hang()?;
+    assert_says(&dir.run(1, "--resume")?, "another run is writing to out");
     kill_process(Pid::from_child(&run), Signal::INT)?;
     assert_eq!(run.wait()?.code(), Some(130));
     eventually("the tool's child ends", || Ok(has_ended(&sleeper)))?;
-    assert!(desk.is_tidy());
-    assert_eq!(desk.rows("score")?.len(), 5);
-    assert_says(&desk.read("out/report.html"), "2 cases unfinished");
+    assert!(dir.left_nothing_behind());
+    assert_eq!(dir.rows("score")?.len(), 5);
+    assert_says(&dir.read("out/report.html"), "2 cases unfinished");
 
-    desk.run(0, "--resume")?;
-    assert_eq!((desk.rows("score")?.len(), desk.read("calls").lines().count()), (8, 9));
+    dir.run(0, "--resume")?;
+    assert_eq!((dir.rows("score")?.len(), dir.read("calls").lines().count()), (8, 9));
     Ok(())
 }
 
 #[test]
 fn a_run_that_is_killed_keeps_its_results_and_leaves_nothing_else() -> Result<()> {
-    let (desk, mut run, sleeper) = start_and_hang()?;
+    let (dir, mut run, sleeper) = start_and_hang()?;
     run.kill()?;
     run.wait()?;
-    eventually("the agent tidies up", || Ok(has_ended(&sleeper) && desk.is_tidy()))?;
-    desk.expect(0, "report out")?;
-    assert_eq!(desk.rows("score")?.len(), 5);
+    eventually("the agent tidies up", || Ok(has_ended(&sleeper) && dir.left_nothing_behind()))?;
+    dir.expect(0, "report out")?;
+    assert_eq!(dir.rows("score")?.len(), 5);
     Ok(())
 }
 
 #[test]
 fn results_are_never_overwritten_or_mixed_with_another_plans() -> Result<()> {
-    let desk = Desk::new(SCORE)?;
-    desk.run(0, "--duration 2s")?;
-    let before = desk.read("out/results.csv");
-    assert_says(&desk.run(2, "")?, "pass --resume");
-    assert_says(&desk.run(2, "--resume --duration 3s")?, "cannot resume");
-    desk.write("plan.toml", &SCORE.replace("GAIN = 3", "GAIN = 4"))?;
-    assert_says(&desk.run(2, "--resume")?, "cannot resume");
-    desk.expect(0, "report out")?;
-    assert_eq!(desk.read("out/results.csv"), before);
+    let dir = Workdir::new(SCORE)?;
+    dir.run(0, "--duration 2s")?;
+    let before = dir.read("out/results.csv");
+    assert_says(&dir.run(2, "")?, "pass --resume");
+    assert_says(&dir.run(2, "--resume --duration 3s")?, "cannot resume");
+    dir.write("plan.toml", &SCORE.replace("GAIN = 3", "GAIN = 4"))?;
+    assert_says(&dir.run(2, "--resume")?, "cannot resume");
+    dir.expect(0, "report out")?;
+    assert_eq!(dir.read("out/results.csv"), before);
 
     // More values and more runs only add, and the duration is remembered.
-    desk.write("plan.toml", &SCORE.replace("[10, 20]", "[5, 10, 20]"))?;
-    desk.run(0, "--resume --repeat 3")?;
-    assert_eq!((desk.rows("score")?.len(), desk.read("calls").lines().count()), (18, 18));
+    dir.write("plan.toml", &SCORE.replace("[10, 20]", "[5, 10, 20]"))?;
+    dir.run(0, "--resume --repeat 3")?;
+    assert_eq!((dir.rows("score")?.len(), dir.read("calls").lines().count()), (18, 18));
     Ok(())
 }
 
 #[test]
 fn version_1_of_the_database_still_opens_and_resumes() -> Result<()> {
-    let desk = Desk::new(SCORE)?;
-    std::fs::create_dir(desk.path("out"))?;
-    rusqlite::Connection::open(desk.path("out/results.sqlite"))?
-        .execute_batch(include_str!("samples/results-1.sql"))?;
+    let dir = Workdir::new(SCORE)?;
+    std::fs::create_dir(dir.path("out"))?;
+    rusqlite::Connection::open(dir.path("out/results.sqlite"))?.execute_batch(include_str!("samples/results-1.sql"))?;
     assert_says(
-        &desk.expect(0, "report out")?,
+        &dir.expect(0, "report out")?,
         "card is better than plain: 3.00× (3.00 to 3.00), 30.0 points against 10.0",
     );
-    desk.run(0, "--resume")?;
-    assert_eq!((desk.rows("score")?.len(), desk.read("calls").lines().count()), (8, 4));
+    dir.run(0, "--resume")?;
+    assert_eq!((dir.rows("score")?.len(), dir.read("calls").lines().count()), (8, 4));
     Ok(())
 }
 
 #[test]
 fn a_tunnel_result_that_names_no_ends_is_one_between_gateways() -> Result<()> {
     let plan = "repeat = 1\nduration = '1s'\nwarmup = '0s'\n[[test]]\ntool = 'tunnel'\nmatrix = { vpn = 'none' }";
-    let desk = Desk::new(plan)?;
+    let dir = Workdir::new(plan)?;
     for folder in ["out", "old"] {
-        std::fs::create_dir(desk.path(folder))?;
-        rusqlite::Connection::open(desk.path(folder).join("results.sqlite"))?
+        std::fs::create_dir(dir.path(folder))?;
+        rusqlite::Connection::open(dir.path(folder).join("results.sqlite"))?
             .execute_batch(include_str!("samples/tunnel-1.sql"))?;
     }
-    assert_says(&desk.expect(0, "report out")?, "tunnel, gateway-to-gateway, throughput");
-    assert!(desk.read("out/results.csv").starts_with("setup,tool,vpn,run,metric,value,unit\n"));
-    assert_says(&desk.run(2, "--resume")?, "cannot resume");
+    assert_says(&dir.expect(0, "report out")?, "tunnel, gateway-to-gateway, throughput");
+    assert!(dir.read("out/results.csv").starts_with("setup,tool,vpn,run,metric,value,unit\n"));
+    assert_says(&dir.run(2, "--resume")?, "cannot resume");
 
-    desk.write("plan.toml", &plan.replace("'none'", "'none', ends = ['lan-to-lan', 'gateway-to-gateway']"))?;
-    desk.run(0, "--resume --only ends=gateway-to-gateway")?;
-    assert_eq!(desk.cells("throughput", &["ends"])?, ["gateway-to-gateway"]);
-    assert_says(&desk.expect(0, "compare old out")?, "Of 1 result");
+    dir.write("plan.toml", &plan.replace("'none'", "'none', ends = ['lan-to-lan', 'gateway-to-gateway']"))?;
+    dir.run(0, "--resume --only ends=gateway-to-gateway")?;
+    assert_eq!(dir.cells("throughput", &["ends"])?, ["gateway-to-gateway"]);
+    assert_says(&dir.expect(0, "compare old out")?, "Of 1 result");
     let relabel = "UPDATE cases SET point = replace(point, 'gateway-to-gateway', 'lan-to-lan')";
-    rusqlite::Connection::open(desk.path("out/results.sqlite"))?.execute(relabel, [])?;
-    assert_says(&desk.expect(1, "compare old out")?, "no measured case in common");
+    rusqlite::Connection::open(dir.path("out/results.sqlite"))?.execute(relabel, [])?;
+    assert_says(&dir.expect(1, "compare old out")?, "no measured case in common");
     Ok(())
 }

@@ -4,11 +4,11 @@ use anyhow::{Context, Result};
 use plait_lab::{Host, Process, Signal, eventually};
 
 use crate::browser::{Browser, http};
-use crate::{Desk, SCORE, assert_says, has_programs};
+use crate::{SCORE, Workdir, assert_says};
 
 /// Returns the server, and the address that it printed.
-fn serve(desk: &Desk) -> Result<(Process, String)> {
-    let server = Host::local("serve")?.spawn(desk.command("serve runs --listen 127.0.0.1:0"))?;
+fn serve(dir: &Workdir) -> Result<(Process, String)> {
+    let server = Host::local("serve")?.spawn(dir.command("serve runs --listen 127.0.0.1:0"))?;
     eventually("serve prints its address", || Ok(server.stdout().ends_with('\n')))?;
     let url = server.stdout().trim().to_owned();
     Ok((server, url))
@@ -16,9 +16,9 @@ fn serve(desk: &Desk) -> Result<(Process, String)> {
 
 #[test]
 fn nothing_runs_without_the_secret_the_right_host_and_the_right_origin() -> Result<()> {
-    let desk = Desk::new(SCORE)?;
-    desk.run(0, "--only size=10 --only setup=card --repeat 1")?;
-    let (server, url) = serve(&desk)?;
+    let dir = Workdir::new(SCORE)?;
+    dir.run(0, "--only size=10 --only setup=card --repeat 1")?;
+    let (server, url) = serve(&dir)?;
     let (address, token) = url.trim_start_matches("http://").split_once("/?").context("no secret")?;
     let hanging = SCORE.replace("test $0", "touch began; sleep 600; test $0");
     let form = url::form_urlencoded::Serializer::new(String::new())
@@ -37,24 +37,22 @@ fn nothing_runs_without_the_secret_the_right_host_and_the_right_origin() -> Resu
     assert_eq!(start(token, "Host: other.test")?.0, 403);
     assert_eq!(start(token, &format!("{host}\r\nOrigin: http://other.test"))?.0, 403);
     assert_eq!([get("/")?, get("/nowhere")?, get(&format!("/report?name=../out&{token}"))?], [403, 403, 400]);
-    assert_eq!(desk.path("runs").read_dir()?.count(), 0);
+    assert_eq!(dir.path("runs").read_dir()?.count(), 0);
 
     assert_eq!(start(token, &format!("{host}\r\nOrigin: http://{address}"))?.0, 303);
-    eventually("the run begins", || Ok(desk.path("began").exists()))?;
+    eventually("the run begins", || Ok(dir.path("began").exists()))?;
     assert_says(&start(token, &host)?.1, "plan is still running");
     assert!(server.stop(Signal::TERM)?.success());
-    assert!(desk.is_tidy() && desk.path("runs/plan/report.html").exists());
+    assert!(dir.left_nothing_behind() && dir.path("runs/plan/report.html").exists());
     Ok(())
 }
 
 #[test]
+#[ignore = "needs chromedriver"]
 fn a_plan_is_composed_followed_stopped_resumed_and_compared_in_a_browser() -> Result<()> {
-    if !has_programs(&["chromedriver"]) {
-        return Ok(());
-    }
-    let desk = Desk::new("")?;
-    let (_server, url) = serve(&desk)?;
-    let browser = Browser::start(&desk.path("profile"))?;
+    let dir = Workdir::new("")?;
+    let (_server, url) = serve(&dir)?;
+    let browser = Browser::start(&dir.path("profile"))?;
 
     browser.open(&url)?;
     browser.click("nav a[href^='/compose']")?;
@@ -96,13 +94,13 @@ fn a_plan_is_composed_followed_stopped_resumed_and_compared_in_a_browser() -> Re
         _ = browser.click_once("#stop");
         Ok(browser.property("#state", "textContent")? != "Running.")
     })?;
-    desk.write("go", "")?;
+    dir.write("go", "")?;
     browser.click("#resume")?;
     browser.see("#tally", "4 done")?;
     browser.see("#state", "Not running")?;
 
-    desk.write("plan.toml", &SCORE.replace("GAIN = 3", "GAIN = 2"))?;
-    desk.expect(0, "run plan.toml --out runs/slower")?;
+    dir.write("plan.toml", &SCORE.replace("GAIN = 3", "GAIN = 2"))?;
+    dir.expect(0, "run plan.toml --out runs/slower")?;
     browser.open(&url)?;
     browser.click("[name=first] [value=plan]")?;
     browser.click("[name=second] [value=slower]")?;

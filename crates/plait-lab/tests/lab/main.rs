@@ -7,9 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use plait_lab::{
-    Bulk, Echo, Host, Link, Load, Probe, Queries, Shape, Signal, Switch, cable, eventually, lan, listen, needs,
-};
+use plait_lab::{Bulk, Echo, Host, Link, Load, Probe, Queries, Shape, Signal, Switch, cable, eventually, lan, listen};
 
 const B: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 const MOMENT: Duration = Duration::from_millis(300);
@@ -27,10 +25,8 @@ fn command(words: &[&str]) -> Command {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn traffic_crosses_a_switch_and_a_gateway() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let (a, b, mut switch) = (Host::new("a")?, Host::new("b")?, Switch::new()?);
     switch.plug("wan0", (&a, "192.0.2.1/24"))?;
     switch.plug("wan0", (&b, "192.0.2.2/24"))?;
@@ -47,10 +43,8 @@ fn traffic_crosses_a_switch_and_a_gateway() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn addresses_and_mtus_change() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let (a, b) = (Host::new("a")?, Host::new("b")?);
     cable("wan0", (&a, "192.0.2.1/24"), (&b, "192.0.2.2/24"))?;
     let _echo = Echo::start(&b, 7)?;
@@ -63,10 +57,8 @@ fn addresses_and_mtus_change() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_link_delays_and_limits() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let (a, b, _link) = linked(Shape::new().delay_ms(10).mbit(20))?;
     let _echo = Echo::start(&b, 7)?;
     let trips = Probe::start(&a, (B, 7))?.finish_after(MOMENT)?;
@@ -81,10 +73,8 @@ fn a_link_delays_and_limits() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn each_direction_of_a_link_changes_by_itself() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let (a, b, link) = linked(Shape::new())?;
     let _echo = Echo::start(&b, 7)?;
     link.set_backward(|shape| shape.loss = 1.0);
@@ -113,10 +103,8 @@ fn a_changed_byte_is_noticed() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn programs_run_inside_their_host() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let (a, _b, _link) = linked(Shape::new())?;
     assert!(a.run(command(&["cat", "/proc/net/dev"]))?.contains("wan0"));
     let hosts = tempfile::NamedTempFile::new()?;
