@@ -3,7 +3,7 @@
 //! ```text
 //! net     sockets and timers on tokio: dial, accept, frame.      `Control` is its handle.
 //! node    every decision, with no socket, file or clock.         `handle_*` in, `poll_*` out.
-//! keeper  everything that touches the store, one job at a time.
+//! store   everything that touches the store, one request at a time.
 //! ```
 //!
 //! docs/protocol.md describes what goes over the wire.
@@ -11,13 +11,15 @@
 #![forbid(unsafe_code)]
 
 mod complaints;
-pub mod keeper;
+pub mod failure;
+
 mod key_log;
 pub mod message;
 mod net;
 pub mod node;
 pub mod routing;
 pub mod settings;
+pub mod store;
 
 pub use key_log::KeyLog;
-pub use net::{Control, Error, Incoming, PeerStream, Setup, join, listen, proxy_answer};
+pub use net::{Control, Incoming, PeerStream, Setup, join, listen, proxy_answer};

@@ -1,17 +1,17 @@
 //! What sites say to each other: JSON, each message after its length in four bytes.
 //!
-//! Unknown fields and unknown messages are ignored, so that releases can mix. A change that an earlier release could
-//! not ignore needs new ALPN names.
+//! Unknown fields and unknown messages are ignored, so that releases can mix. What an earlier release must not
+//! ignore is a feature, and is sent only to a peer whose [`Hello`] lists it.
 
 use std::{collections::BTreeMap, io};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ipnet::IpNet;
 use plait_core::{
-    api::{OrderMark, PathConfig, Transport},
+    api::{Features, OrderMark, PathConfig, Transport},
     units::Rate,
 };
-use plait_pki::{Document, Grant, JoinRequest, Request};
+use plait_pki::{Document, Grant, JoinRequest, Request, features};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -33,10 +33,11 @@ const MAX_TEXT: usize = 300;
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Message {
     Hello(Hello),
-    Stance(Stance),
+    #[serde(rename = "stance")]
+    State(SiteState),
     /// From the dialler, which alone knows them.
     Paths {
-        paths: Vec<Path>,
+        paths: Vec<PathAnnouncement>,
     },
     /// What the sender carries traffic for, in place of its last announcement.
     Routes {
@@ -125,15 +126,17 @@ pub struct Hello {
     /// Random, and new at each start.
     pub instance: u32,
     pub time_ms: u64,
+    #[serde(default, deserialize_with = "features::deserialize", skip_serializing_if = "features::is_empty")]
+    pub features: Features,
 }
 
 /// What a site holds, and which channels it will not key. Sent at the start of a link, and whenever it changes.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Stance {
+pub struct SiteState {
     /// The number of the table that it keys by.
     pub table: u64,
-    /// The number of its stored table, which is higher if it cannot read that one.
+    /// The number of its stored table, which is higher if it cannot obey that one.
     pub stored: u64,
     pub revocations: Vec<u64>,
     pub refused: Reasons,
@@ -146,7 +149,7 @@ pub type Reasons = BTreeMap<String, Text>;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Path {
+pub struct PathAnnouncement {
     pub name: Text,
     pub transport: Transport,
     /// The rate towards the dialler.
@@ -155,9 +158,9 @@ pub struct Path {
     pub metered: bool,
 }
 
-impl From<Path> for PathConfig {
-    fn from(path: Path) -> Self {
-        let Path { name, transport, down_bps, channels, metered } = path;
+impl From<PathAnnouncement> for PathConfig {
+    fn from(path: PathAnnouncement) -> Self {
+        let PathAnnouncement { name, transport, down_bps, channels, metered } = path;
         let rate = down_bps.filter(|bps| *bps > 0).map(Rate);
         Self { name: name.0, endpoint: None, bind: None, transport, rate, channels, metered }
     }
@@ -247,6 +250,14 @@ impl Message {
     /// Whether it tells the peer that this site can receive under new keys, which must then be true.
     pub fn promises_keys(&self) -> bool {
         matches!(self, Self::Finish(_) | Self::Done(_))
+    }
+}
+
+/// What to tell a site whose request failed. This machine's own troubles are not its business.
+pub(crate) fn denial(error: &plait_pki::Error) -> Text {
+    match error {
+        plait_pki::Error::Refused(refusal) => Text(refusal.to_string()),
+        _ => Text("the authority has a fault of its own; see its log".into()),
     }
 }
 

@@ -35,7 +35,10 @@ pub struct PeerSettings {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct PathSettings {
     pub name: String,
-    pub way: Way,
+    /// `HOST:PORT`.
+    pub endpoint: String,
+    pub bind: Option<Bind>,
+    pub proxy: Option<Proxy>,
     pub transport: Transport,
     /// From the dialler; `None` is "auto".
     pub up: Option<Rate>,
@@ -44,19 +47,15 @@ pub struct PathSettings {
     pub metered: bool,
 }
 
-/// How a path's TCP connections are made.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Way {
-    /// `HOST:PORT`.
-    pub endpoint: String,
-    pub bind: Option<Bind>,
-    pub proxy: Option<Proxy>,
-}
-
-impl Way {
+impl PathSettings {
     /// The `HOST:PORT` that this site connects to. Behind a proxy, the endpoint's name is the proxy's to resolve.
     pub fn first_hop(&self) -> &str {
         self.proxy.as_ref().map_or(&self.endpoint, |proxy| &proxy.address)
+    }
+
+    /// Whether connections are made in the same way on both.
+    pub(crate) fn dials_like(&self, other: &Self) -> bool {
+        (&self.endpoint, &self.bind, &self.proxy) == (&other.endpoint, &other.bind, &other.proxy)
     }
 }
 

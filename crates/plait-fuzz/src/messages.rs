@@ -7,7 +7,7 @@ use plait_crypto::{
     Engine,
     sealed::{self, FileKey, Input, Options},
 };
-use plait_pki::{Certificate, Token};
+use plait_pki::{Certificate, SignedTable, Token};
 use plait_stream::{
     copy::{self, RelativePath},
     http, open,
@@ -17,7 +17,9 @@ pub fn control(input: &[u8]) {
     if let Ok(message) = Message::decode(input) {
         Message::decode(&message.encode()[4..]).expect("a message that was read can be written");
     }
-    if let Ok(table) = serde_json::from_slice::<Table>(input) {
+    let (requires, body) = SignedTable::decode(input);
+    assert_eq!(requires.0.is_empty(), body == input);
+    if let Ok(table) = serde_json::from_slice::<Table>(body) {
         serde_json::from_value::<Table>(serde_json::to_value(table).unwrap())
             .expect("a table that was read can be written");
     }
@@ -26,7 +28,16 @@ pub fn control(input: &[u8]) {
 
 pub fn control_seeds() -> Vec<Vec<u8>> {
     let messages = include_str!("../../plait-control/tests/node/messages-1.jsonl").lines();
-    messages.chain([crate::packets::TABLE, "HTTP/1.1 403 Forbidden\r\nVia: proxy\r\n\r\n"]).map(Vec::from).collect()
+    let hello = r#"{"type":"hello","release":"9","instance":1,"time_ms":1,"features":["port_ranges","teleport"]}"#;
+    messages
+        .chain([
+            hello,
+            "requires teleport\n[{\"name\":\"data\"}]",
+            crate::packets::TABLE,
+            "HTTP/1.1 403 Forbidden\r\nVia: proxy\r\n\r\n",
+        ])
+        .map(Vec::from)
+        .collect()
 }
 
 pub fn identity(input: &[u8]) {

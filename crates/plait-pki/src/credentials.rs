@@ -4,19 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use plait_core::api::Features;
 use rustls::sign::CertifiedKey;
 use rustls_pki_types::CertificateDer;
 
-use crate::authority::Registry;
+use crate::Digest;
 use crate::certificate::Certificate;
-use crate::document::{Document, Table};
+use crate::document::{Document, SignedTable};
 use crate::encoding::{seconds, time};
 use crate::error::Refusal;
 use crate::name::{Identity, Name};
+use crate::registry::Registry;
 use crate::revocation::Revocations;
 use crate::token::Token;
 use crate::trust::{Trust, check_time};
-use crate::{Clock, Digest, Tls};
 
 /// Cheap to clone, and never changes: load it again after anything has written to the store.
 #[derive(Clone, Debug)]
@@ -28,17 +29,17 @@ pub(crate) struct Snapshot {
     /// The hash of the secret that this site joined with.
     pub token: Option<Digest>,
     pub trust: Trust,
-    pub site: Held,
-    pub channels: BTreeMap<Name, Held>,
+    pub site: OwnCertificate,
+    pub channels: BTreeMap<Name, OwnCertificate>,
     pub revocations: Revocations,
-    pub table: Option<Table>,
+    pub tables: Vec<SignedTable>,
     /// On the authority only.
     pub registry: Option<Registry>,
 }
 
 /// A certificate with its private key.
 #[derive(Debug)]
-pub(crate) struct Held {
+pub(crate) struct OwnCertificate {
     pub certificate: Certificate,
     pub tls: Arc<CertifiedKey>,
 }
@@ -99,8 +100,19 @@ impl Credentials {
         time(self.0.trust.roots().iter().map(|root| root.not_after).max().unwrap_or(0))
     }
 
-    pub fn table(&self) -> Option<&Table> {
-        self.0.table.as_ref()
+    /// The newest table.
+    pub fn table(&self) -> Option<&SignedTable> {
+        self.0.tables.last()
+    }
+
+    /// Oldest first: the newest table, after those that a site which lacks one of its features could still obey.
+    pub fn tables(&self) -> &[SignedTable] {
+        &self.0.tables
+    }
+
+    /// On the authority: the features that it has on record for a member.
+    pub fn member_features(&self, site: &str) -> Option<&Features> {
+        Some(&self.0.registry.as_ref()?.members.get(site)?.features)
     }
 
     /// To show to each peer when a link comes up, and whenever they change. Nearly always one document.
@@ -144,11 +156,7 @@ impl Credentials {
         check_time(certificate, seconds(now))
     }
 
-    pub fn tls(&self, clock: Clock) -> Tls<'_> {
-        Tls::new(self, clock)
-    }
-
-    /// Sorts the other end of a finished [`Tls::dial`] or [`Tls::listen`] handshake by its `peer_certificates()`.
+    /// Sorts the other end of a finished [`crate::Tls::dial`] or `listen` handshake by its `peer_certificates()`.
     pub fn identify(&self, chain: Option<&[CertificateDer<'_>]>, now: SystemTime) -> Result<Caller, Refusal> {
         let Some(der) = chain.and_then(<[_]>::first) else {
             return if self.is_authority() { Ok(Caller::Stranger) } else { Err(Refusal::Malformed("certificate")) };

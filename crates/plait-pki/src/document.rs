@@ -2,15 +2,20 @@
 
 use std::time::SystemTime;
 
+use plait_core::api::Features;
 use rcgen::SigningKey;
 use serde::{Deserialize, Serialize};
 
 use crate::encoding::Bytes;
 use crate::error::{Error, Refusal, at_most};
+use crate::features::require;
 use crate::key::Key;
 use crate::trust::Trust;
 
 const MAX_PAYLOAD: usize = 2 << 20;
+/// Starts a first line of the payload that names the features which the document requires. The line is under the
+/// signature, and it is not JSON, so a release that does not look for it cannot read the payload at all.
+const REQUIRES: &str = "requires ";
 
 /// A document as it travels and rests. Its payload can be read only once its signature has been checked.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,11 +62,11 @@ fn signed_bytes(kind: Kind, number: u64, payload: &[u8]) -> Vec<u8> {
     [label, &number.to_be_bytes(), payload].concat()
 }
 
-/// The channel table, with its signature checked. What the payload means is the control plane's business.
+/// The channel table, with its signature checked. What its body means is the control plane's business.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Table(Document);
+pub struct SignedTable(Document);
 
-impl Table {
+impl SignedTable {
     pub(crate) fn verify(document: Document, trust: &Trust) -> Result<Self, Refusal> {
         document.open(Kind::Table, trust)?;
         Ok(Self(document))
@@ -71,7 +76,31 @@ impl Table {
         self.0.number
     }
 
-    pub fn payload(&self) -> &[u8] {
+    pub(crate) fn encode(requires: &Features, body: &[u8]) -> Vec<u8> {
+        let names: Vec<_> = requires.0.iter().map(String::as_str).collect();
+        let header = if names.is_empty() { String::new() } else { format!("{REQUIRES}{}\n", names.join(" ")) };
+        [header.as_bytes(), body].concat()
+    }
+
+    /// Splits a payload into the features that it requires, and its body.
+    pub fn decode(payload: &[u8]) -> (Features, &[u8]) {
+        let Some(rest) = payload.strip_prefix(REQUIRES.as_bytes()) else { return (Features::default(), payload) };
+        let mut lines = rest.splitn(2, |byte| *byte == b'\n');
+        let names = String::from_utf8_lossy(lines.next().unwrap_or_default());
+        (Features(names.split(' ').map(str::to_owned).collect()), lines.next().unwrap_or_default())
+    }
+
+    pub fn requires(&self) -> Features {
+        Self::decode(self.payload()).0
+    }
+
+    /// The table itself, for a site that has these features; otherwise those that it lacks.
+    pub fn body(&self, features: &Features) -> Result<&[u8], Features> {
+        let (requires, body) = Self::decode(self.payload());
+        require(&requires, features).map(|()| body)
+    }
+
+    pub(crate) fn payload(&self) -> &[u8] {
         &self.0.payload.0
     }
 

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use plait_core::api::Features;
 use serde::{Deserialize, Serialize};
 
 use crate::document::Document;
 use crate::encoding::Bytes;
+use crate::features;
 use crate::name::Name;
 use crate::token::Secret;
 
@@ -23,6 +25,9 @@ pub struct Request {
 pub struct JoinRequest {
     pub(crate) secret: Secret,
     pub(crate) request: Request,
+    /// The joining site's.
+    #[serde(default, deserialize_with = "features::deserialize", skip_serializing_if = "features::is_empty")]
+    pub features: Features,
 }
 
 /// The authority's answer to either request.

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use plait_core::api::Features;
+
 use crate::encoding::date;
 use crate::name::{InvalidName, Name};
 
@@ -15,6 +17,8 @@ pub enum Error {
     /// The user asked for something that contradicts what the store holds.
     #[error("{0}")]
     Conflict(String),
+    #[error("{site} runs a release without {}, which this change needs: upgrade or revoke it first", list(missing))]
+    MemberLacksFeatures { site: Name, missing: Features },
     #[error(transparent)]
     Name(#[from] InvalidName),
     #[error("{} holds no certificates: run `plait init` or `plait join` first", .0.display())]
@@ -66,10 +70,16 @@ pub enum Refusal {
     TokenExpired(u64),
     #[error("the token has already been used: ask for a new one with `plait invite --replace`")]
     TokenSpent,
+    #[error("the network needs {}, which this release lacks: upgrade it, and join again", list(.0))]
+    MissingFeatures(Features),
     #[error("more than {limit} {what}")]
     TooMany { what: &'static str, limit: usize },
 }
 
 pub(crate) fn at_most(limit: usize, what: &'static str, count: usize) -> Result<(), Refusal> {
     if count > limit { Err(Refusal::TooMany { what, limit }) } else { Ok(()) }
+}
+
+fn list(features: &Features) -> String {
+    Vec::from_iter(features.0.iter().map(String::as_str)).join(", ")
 }

@@ -1,7 +1,7 @@
 //! Who belongs to a network, and how they prove it.
 //!
 //! A [`Store`] is a site's folder of keys and certificates. [`Store::load`] gives [`Credentials`], a snapshot that
-//! builds TLS configurations and says who is at the other end. On the site that made the network,
+//! [`Tls`] builds configurations from, and that says who is at the other end. On the site that made the network,
 //! [`Store::authority`] also admits, renews and revokes members.
 //!
 //! ```text
@@ -17,26 +17,31 @@
 mod authority;
 mod certificate;
 mod credentials;
+mod disk;
 mod document;
 mod encoding;
 mod enrolment;
 mod error;
+pub mod features;
+pub mod files;
 mod key;
 mod name;
+mod registry;
 mod revocation;
 mod store;
 mod tls;
 mod token;
 mod trust;
 
-pub use authority::{Authority, Invitation, Member, Policy, Standing};
+pub use authority::{Authority, Invitation};
 pub use certificate::Certificate;
 pub use credentials::{Caller, Credentials, Lapsed, Proof, Verified};
-pub use document::{Document, Table};
+pub use document::{Document, SignedTable};
 pub use encoding::Digest;
 pub use enrolment::{Grant, JoinRequest, Request};
 pub use error::{Error, Refusal};
 pub use name::{Identity, InvalidName, Name};
-pub use store::{Store, files};
-pub use tls::{Clock, Tls, explain, join_client, no_server_name};
+pub use registry::{Member, MemberState, Policy};
+pub use store::Store;
+pub use tls::{Clock, Tls, explain, is_about_certificate, join_client, no_server_name};
 pub use token::{InvalidToken, Token};

@@ -43,7 +43,7 @@ impl FromStr for Name {
 }
 
 impl<'de> Deserialize<'de> for Name {
-    /// Forgives stray spaces inside a file's quotes.
+    /// Ignores stray spaces inside a file's quotes.
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         String::deserialize(deserializer)?.trim().parse().map_err(serde::de::Error::custom)
     }

@@ -19,7 +19,7 @@ use crate::trust::Trust;
 const DAY: u64 = 24 * 60 * 60;
 const REFRESH_AFTER: u64 = DAY;
 const STALE_AFTER: u64 = 7 * DAY;
-/// Lapsed entries are dropped only from a list this long, so that a clock that jumps ahead forgives nobody.
+/// Lapsed entries are dropped only from a list this long, so that a clock that jumps ahead undoes no revocation.
 const PRUNE_ABOVE: usize = 1000;
 const MAX_LISTS: usize = 16;
 

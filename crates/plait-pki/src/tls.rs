@@ -20,7 +20,7 @@ use rustls::{
 };
 use rustls_pki_types::{CertificateDer, ServerName, UnixTime};
 
-use crate::credentials::{Caller, Credentials, Held, check_name};
+use crate::credentials::{Caller, Credentials, OwnCertificate, check_name};
 use crate::encoding::{Digest, date, seconds, time};
 use crate::error::{Error, Refusal};
 use crate::trust::Trust;
@@ -58,7 +58,7 @@ pub struct Tls<'a> {
 }
 
 impl<'a> Tls<'a> {
-    pub(crate) fn new(credentials: &'a Credentials, clock: Clock) -> Self {
+    pub fn new(credentials: &'a Credentials, clock: Clock) -> Self {
         Self { credentials, clock, provider: provider() }
     }
 
@@ -71,41 +71,41 @@ impl<'a> Tls<'a> {
     /// For a link to `peer`. Afterwards, ask [`Credentials::identify`] what it may do.
     pub fn dial(self, peer: &str) -> Result<ClientConfig, Error> {
         let credentials = self.credentials;
-        self.client(&credentials.0.site, Expect::Site(credentials.clone(), Some(peer.parse()?)))
+        self.client(&credentials.0.site, Verifier::Site(credentials.clone(), Some(peer.parse()?)))
     }
 
     /// For a link from any site of the network. Afterwards, ask [`Credentials::identify`] who it is and what it may do.
     pub fn listen(self) -> Result<ServerConfig, Error> {
         let credentials = self.credentials;
-        self.server(&credentials.0.site, Expect::Site(credentials.clone(), None))
+        self.server(&credentials.0.site, Verifier::Site(credentials.clone(), None))
     }
 
     pub fn channel_client(self, peer: &str, channel: &str) -> Result<ClientConfig, Error> {
-        let (held, expect) = self.channel(peer, channel)?;
-        self.client(held, expect)
+        let (held, verifier) = self.channel(peer, channel)?;
+        self.client(held, verifier)
     }
 
     pub fn channel_server(self, peer: &str, channel: &str) -> Result<ServerConfig, Error> {
-        let (held, expect) = self.channel(peer, channel)?;
-        self.server(held, expect)
+        let (held, verifier) = self.channel(peer, channel)?;
+        self.server(held, verifier)
     }
 
-    fn channel(&self, peer: &str, channel: &str) -> Result<(&'a Held, Expect), Error> {
+    fn channel(&self, peer: &str, channel: &str) -> Result<(&'a OwnCertificate, Verifier), Error> {
         let held = self.credentials.0.channels.get(channel).ok_or_else(|| Error::NoCertificate(channel.into()))?;
-        Ok((held, Expect::Channel(self.credentials.clone(), peer.parse()?, channel.parse()?)))
+        Ok((held, Verifier::Channel(self.credentials.clone(), peer.parse()?, channel.parse()?)))
     }
 
-    fn client(self, held: &Held, expect: Expect) -> Result<ClientConfig, Error> {
-        let builder = client_builder(self.provider, self.clock, expect)?;
+    fn client(self, held: &OwnCertificate, verifier: Verifier) -> Result<ClientConfig, Error> {
+        let builder = client_builder(self.provider, self.clock, verifier)?;
         let mut config = builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(held.tls.clone())));
         config.resumption = Resumption::disabled();
         Ok(config)
     }
 
-    fn server(self, held: &Held, expect: Expect) -> Result<ServerConfig, Error> {
+    fn server(self, held: &OwnCertificate, verifier: Verifier) -> Result<ServerConfig, Error> {
         let mut config = ServerConfig::builder_with_details(Arc::new(self.provider), Arc::new(self.clock))
             .with_protocol_versions(&[&version::TLS13])?
-            .with_client_cert_verifier(Arc::new(expect))
+            .with_client_cert_verifier(Arc::new(verifier))
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(held.tls.clone())));
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
@@ -115,8 +115,8 @@ impl<'a> Tls<'a> {
 
 /// For a site with no certificate yet. The handshake succeeds only with the authority that the token names.
 pub fn join_client(token: &Token, clock: Clock) -> Result<ClientConfig, Error> {
-    let expect = Expect::Authority(token.ca, token.authority.clone());
-    let mut config = client_builder(provider(), clock, expect)?.with_no_client_auth();
+    let verifier = Verifier::Authority(token.ca, token.authority.clone());
+    let mut config = client_builder(provider(), clock, verifier)?.with_no_client_auth();
     config.resumption = Resumption::disabled();
     Ok(config)
 }
@@ -156,6 +156,18 @@ pub fn explain(error: &rustls::Error) -> String {
     }
 }
 
+/// Whether a handshake failed because one side does not accept the other's certificate.
+pub fn is_about_certificate(error: &rustls::Error) -> bool {
+    use AlertDescription::{BadCertificate, CertificateExpired, CertificateRevoked, CertificateUnknown, UnknownCA};
+    matches!(
+        error,
+        rustls::Error::InvalidCertificate(_)
+            | rustls::Error::AlertReceived(
+                BadCertificate | CertificateExpired | CertificateRevoked | CertificateUnknown | UnknownCA
+            )
+    )
+}
+
 fn provider() -> CryptoProvider {
     CryptoProvider {
         cipher_suites: [
@@ -173,17 +185,17 @@ fn provider() -> CryptoProvider {
 fn client_builder(
     provider: CryptoProvider,
     clock: Clock,
-    expect: Expect,
+    verifier: Verifier,
 ) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
     Ok(ClientConfig::builder_with_details(Arc::new(provider), Arc::new(clock))
         .with_protocol_versions(&[&version::TLS13])?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(expect)))
+        .with_custom_certificate_verifier(Arc::new(verifier)))
 }
 
 /// The verifier for both directions. The stock ones want a DNS name, or check none.
 #[derive(Debug)]
-enum Expect {
+enum Verifier {
     /// The named site, or any.
     Site(Credentials, Option<Name>),
     Channel(Credentials, Name, Name),
@@ -191,7 +203,7 @@ enum Expect {
     Authority(Digest, Name),
 }
 
-impl Expect {
+impl Verifier {
     fn check(&self, leaf: &CertificateDer<'_>, others: &[CertificateDer<'_>], now: u64) -> Result<(), Refusal> {
         let chain = Some(std::slice::from_ref(leaf));
         match self {
@@ -231,7 +243,7 @@ fn to_rustls(refusal: Refusal, now: UnixTime) -> rustls::Error {
 
 type Signed = Result<HandshakeSignatureValid, rustls::Error>;
 
-impl ServerCertVerifier for Expect {
+impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,
@@ -257,7 +269,7 @@ impl ServerCertVerifier for Expect {
     }
 }
 
-impl ClientCertVerifier for Expect {
+impl ClientCertVerifier for Verifier {
     fn client_auth_mandatory(&self) -> bool {
         !matches!(self, Self::Site(credentials, None) if credentials.is_authority())
     }

@@ -15,8 +15,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use plait_control::{
     Control,
-    keeper::Keeper,
-    settings::{PathSettings, PeerSettings, Settings, Way},
+    settings::{PathSettings, PeerSettings, Settings},
+    store::StoreWorker,
 };
 use plait_crypto::{Cipher, Engine};
 use plait_data::Plane;
@@ -87,8 +87,9 @@ fn start(number: usize, store: Store, runtime: &Runtime) -> Result<()> {
     let engine = Engine::software();
     let (plane, mut events) =
         Plane::start(plait_data::Setup { tun: None, listen: None, workers: 1, offload: true, mark: None, engine })?;
-    let way = Way { endpoint: format!("{CLOUD_WAN}:{PORT}"), bind: None, proxy: None };
-    let paths = vec![PathSettings { name: "main".into(), way, ..PathSettings::default() }];
+
+    let paths =
+        vec![PathSettings { name: "main".into(), endpoint: format!("{CLOUD_WAN}:{PORT}"), ..PathSettings::default() }];
     let settings = Settings {
         local: vec![ipnet::Ipv4Net::from(address(number)).into()],
         transit: false,
@@ -103,10 +104,10 @@ fn start(number: usize, store: Store, runtime: &Runtime) -> Result<()> {
             ..Default::default()
         }],
     };
-    let (keeper, learned) = (Keeper::new(store, None), BTreeMap::new());
-    let papers = keeper.maintain(SystemTime::now())?;
+    let (worker, learned) = (StoreWorker::new(store, None), BTreeMap::new());
+    let snapshot = worker.maintain(SystemTime::now())?;
     let setup =
-        plait_control::Setup { settings, keeper, papers, learned, plane, listener: None, mark: None, key_log: None };
+        plait_control::Setup { settings, worker, snapshot, learned, plane, listener: None, mark: None, key_log: None };
     let (control, _) = Control::start(setup);
     runtime.spawn(async move {
         while let Some(event) = events.recv().await {

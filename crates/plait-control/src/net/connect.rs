@@ -1,6 +1,7 @@
 //! Makes TCP connections that get through: from the right interface, round the tunnel, through a proxy.
 
 use std::{
+    error::Error,
     io::{self, ErrorKind},
     net::SocketAddr,
     time::Duration,
@@ -15,53 +16,56 @@ use tokio::{
 };
 
 use crate::{
+    failure::{LinkFailureKind, Unavailable},
     message::Text,
-    settings::{Proxy, Way},
+    settings::{PathSettings, Proxy},
 };
 
 /// Segments this small fit any path of 1280 bytes, so a handshake survives a black hole, whenever it opens.
-const SEGMENT: u32 = 1200;
+const MSS: u32 = 1200;
 /// Keeps a NAT's mapping open and finds a vanished peer in a minute, for about 10 MB a month.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(5)).with_retries(6);
 /// Keeps a stream's queue in the scheduler, not in the kernel.
-const UNSENT: u32 = 128 << 10;
+const NOTSENT_LOWAT: u32 = 128 << 10;
 /// Short, because the kernel's pauses between SYNs grow long.
-const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// For everything from the first byte to the first message.
-pub(super) const HANDSHAKE_LIMIT: Duration = Duration::from_secs(20);
+pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_PROXY_ANSWER: usize = 16 << 10;
+
+pub(super) type Connection = tokio_rustls::TlsStream<TcpStream>;
 
 /// A socket as every connection between sites has it. Those accepted from it inherit all this.
 pub(super) fn socket(address: SocketAddr, mark: Option<u32>) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    socket.set_tcp_mss(SEGMENT)?;
+    socket.set_tcp_mss(MSS)?;
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&KEEPALIVE)?;
-    socket.set_tcp_notsent_lowat(UNSENT)?;
+    socket.set_tcp_notsent_lowat(NOTSENT_LOWAT)?;
     mark.map_or(Ok(()), |mark| socket.set_mark(mark))?;
     Ok(socket)
 }
 
-/// Connects to the way's endpoint. `address` is that of its first hop.
-pub(super) async fn connect(way: &Way, address: SocketAddr, mark: Option<u32>) -> io::Result<TcpStream> {
+/// Connects to the path's endpoint. `address` is that of its first hop.
+pub(super) async fn connect(path: &PathSettings, address: SocketAddr, mark: Option<u32>) -> io::Result<TcpStream> {
     let about = |what: String| move |error: io::Error| io::Error::new(error.kind(), format!("{what}: {error}"));
     let socket = socket(address, mark).map_err(about(address.to_string()))?;
-    match &way.bind {
+    match &path.bind {
         Some(Bind::Interface(name)) => {
             socket.bind_device(Some(name.as_bytes())).map_err(about(format!("bind {name}")))?
         }
         Some(Bind::Address(ip)) => socket.bind(&SocketAddr::new(*ip, 0).into()).map_err(about(format!("bind {ip}")))?,
         None => {}
     }
-    let connected = within(CONNECT_LIMIT, TcpSocket::from_std_stream(socket.into()).connect(address)).await;
+    let connected = within(CONNECT_TIMEOUT, TcpSocket::from_std_stream(socket.into()).connect(address)).await;
     let mut stream = connected.map_err(about(address.to_string()))?;
     // Dialling a port of this host on which nobody listens can, by chance, reach the dialling socket itself.
     if stream.local_addr()? == address {
         return Err(ErrorKind::ConnectionRefused.into());
     }
-    if let Some(proxy) = &way.proxy {
-        tunnel(&mut stream, proxy, &way.endpoint).await.map_err(about(format!("the proxy {}", proxy.address)))?;
+    if let Some(proxy) = &path.proxy {
+        tunnel(&mut stream, proxy, &path.endpoint).await.map_err(about(format!("the proxy {}", proxy.address)))?;
     }
     Ok(stream)
 }
@@ -85,7 +89,7 @@ async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, endpoint: &str) -> io::Re
     }
 }
 
-/// Judges a proxy's answer to CONNECT; `None` while it is incomplete.
+/// Reads a proxy's answer to CONNECT; `None` while it is incomplete.
 pub fn proxy_answer(answer: &[u8]) -> Option<Result<(), String>> {
     let mut headers = [httparse::EMPTY_HEADER; 100];
     let mut response = httparse::Response::new(&mut headers);
@@ -115,9 +119,21 @@ pub(super) fn describe(error: &io::Error) -> String {
     }
 }
 
-/// Whether someone answered and said no, or was told no.
-pub(super) fn is_refusal(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied)
+pub(super) fn classify(error: &io::Error) -> LinkFailureKind {
+    let about_certificate = |inner: &(dyn Error + Send + Sync + 'static)| {
+        inner.is::<plait_pki::Refusal>() || inner.downcast_ref().is_some_and(plait_pki::is_about_certificate)
+    };
+    match error.kind() {
+        _ if error.get_ref().is_some_and(about_certificate) => LinkFailureKind::Certificate,
+        ErrorKind::InvalidData | ErrorKind::PermissionDenied => LinkFailureKind::Refused,
+        _ => LinkFailureKind::Unreachable,
+    }
+}
+
+impl From<io::Error> for Unavailable {
+    fn from(error: io::Error) -> Self {
+        Self::Temporary(describe(&error))
+    }
 }
 
 #[cfg(test)]
@@ -125,7 +141,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_proxys_answer_is_judged_once_it_is_whole() {
+    fn a_proxys_answer_is_read_once_it_is_whole() {
         let good = b"HTTP/1.0 200 Connection established\r\nProxy-agent: x\r\n\r\n";
         assert!((0..good.len()).all(|length| proxy_answer(&good[..length]).is_none()));
         assert_eq!(proxy_answer(good), Some(Ok(())));

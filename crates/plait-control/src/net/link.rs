@@ -2,96 +2,69 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use plait_pki::{Clock, Credentials, no_server_name};
+use plait_pki::{Clock, Credentials, Tls, no_server_name};
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt, split},
-    net::TcpStream,
-    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
+    sync::mpsc,
     time::{sleep, timeout},
 };
 use tokio_rustls::{TlsConnector, TlsStream};
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::CancellationToken;
 use zeroize::Zeroizing;
 
 use super::{
     Control,
-    connect::{HANDSHAKE_LIMIT, connect, describe, is_refusal, within},
+    connect::{Connection, HANDSHAKE_TIMEOUT, classify, connect, describe, within},
+    outbox::{Frame, Outbox},
 };
 use crate::{
+    failure::{LinkFailure, LinkFailureKind},
     message::{ALPN_LINK, MAX_FIRST_MESSAGE, MAX_MESSAGE, Message, Text, invalid},
-    node::{Attempt, Candidate, Failure, LinkId},
+    node::{Attempt, Candidate, LinkId},
 };
 
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-plait-link";
-/// The most bytes that may wait for a peer that does not read.
-const MAX_BACKLOG: usize = 2 * MAX_MESSAGE;
 /// How long a closed link has to get its last messages out.
-const DRAIN_LIMIT: Duration = Duration::from_secs(5);
-
-pub(super) type Tls = TlsStream<TcpStream>;
-
-/// A link's queue of messages. Dropping it closes the link.
-pub(super) struct Outbox {
-    frames: mpsc::UnboundedSender<Frame>,
-    room: Arc<Semaphore>,
-    _open: DropGuard,
-}
-
-struct Frame {
-    bytes: Vec<u8>,
-    promises_keys: bool,
-    _room: OwnedSemaphorePermit,
-}
-
-impl Outbox {
-    /// False if the queue is full.
-    pub fn push(&self, message: &Message) -> bool {
-        let bytes = message.encode();
-        let cost = u32::try_from(bytes.capacity() + size_of::<Frame>()).unwrap_or(u32::MAX);
-        let room = self.room.clone().try_acquire_many_owned(cost);
-        room.map(|_room| self.frames.send(Frame { bytes, promises_keys: message.promises_keys(), _room })).is_ok()
-    }
-}
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Control {
     pub(super) async fn dial(self, attempt: Attempt) {
         let credentials = self.with(|state, _| state.node.credentials().clone());
-        let dialled = within(HANDSHAKE_LIMIT, async {
-            let mut config = credentials.tls(Clock::System).dial(&attempt.site).map_err(io::Error::other)?;
+        let dialled = within(HANDSHAKE_TIMEOUT, async {
+            let mut config = Tls::new(&credentials, Clock::System).dial(&attempt.site).map_err(io::Error::other)?;
             config.alpn_protocols = vec![ALPN_LINK.to_vec()];
-            let socket = connect(&attempt.way, attempt.address, self.0.mark).await?;
+            let socket = connect(&attempt.path, attempt.address, self.0.mark).await?;
             let mut tls = TlsConnector::from(Arc::new(config)).connect(no_server_name(), socket).await?.into();
             Ok((candidate(&mut tls, &credentials, Some(attempt.clone())).await?, tls))
         });
         let failure = match dialled.await {
             Ok((candidate, tls)) => match self.adopt(candidate, tls) {
                 Ok(()) => return,
-                Err((why, _)) => Failure::Refused(why),
+                Err((why, _)) => LinkFailure::new(LinkFailureKind::Refused, why),
             },
-            Err(error) if is_refusal(&error) => Failure::Refused(describe(&error)),
-            Err(error) => Failure::Missed(describe(&error)),
+            Err(error) => LinkFailure::new(classify(&error), describe(&error)),
         };
         self.with(|state, now| state.node.handle_dial_failure(&attempt, failure, now));
     }
 
     /// The listener says hello first, and the dialler answers on only one of the connections that it has raced.
-    pub(super) async fn accept_link(&self, mut tls: Tls, credentials: &Credentials) -> io::Result<()> {
+    pub(super) async fn accept_link(&self, mut tls: Connection, credentials: &Credentials) -> io::Result<()> {
         self.with(|state, now| state.node.hello(now)).write(&mut tls).await?;
         let candidate = candidate(&mut tls, credentials, None).await?;
         let Err((why, mut tls)) = self.adopt(candidate, tls) else { return Ok(()) };
         Message::Close { reason: Text(why.clone()), for_good: false }.write(&mut tls).await?;
         tls.shutdown().await?;
         // Closing with the dialler's next messages unread would reset the connection, and might lose the reason.
-        _ = timeout(DRAIN_LIMIT, tokio::io::copy(&mut tls, &mut tokio::io::sink())).await;
+        _ = timeout(DRAIN_TIMEOUT, tokio::io::copy(&mut tls, &mut tokio::io::sink())).await;
         Err(invalid(why))
     }
 
-    fn adopt(&self, candidate: Candidate, tls: Tls) -> Result<(), (String, Box<Tls>)> {
+    fn adopt(&self, candidate: Candidate, tls: Connection) -> Result<(), (String, Box<Connection>)> {
         self.with(|state, now| match state.node.handle_link(candidate, now) {
             Ok(link) => {
                 let ((frames, queue), closed) = (mpsc::unbounded_channel(), CancellationToken::new());
-                let room = Arc::new(Semaphore::new(MAX_BACKLOG));
-                state.links.insert(link, Outbox { frames, room, _open: closed.clone().drop_guard() });
+
+                state.links.insert(link, Outbox::new(frames, closed.clone()));
                 self.0.links.spawn(self.clone().serve(link, tls, queue, closed));
                 Ok(())
             }
@@ -99,19 +72,25 @@ impl Control {
         })
     }
 
-    async fn serve(self, link: LinkId, tls: Tls, queue: mpsc::UnboundedReceiver<Frame>, closed: CancellationToken) {
+    async fn serve(
+        self,
+        link: LinkId,
+        tls: Connection,
+        queue: mpsc::UnboundedReceiver<Frame>,
+        closed: CancellationToken,
+    ) {
         let (mut reader, mut writer) = split(tls);
         let read = async {
             loop {
                 self.0.plane.ready().await;
                 match Message::read(&mut reader, MAX_MESSAGE).await {
-                    Ok(message) => self.hear(link, message),
+                    Ok(message) => self.dispatch(link, message),
                     Err(error) => return describe(&error),
                 }
             }
         };
         let write = async {
-            // The peer's last words may explain a failed write, and are worth reading first.
+            // The reader goes on, since the peer's `Close` may explain the failed write.
             if let Err(error) = self.write(&mut writer, queue).await {
                 tracing::debug!("cannot write to a link: {error}");
             }
@@ -119,7 +98,7 @@ impl Control {
         };
         let drained = async {
             closed.cancelled().await;
-            sleep(DRAIN_LIMIT).await;
+            sleep(DRAIN_TIMEOUT).await;
             "the peer does not read".to_owned()
         };
         let reason = tokio::select! { reason = read => reason, reason = write => reason, reason = drained => reason };
@@ -141,11 +120,11 @@ impl Control {
         to.shutdown().await
     }
 
-    fn hear(&self, link: LinkId, message: Message) {
+    fn dispatch(&self, link: LinkId, message: Message) {
         self.with(|state, now| match message {
             Message::CallBack { .. } | Message::CallFailed { .. } | Message::Request { .. } | Message::Reply { .. } => {
                 if state.node.link(link.peer) == Ok(link) {
-                    self.hear_call(link, message, state);
+                    self.handle_call(link, message, state);
                 }
             }
             message => state.node.handle_message(link, message, now),
@@ -154,9 +133,9 @@ impl Control {
 }
 
 /// Waits for the other end's hello.
-async fn candidate(tls: &mut Tls, credentials: &Credentials, attempt: Option<Attempt>) -> io::Result<Candidate> {
+async fn candidate(tls: &mut Connection, credentials: &Credentials, attempt: Option<Attempt>) -> io::Result<Candidate> {
     let caller = credentials.identify(tls.get_ref().1.peer_certificates(), std::time::SystemTime::now());
-    let caller = caller.map_err(|refusal| invalid(refusal.to_string()))?;
+    let caller = caller.map_err(|refusal| io::Error::new(io::ErrorKind::InvalidData, refusal))?;
     let Message::Hello(hello) = Message::read(tls, MAX_FIRST_MESSAGE).await? else {
         return Err(invalid("the peer did not say hello"));
     };

@@ -1,11 +1,13 @@
-//! The rim: sockets, timers and tasks around a [`Node`].
+//! The sockets, timers and tasks around a [`Node`].
 //!
 //! Each task locks the node, gives it one input, and acts on its outputs before it lets go, so they stay in order.
 
 mod accept;
+mod calls;
 mod connect;
 mod join;
 mod link;
+mod outbox;
 mod stream;
 
 use std::{
@@ -16,7 +18,10 @@ use std::{
 };
 
 use ipnet::IpNet;
-use plait_core::{api::Event, policy::route::PeerId};
+use plait_core::{
+    api::{Event, Features},
+    policy::route::PeerId,
+};
 use plait_data::Plane;
 use serde_json::Value;
 use tokio::{
@@ -30,21 +35,22 @@ use tokio_util::{
     task::TaskTracker,
 };
 
-pub use self::{accept::listen, connect::proxy_answer, join::join, stream::PeerStream};
+pub use self::{accept::listen, calls::PeerStream, connect::proxy_answer, join::join};
+use self::{calls::Calls, outbox::Outbox};
 use crate::{
     KeyLog,
     complaints::Complaints,
-    keeper::{Charter, Job, Keeper, Papers, Report},
     message::Message,
-    node::{Errand, LinkId, Node, Now, Output, SiteReport, Start, Unavailable},
+    node::{LinkId, Node, NodeReport, Now, Output, Requester, Start},
     routing::Routing,
     settings::Settings,
+    store::{NetworkConfig, StoreRequest, StoreResponse, StoreSnapshot, StoreWorker},
 };
 
 /// The most streams and requests that may wait for the daemon to take them.
 const MAX_INCOMING: usize = 1024;
-/// How long the last words to the peers may take.
-const FAREWELL: Duration = Duration::from_millis(300);
+/// How long a stop waits for the `Close` messages to go out.
+const STOP_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// A handle on the running control plane.
 #[derive(Clone)]
@@ -52,8 +58,8 @@ pub struct Control(Arc<Shared>);
 
 pub struct Setup {
     pub settings: Settings,
-    pub keeper: Keeper,
-    pub papers: Papers,
+    pub worker: StoreWorker,
+    pub snapshot: StoreSnapshot,
     /// The routes that each peer had announced before the last stop.
     pub learned: BTreeMap<String, Vec<IpNet>>,
     pub plane: Plane,
@@ -70,18 +76,10 @@ pub enum Incoming {
     Request { peer: String, body: Value, reply: oneshot::Sender<Value> },
 }
 
-/// Why a peer could not be reached.
-#[derive(Debug, Clone, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
-    message: String,
-    is_final: bool,
-}
-
 struct Shared {
     state: Mutex<State>,
     plane: Plane,
-    keeper: Arc<tokio::sync::Mutex<Keeper>>,
+    worker: Arc<tokio::sync::Mutex<StoreWorker>>,
     mark: Option<u32>,
     incoming: mpsc::Sender<Incoming>,
     /// Rung when the node's deadline comes forward.
@@ -93,9 +91,9 @@ struct Shared {
 struct State {
     node: Node,
     deadline: Instant,
-    links: HashMap<LinkId, link::Outbox>,
+    links: HashMap<LinkId, Outbox>,
     dials: HashMap<PeerId, (CancellationToken, DropGuard)>,
-    calls: stream::Calls,
+    calls: Calls,
     key_log: Option<KeyLog>,
     complaints: Complaints,
 }
@@ -103,18 +101,19 @@ struct State {
 impl Control {
     /// Needs a tokio runtime.
     pub fn start(setup: Setup) -> (Self, mpsc::Receiver<Incoming>) {
-        let Setup { settings, keeper, papers, learned, plane, listener, mark, key_log } = setup;
+        let Setup { settings, worker, snapshot, learned, plane, listener, mark, key_log } = setup;
         let (now, for_orders) = (Now::system(), plane.clone());
         let orders = Box::new(move |peer, channel: &str| for_orders.order(peer, channel));
         let mut seed = [0; 8];
         aws_lc_rs::rand::fill(&mut seed).expect("the system has random numbers");
-        let node = Node::new(Start { settings, papers, learned, seed: u64::from_ne_bytes(seed), orders }, now);
+        let (seed, features) = (u64::from_ne_bytes(seed), Features::supported());
+        let node = Node::new(Start { settings, snapshot, features, learned, seed, orders }, now);
         let state = State {
             node,
             deadline: now.mono,
             links: HashMap::new(),
             dials: HashMap::new(),
-            calls: stream::Calls::default(),
+            calls: Calls::default(),
             key_log,
             complaints: Complaints::default(),
         };
@@ -122,7 +121,7 @@ impl Control {
         let control = Self(Arc::new(Shared {
             state: Mutex::new(state),
             plane,
-            keeper: Arc::new(keeper.into()),
+            worker: Arc::new(worker.into()),
             mark,
             incoming,
             alarm: Notify::new(),
@@ -130,8 +129,10 @@ impl Control {
             links: TaskTracker::new(),
         }));
         control.with(|_, _| ());
-        tokio::spawn(control.clone().keep_time());
-        listener.map(|listener| tokio::spawn(control.clone().accept(listener)));
+        tokio::spawn(control.clone().run_timers());
+        if let Some(listener) = listener {
+            tokio::spawn(control.clone().accept(listener));
+        }
         (control, receiver)
     }
 
@@ -143,9 +144,9 @@ impl Control {
         }
     }
 
-    /// Applies a file. If the store cannot take the charter, nothing changes.
-    pub async fn reload(&self, settings: Settings, charter: Option<Charter>) -> Result<(), plait_pki::Error> {
-        self.keep(Job::Adopt(charter.map(Box::new))).await?;
+    /// Applies a file. If the store refuses `network`, nothing changes.
+    pub async fn reload(&self, settings: Settings, network: Option<NetworkConfig>) -> Result<(), plait_pki::Error> {
+        self.run_on_store(StoreRequest::Reconfigure(network.map(Box::new))).await?;
         self.with(|state, now| state.node.handle_settings(settings, now));
         self.0.plane.sync().await;
         Ok(())
@@ -153,12 +154,12 @@ impl Control {
 
     /// Takes up what another process has written to the store.
     pub async fn refresh(&self) -> Result<(), plait_pki::Error> {
-        self.keep(Job::Maintain).await?;
+        self.run_on_store(StoreRequest::Maintain).await?;
         self.0.plane.sync().await;
         Ok(())
     }
 
-    pub fn report(&self) -> SiteReport {
+    pub fn report(&self) -> NodeReport {
         self.with(|state, _| state.node.report())
     }
 
@@ -180,11 +181,11 @@ impl Control {
         self.with(|state, _| state.node.name(peer).map(str::to_owned))
     }
 
-    /// Takes leave of every peer.
+    /// Tells every peer that this site is stopping.
     pub async fn stop(&self) {
         self.with(|state, now| state.node.handle_stop(now));
         self.0.links.close();
-        _ = timeout(FAREWELL, self.0.links.wait()).await;
+        _ = timeout(STOP_TIMEOUT, self.0.links.wait()).await;
     }
 
     fn with<T>(&self, act: impl FnOnce(&mut State, Now) -> T) -> T {
@@ -205,7 +206,9 @@ impl Control {
         let control = self.clone();
         match output {
             Output::Plane(command) => {
-                if let Some(Err(error)) = state.key_log.as_mut().map(|log| log.record(&command)) {
+                if let Some(log) = &mut state.key_log
+                    && let Err(error) = log.record(&command)
+                {
                     state.complain(format!("cannot write the key log: {error}"));
                 }
                 self.0.plane.send(command);
@@ -225,35 +228,35 @@ impl Control {
                 let found = lookup_host(&name).await.map(Iterator::collect).map_err(|error| error.to_string());
                 control.with(|state, now| state.node.handle_addresses(peer, &name, found, now));
             })),
-            Output::Keep(errand, job) => drop(tokio::spawn(control.run_errand(errand, job))),
+            Output::Store(requester, request) => drop(tokio::spawn(control.run_for_node(requester, request))),
             Output::Routing => self.0.routing.send_replace(()),
         }
     }
 
-    async fn run_errand(self, errand: Errand, job: Job) {
-        let report = self.keep(job).await;
-        self.with(|state, now| state.node.handle_report(errand, report, now));
+    async fn run_for_node(self, requester: Requester, request: StoreRequest) {
+        let response = self.run_on_store(request).await;
+        self.with(|state, now| state.node.handle_store_response(requester, response, now));
     }
 
-    /// Runs a job. The node gets the new snapshot before the next job starts.
-    async fn keep(&self, job: Job) -> Result<Report, plait_pki::Error> {
-        let (control, mut keeper) = (self.clone(), self.0.keeper.clone().lock_owned().await);
+    /// The node gets the new snapshot before the next request starts.
+    async fn run_on_store(&self, request: StoreRequest) -> Result<StoreResponse, plait_pki::Error> {
+        let (control, mut worker) = (self.clone(), self.0.worker.clone().lock_owned().await);
         let work = spawn_blocking(move || {
-            let mut report = keeper.run(job, Now::system().wall)?;
-            if let Some(papers) = report.papers.take() {
-                control.with(|state, now| state.node.handle_papers(papers, now));
+            let mut response = worker.run(request, Now::system().wall)?;
+            if let Some(snapshot) = response.snapshot.take() {
+                control.with(|state, now| state.node.handle_snapshot(snapshot, now));
             }
-            Ok(report)
+            Ok(response)
         });
         match work.await {
-            Ok(report) => report,
+            Ok(response) => response,
             Err(error) if error.is_panic() => process::abort(),
             // The runtime is shutting down.
             Err(_) => std::future::pending().await,
         }
     }
 
-    async fn keep_time(self) {
+    async fn run_timers(self) {
         loop {
             let deadline = self.with(|state, now| {
                 state.node.handle_timeout(now);
@@ -280,35 +283,5 @@ impl State {
         if self.complaints.is_news(&complaint, Instant::now()) {
             tracing::warn!("{complaint}");
         }
-    }
-}
-
-impl Error {
-    /// Whether trying again is useless: the peer is unknown, or the channel is refused or revoked.
-    pub fn is_final(&self) -> bool {
-        self.is_final
-    }
-
-    fn passing(message: impl Into<String>) -> Self {
-        Self { message: message.into(), is_final: false }
-    }
-
-    fn lasting(message: impl Into<String>) -> Self {
-        Self { message: message.into(), is_final: true }
-    }
-}
-
-impl From<Unavailable> for Error {
-    fn from(unavailable: Unavailable) -> Self {
-        match unavailable {
-            Unavailable::ForNow(message) => Self::passing(message),
-            Unavailable::ForGood(message) => Self::lasting(message),
-        }
-    }
-}
-
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Self {
-        Self::passing(connect::describe(&error))
     }
 }

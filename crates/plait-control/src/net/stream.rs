@@ -1,16 +1,11 @@
 //! Connections under a channel's certificates, for streams and for the TCP fallback, and the requests that go with them.
 
-use std::{
-    collections::{HashMap, HashSet},
-    io,
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, sync::Arc, time::Duration};
 
 use plait_core::policy::route::PeerId;
 use plait_crypto::Cipher;
-use plait_data::{Carrier, StreamFlow};
-use plait_pki::{Certificate, Clock};
+use plait_data::Carrier;
+use plait_pki::{Certificate, Clock, Tls};
 use rustls::{SupportedCipherSuite, crypto::aws_lc_rs::cipher_suite, pki_types::ServerName};
 use serde_json::Value;
 use tokio::{
@@ -19,76 +14,37 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 use tokio_rustls::{StartHandshake, TlsConnector, TlsStream};
-use tokio_util::sync::CancellationToken;
 
 use super::{
-    Control, Error, Incoming, State,
-    connect::{HANDSHAKE_LIMIT, connect, within},
-    link::Tls,
+    Control, Incoming, State,
+    calls::{Answer, PeerStream},
+    connect::{Connection, HANDSHAKE_TIMEOUT, connect, within},
 };
 use crate::{
+    failure::Unavailable,
     message::{ALPN_STREAM, MAX_FIRST_MESSAGE, Message, Opening, Purpose, Text, invalid},
     node::{Admission, Call, LinkId},
 };
 
 /// For this long a failure that may pass is tried again, which hides the replacement of a link.
-const RETRY_FOR: Duration = Duration::from_secs(2);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// The most calls of one peer's that this site works on at once.
 const MAX_SERVING: usize = 1024;
 
-/// A mutually authenticated connection under a channel's certificates, with nothing read from it yet.
-pub struct PeerStream {
-    pub tls: TlsStream<TcpStream>,
-    pub peer: String,
-    pub channel: String,
-    pub flow: StreamFlow,
-    /// Cancelled when the channel loses its keys, as on revocation; not by a rekey or the loss of the link.
-    pub cancelled: CancellationToken,
-}
-
-#[derive(Default)]
-pub(super) struct Calls {
-    last_id: u64,
-    /// This site's calls that await an answer.
-    waiting: HashMap<u64, (LinkId, oneshot::Sender<Answer>)>,
-    /// How many of each peer's calls are being worked on.
-    serving: HashMap<PeerId, usize>,
-    /// The carriers being dialled, by peer, path and channel.
-    carriers: HashSet<(PeerId, String, String)>,
-}
-
-enum Answer {
-    Reply(Value),
-    Stream(Box<PeerStream>),
-    Failed(String),
-}
-
-impl Calls {
-    pub fn handle_closed(&mut self, closed: LinkId) {
-        self.waiting.retain(|_, (link, _)| *link != closed);
-    }
-
-    fn answer(&mut self, peer: PeerId, id: u64, answer: Answer) {
-        if self.waiting.get(&id).is_some_and(|(link, _)| link.peer == peer) {
-            self.waiting.remove(&id).map(|(_, caller)| caller.send(answer));
-        }
-    }
-}
-
 impl Control {
     /// Opens a stream on the channel's best path, by dialling or by asking the peer to call back.
-    pub async fn open_stream(&self, peer: &str, channel: &str) -> Result<PeerStream, Error> {
+    pub async fn open_stream(&self, peer: &str, channel: &str) -> Result<PeerStream, Unavailable> {
         let id = self.id(peer)?;
         retry(|| async {
             self.with(|state, _| state.node.admit(id, channel))?;
             let path = self.0.plane.active_paths(id, channel).await.into_iter().next();
-            let path =
-                path.ok_or_else(|| Error::passing(format!("channel {channel} has no path to {peer} that is up")))?;
+            let path = path
+                .ok_or_else(|| Unavailable::Temporary(format!("channel {channel} has no path to {peer} that is up")))?;
             if let Call::Ask(link) = self.with(|state, _| state.node.call(id, channel, &path))? {
                 return match self.ask(link, |id| Message::CallBack { id, channel: channel.into(), path }).await? {
                     Answer::Stream(stream) if stream.channel == channel => Ok(*stream),
-                    _ => Err(Error::passing(format!("{peer} did not call back on channel {channel}"))),
+                    _ => Err(Unavailable::Temporary(format!("{peer} did not call back on channel {channel}"))),
                 };
             }
             let (tls, admission) = self.dial_channel(id, channel, &path, Purpose::Stream).await?;
@@ -98,23 +54,24 @@ impl Control {
     }
 
     /// Puts a question to the peer's streams, over the link. The peer may get it twice.
-    pub async fn request(&self, peer: &str, body: Value) -> Result<Value, Error> {
+    pub async fn request(&self, peer: &str, body: Value) -> Result<Value, Unavailable> {
         let id = self.id(peer)?;
         retry(|| async {
             let link = self.with(|state, _| state.node.link(id))?;
             match self.ask(link, |id| Message::Request { id, body: body.clone() }).await? {
                 Answer::Reply(reply) => Ok(reply),
-                _ => Err(Error::passing(format!("{peer} gave no reply"))),
+                _ => Err(Unavailable::Temporary(format!("{peer} gave no reply"))),
             }
         })
         .await
     }
 
-    fn id(&self, peer: &str) -> Result<PeerId, Error> {
-        self.with(|state, _| state.node.id(peer)).ok_or_else(|| Error::lasting(format!("there is no peer {peer}")))
+    fn id(&self, peer: &str) -> Result<PeerId, Unavailable> {
+        self.with(|state, _| state.node.id(peer))
+            .ok_or_else(|| Unavailable::Permanent(format!("there is no peer {peer}")))
     }
 
-    async fn ask(&self, link: LinkId, question: impl FnOnce(u64) -> Message) -> Result<Answer, Error> {
+    async fn ask(&self, link: LinkId, question: impl FnOnce(u64) -> Message) -> Result<Answer, Unavailable> {
         let (caller, answer) = oneshot::channel();
         self.with(|state, _| {
             let calls = &mut state.calls;
@@ -126,15 +83,15 @@ impl Control {
                 state.send(link, &question(id));
             }
         });
-        match timeout(HANDSHAKE_LIMIT, answer).await {
-            Ok(Ok(Answer::Failed(why))) => Err(Error::passing(format!("the peer failed: {why}"))),
+        match timeout(HANDSHAKE_TIMEOUT, answer).await {
+            Ok(Ok(Answer::Failed(why))) => Err(Unavailable::Temporary(format!("the peer failed: {why}"))),
             Ok(Ok(answer)) => Ok(answer),
-            Ok(Err(_)) => Err(Error::passing("the link broke")),
-            Err(_) => Err(Error::passing("the peer does not answer")),
+            Ok(Err(_)) => Err(Unavailable::Temporary("the link broke".into())),
+            Err(_) => Err(Unavailable::Temporary("the peer does not answer".into())),
         }
     }
 
-    pub(super) fn hear_call(&self, link: LinkId, message: Message, state: &mut State) {
+    pub(super) fn handle_call(&self, link: LinkId, message: Message, state: &mut State) {
         let (control, peer) = (self.clone(), link.peer);
         match message {
             Message::Reply { id, body } => state.calls.answer(peer, id, Answer::Reply(body)),
@@ -158,7 +115,7 @@ impl Control {
 
     fn serve_call<F>(&self, link: LinkId, id: u64, state: &mut State, work: F)
     where
-        F: Future<Output = Result<Option<Message>, Error>> + Send + 'static,
+        F: Future<Output = Result<Option<Message>, Unavailable>> + Send + 'static,
     {
         let failed = move |why: String| Message::CallFailed { id, reason: Text(why) };
         let serving = state.calls.serving.entry(link.peer).or_default();
@@ -168,10 +125,12 @@ impl Control {
         *serving += 1;
         let control = self.clone();
         tokio::spawn(async move {
-            let answer = work.await.unwrap_or_else(|error| Some(failed(error.message)));
+            let answer = work.await.unwrap_or_else(|error| Some(failed(error.to_string())));
             control.with(|state, _| {
                 state.calls.serving.entry(link.peer).and_modify(|serving| *serving -= 1);
-                answer.inspect(|answer| state.send(link, answer));
+                if let Some(answer) = answer {
+                    state.send(link, &answer);
+                }
             });
         });
     }
@@ -196,18 +155,18 @@ impl Control {
         channel: &str,
         path: &str,
         purpose: Purpose,
-    ) -> Result<(Tls, Admission), Error> {
+    ) -> Result<(Connection, Admission), Unavailable> {
         let (admission, call) =
             self.with(|state, _| (state.node.admit(peer, channel), state.node.call(peer, channel, path)));
-        let (admission, Call::Dial { label, way, address }) = (admission?, call?) else {
-            return Err(Error::passing("this site does not dial"));
+        let (admission, Call::Dial { label, path: settings, address }) = (admission?, call?) else {
+            return Err(Unavailable::Temporary("this site does not dial".into()));
         };
-        let dialled = within(HANDSHAKE_LIMIT, async {
-            let tls = admission.credentials.tls(Clock::System).suite(suite(admission.cipher));
+        let dialled = within(HANDSHAKE_TIMEOUT, async {
+            let tls = Tls::new(&admission.credentials, Clock::System).suite(suite(admission.cipher));
             let mut config = tls.channel_client(&admission.site, channel).map_err(io::Error::other)?;
             config.alpn_protocols = vec![ALPN_STREAM.to_vec()];
             let name = ServerName::try_from(label).map_err(io::Error::other)?;
-            let socket = connect(&way, address, self.0.mark).await?;
+            let socket = connect(&settings, address, self.0.mark).await?;
             let mut tls = TlsConnector::from(Arc::new(config)).connect(name, socket).await?.into();
             self.confirm(&tls, &admission, path)?;
             Message::Open(Opening { path: path.to_owned(), purpose }).write(&mut tls).await?;
@@ -219,7 +178,7 @@ impl Control {
     pub(super) async fn accept_stream(&self, start: StartHandshake<TcpStream>, label: &str) -> io::Result<()> {
         let admission = self.with(|state, _| state.node.admit_label(label));
         let admission = admission.ok_or_else(|| io::Error::other("its server name leads nowhere"))?;
-        let tls = admission.credentials.tls(Clock::System).suite(suite(admission.cipher));
+        let tls = Tls::new(&admission.credentials, Clock::System).suite(suite(admission.cipher));
         let mut config = tls.channel_server(&admission.site, &admission.channel).map_err(io::Error::other)?;
         config.alpn_protocols = vec![ALPN_STREAM.to_vec()];
         let mut tls = start.into_stream(Arc::new(config)).await?.into();
@@ -239,19 +198,19 @@ impl Control {
         }
     }
 
-    fn confirm(&self, tls: &Tls, admission: &Admission, path: &str) -> io::Result<()> {
+    fn confirm(&self, tls: &Connection, admission: &Admission, path: &str) -> io::Result<()> {
         let shown =
             tls.get_ref().1.peer_certificates().and_then(<[_]>::first).ok_or_else(|| invalid("no certificate"))?;
         let shown = Certificate::from_der(shown).map_err(io::Error::other)?;
         self.with(|state, now| state.node.confirm(admission, &shown, path, now)).map_err(invalid)
     }
 
-    fn stream(&self, tls: Tls, admission: Admission, path: &str) -> PeerStream {
+    fn stream(&self, tls: Connection, admission: Admission, path: &str) -> PeerStream {
         let Admission { peer, site, channel, cancelled, .. } = admission;
         PeerStream { tls, peer: site, flow: self.0.plane.stream(peer, &channel, path), channel, cancelled }
     }
 
-    fn carry(&self, tls: Tls, Admission { peer, channel, .. }: Admission, path: String) -> io::Result<()> {
+    fn carry(&self, tls: Connection, Admission { peer, channel, .. }: Admission, path: String) -> io::Result<()> {
         let (socket, tls) = match tls {
             TlsStream::Client(stream) => {
                 let (socket, tls) = stream.into_inner();
@@ -281,11 +240,11 @@ fn suite(cipher: Cipher) -> SupportedCipherSuite {
     }
 }
 
-async fn retry<T, F: Future<Output = Result<T, Error>>>(attempt: impl Fn() -> F) -> Result<T, Error> {
-    let end = Instant::now() + RETRY_FOR;
+async fn retry<T, F: Future<Output = Result<T, Unavailable>>>(attempt: impl Fn() -> F) -> Result<T, Unavailable> {
+    let end = Instant::now() + RETRY_TIMEOUT;
     loop {
         match attempt().await {
-            Err(error) if !error.is_final() && Instant::now() < end => sleep(RETRY_PAUSE).await,
+            Err(Unavailable::Temporary(_)) if Instant::now() < end => sleep(RETRY_PAUSE).await,
             outcome => return outcome,
         }
     }

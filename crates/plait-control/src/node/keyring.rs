@@ -13,26 +13,26 @@ use plait_pki::Certificate;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Alarm,
-    round::{Lane, Outcome},
-    site::Site,
+    handshake::{DerivedKeys, Lane},
+    local::LocalSite,
+    time::Alarm,
 };
 
 /// How long receiving keys outlive their last use, for packets that are still on their way.
 const LINGER: Duration = Duration::from_secs(5);
 /// How long keys serve after a rekey was due.
-const OVERTIME: Duration = Duration::from_secs(60 * 60);
+const REKEY_GRACE: Duration = Duration::from_secs(60 * 60);
 const MAX_GENERATIONS: usize = 16;
 
 pub(super) struct Keyring {
     peer: PeerId,
-    channels: BTreeMap<String, Held>,
+    channels: BTreeMap<String, KeyedChannel>,
     /// The table that the data plane classifies by.
     pub table: Option<Arc<Table>>,
 }
 
 #[derive(Default)]
-struct Held {
+struct KeyedChannel {
     /// Oldest first.
     generations: Vec<Generation>,
     /// Cancelled when the last of them goes.
@@ -48,7 +48,7 @@ pub(super) struct Generation {
     cipher: Cipher,
     spis: Vec<u32>,
     sending: bool,
-    dies_at: Instant,
+    expires_at: Instant,
 }
 
 impl Keyring {
@@ -57,8 +57,8 @@ impl Keyring {
     }
 
     /// Starts to receive under a handshake's keys, and hands back those for sending.
-    pub fn receive_with(&mut self, outcome: Outcome, table: &Arc<Table>, site: &mut Site) -> ChannelKeys {
-        let Outcome { receive, send, lanes, cipher, order, own, theirs } = outcome;
+    pub fn receive_with(&mut self, derived: DerivedKeys, table: &Arc<Table>, site: &mut LocalSite) -> ChannelKeys {
+        let DerivedKeys { receive, send, lanes, cipher, order, own, theirs } = derived;
         let spis = receive.lanes.iter().map(|lane| lane.spi).collect();
         let rekey_at = site.now.mono + site.settings.rekey_after;
         let generations = &mut self.channels.entry(receive.channel.clone()).or_default().generations;
@@ -66,16 +66,16 @@ impl Keyring {
             let oldest = generations.remove(usize::from(generations[0].sending));
             site.command(Command::Forget { peer: self.peer, spis: oldest.spis });
         }
-        let dies_at = rekey_at + OVERTIME;
-        generations.push(Generation { lanes, own, rekey_at, theirs, cipher, spis, sending: false, dies_at });
+        let expires_at = rekey_at + REKEY_GRACE;
+        generations.push(Generation { lanes, own, rekey_at, theirs, cipher, spis, sending: false, expires_at });
         site.command(Command::ReceiveWith { peer: self.peer, table: table.clone(), keys: receive, order });
         send
     }
 
     /// Sends under each listed channel's newest keys. If the list is `whole`, no other channel sends any more.
-    pub fn send_with(&mut self, mut keys: Vec<ChannelKeys>, table: &Arc<Table>, whole: bool, site: &mut Site) {
+    pub fn send_with(&mut self, mut keys: Vec<ChannelKeys>, table: &Arc<Table>, whole: bool, site: &mut LocalSite) {
         // A revocation may have taken a channel's new keys since they were made.
-        let fresh = |held: &Held| held.generations.last().is_some_and(|newest| !newest.sending);
+        let fresh = |held: &KeyedChannel| held.generations.last().is_some_and(|newest| !newest.sending);
         keys.retain(|keys| self.channels.get(&keys.channel).is_some_and(fresh));
         let rekey_at = site.jitter(site.settings.rekey_after);
         for (channel, held) in &mut self.channels {
@@ -92,13 +92,13 @@ impl Keyring {
     }
 
     /// Both sides now send under the same handshakes' keys, so all others can go.
-    pub fn confirm(&mut self, site: &Site) {
+    pub fn confirm(&mut self, site: &LocalSite) {
         let all = self.channels.values_mut().flat_map(|held| &mut held.generations);
-        all.filter(|old| !old.sending).for_each(|old| old.dies_at = old.dies_at.min(site.now.mono + LINGER));
+        all.filter(|old| !old.sending).for_each(|old| old.expires_at = old.expires_at.min(site.now.mono + LINGER));
     }
 
     /// Drops the keys that have grown too old, or whose certificates or cipher are no longer good.
-    pub fn enforce(&mut self, name: &str, site: &mut Site, alarm: &mut Alarm) {
+    pub fn enforce(&mut self, name: &str, site: &mut LocalSite, alarm: &mut Alarm) {
         let mut dead = Vec::new();
         for (channel, held) in &mut self.channels {
             let mut fault = None;
@@ -118,14 +118,14 @@ impl Keyring {
         dead.into_iter().for_each(|channel| self.drop_channel(&channel, site));
     }
 
-    pub fn drop_channel(&mut self, channel: &str, site: &mut Site) {
+    pub fn drop_channel(&mut self, channel: &str, site: &mut LocalSite) {
         if let Some(held) = self.channels.remove(channel) {
             held.streams.cancel();
             site.command(Command::DropKeys { peer: self.peer, channel: Some(channel.to_owned()) });
         }
     }
 
-    pub fn drop_all(&mut self, site: &mut Site) {
+    pub fn drop_all(&mut self, site: &mut LocalSite) {
         if !self.channels.is_empty() {
             std::mem::take(&mut self.channels).values().for_each(|held| held.streams.cancel());
             site.command(Command::DropKeys { peer: self.peer, channel: None });
@@ -142,7 +142,7 @@ impl Keyring {
     }
 
     /// Makes a rekey due, by `at` at the latest.
-    pub fn hasten(&mut self, channel: Option<&str>, at: Instant) {
+    pub fn rekey_by(&mut self, channel: Option<&str>, at: Instant) {
         let chosen = self.channels.iter_mut().filter(|(name, _)| channel.is_none_or(|channel| channel == *name));
         chosen.flat_map(|(_, held)| &mut held.generations).for_each(|keys| keys.rekey_at = keys.rekey_at.min(at));
     }
@@ -154,16 +154,16 @@ impl Keyring {
 }
 
 impl Generation {
-    fn fault(&self, site: &Site, alarm: &mut Alarm) -> Option<String> {
+    fn fault(&self, site: &LocalSite, alarm: &mut Alarm) -> Option<String> {
         for (whose, certificate) in [("this site's", &self.own), ("the peer's", &self.theirs)] {
             if let Err(refusal) = site.credentials().recheck(certificate, site.now.wall) {
                 return Some(format!("{whose} certificate is no longer good: {refusal}"));
             }
-            alarm.passed(site.lapses(certificate), site.now);
+            alarm.passed(site.expiry(certificate), site.now);
         }
         if self.cipher.strength() < site.settings.min_cipher.strength() {
             return Some(format!("{} is below min_cipher", self.cipher));
         }
-        alarm.passed(self.dies_at, site.now).then(|| "the rekey is an hour overdue".into())
+        alarm.passed(self.expires_at, site.now).then(|| "the rekey is an hour overdue".into())
     }
 }

@@ -1,62 +1,66 @@
 //! A site's control plane as a state machine. It owns no socket, file or clock, so its tests run on virtual time.
 //!
 //! Each input changes some facts; then the peer that it concerns *advances*, doing whatever the facts now call for and
-//! naming its next deadline. Work for one peer never visits the others.
+//! naming its next deadline. Work for one peer never visits the others. The same seed and inputs give the same outputs,
+//! but for the random bytes of TLS.
 
 mod dial;
+mod handshake;
+mod io;
 mod keyring;
+mod labels;
 mod link;
+mod local;
 mod peer;
-mod rekey;
 mod renewal;
 mod report;
 mod round;
-mod site;
 mod streams;
+mod time;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     mem,
     net::SocketAddr,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use ipnet::IpNet;
 use plait_core::{
-    api::{Command, Event, OrderMark, SiteConfig},
+    api::{Command, Event, Features, SiteConfig},
     policy::{
         route::{PeerId, Route},
         table::Table,
     },
 };
-use plait_pki::{Caller, Certificate, Credentials};
-use zeroize::Zeroizing;
+use plait_pki::{Caller, Credentials};
 
-pub(crate) use self::peer::denial;
 pub use self::{
-    dial::{Attempt, Failure},
-    report::{PeerReport, SiteReport},
-    streams::{Admission, Call, Unavailable},
+    io::{Attempt, Candidate, LinkId, Orders, Output, Requester},
+    report::{NodeReport, PeerReport},
+    streams::{Admission, Call},
+    time::Now,
 };
-use self::{peer::Peer, renewal::Renewal, site::Site};
+use self::{local::LocalSite, peer::Peer, renewal::Renewal};
 use crate::{
-    keeper::{Job, Papers, Report},
-    message::{Hello, Message},
+    failure::LinkFailure,
+    message::Message,
     settings::Settings,
+    store::{StoreResponse, StoreSnapshot},
 };
 
 /// How often the two clocks are compared.
-const TICK: Duration = Duration::from_secs(1);
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A difference between them that means the time was set, or the machine slept.
-const JUMP: Duration = Duration::from_secs(2);
+const CLOCK_STEP: Duration = Duration::from_secs(2);
 /// Added to the preference of a learnt route, so that a route in the file comes first.
-const LEARNT: u32 = 1 << 31;
+const LEARNT_PREFERENCE: u32 = 1 << 31;
 const STOPPING: &str = "it is stopping";
 
 pub struct Node {
-    site: Site,
+    site: LocalSite,
     peers: BTreeMap<PeerId, Peer>,
-    names: HashMap<String, PeerId>,
+    names: BTreeMap<String, PeerId>,
     last_id: u32,
     deadlines: BTreeSet<(Instant, PeerId)>,
     renewal: Renewal,
@@ -65,17 +69,12 @@ pub struct Node {
     stopping: bool,
 }
 
-/// Timers run on the monotonic clock, and certificates on the wall clock.
-#[derive(Debug, Clone, Copy)]
-pub struct Now {
-    pub mono: Instant,
-    pub wall: SystemTime,
-}
-
 /// What a node starts from.
 pub struct Start {
     pub settings: Settings,
-    pub papers: Papers,
+    pub snapshot: StoreSnapshot,
+    /// What this site lists in its hello, and the most that a table it obeys may require.
+    pub features: Features,
     /// The routes that each peer had announced before the last stop.
     pub learned: BTreeMap<String, Vec<IpNet>>,
     /// Seeds jitter, SPIs and the instance number; no key depends on it.
@@ -83,80 +82,13 @@ pub struct Start {
     pub orders: Orders,
 }
 
-/// Says where the data plane's order numbers stand for a peer's channel.
-pub type Orders = Box<dyn Fn(PeerId, &str) -> OrderMark + Send>;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct LinkId {
-    pub peer: PeerId,
-    serial: u64,
-}
-
-/// A connection whose handshake is done and whose other end has said hello.
-pub struct Candidate {
-    pub caller: Caller,
-    /// The certificate that this site showed.
-    pub own: Certificate,
-    pub hello: Hello,
-    /// The connection's exporter value.
-    pub secret: Zeroizing<[u8; 32]>,
-    /// `None` if the peer dialled.
-    pub attempt: Option<Attempt>,
-}
-
-/// Outputs must be acted on in order.
-pub enum Output {
-    Plane(Command),
-    /// If the message [promises keys](Message::promises_keys), the commands before it must have taken effect first.
-    Send(LinkId, Message),
-    /// Closes a link once its messages are sent.
-    Close(LinkId),
-    /// Answered with [`Node::handle_link`] or [`Node::handle_dial_failure`].
-    Dial(Attempt),
-    /// Abandons every attempt to dial the peer.
-    StopDialling(PeerId),
-    /// Answered with [`Node::handle_addresses`].
-    Resolve {
-        peer: PeerId,
-        name: String,
-    },
-    /// Answered with [`Node::handle_report`].
-    Keep(Errand, Job),
-    /// [`Node::routing`] has changed.
-    Routing,
-}
-
-/// On whose account a job runs.
-#[derive(Debug, Clone, Copy)]
-pub enum Errand {
-    Own,
-    Peer(PeerId),
-    /// The peer is told if it fails.
-    Renewal(PeerId),
-}
-
-impl Now {
-    pub fn system() -> Self {
-        Self { mono: Instant::now(), wall: SystemTime::now() }
-    }
-
-    /// When the wall clock will show `time`, if nobody sets it.
-    fn at(self, time: SystemTime) -> Instant {
-        self.mono + time.duration_since(self.wall).unwrap_or_default()
-    }
-
-    fn unix_ms(self) -> u64 {
-        self.wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64
-    }
-}
-
 impl Node {
     pub fn new(start: Start, now: Now) -> Self {
-        let Start { settings, papers, learned, seed, orders } = start;
+        let Start { settings, snapshot, features, learned, seed, orders } = start;
         let mut node = Self {
-            site: Site::new(settings.clone(), papers, seed, orders, now),
+            site: LocalSite::new(settings.clone(), snapshot, features, seed, orders, now),
             peers: BTreeMap::new(),
-            names: HashMap::new(),
+            names: BTreeMap::new(),
             last_id: 0,
             deadlines: BTreeSet::new(),
             renewal: Renewal::new(now),
@@ -177,31 +109,35 @@ impl Node {
         self.site.now = now;
         self.adopt_peers(&settings);
         self.site.settings = settings;
-        self.site.review();
+        self.site.refresh();
         self.peers.values_mut().for_each(|peer| peer.learn(&mut self.site));
         self.site.routes_changed = true;
         self.advance_all();
     }
 
-    pub fn handle_papers(&mut self, papers: Papers, now: Now) {
+    pub fn handle_snapshot(&mut self, snapshot: StoreSnapshot, now: Now) {
         self.site.now = now;
-        if self.site.adopt(papers) {
-            self.renewal.hurry(now);
+        if self.site.adopt(snapshot) {
+            self.renewal.reset_backoff(now);
         }
         self.advance_all();
     }
 
-    /// The outcome of an [`Output::Keep`].
-    pub fn handle_report(&mut self, errand: Errand, report: Result<Report, plait_pki::Error>, now: Now) {
-        let report = report.map(|Report { papers, request, grant }| {
-            papers.into_iter().for_each(|papers| self.handle_papers(papers, now));
-            request.map(|request| Message::Renew { request }).or(grant.map(|grant| Message::Granted { grant }))
-        });
-        match errand {
-            Errand::Own => report.err().into_iter().for_each(|error| self.site.complain(&error)),
-            Errand::Peer(id) | Errand::Renewal(id) => {
-                let tell = matches!(errand, Errand::Renewal(_));
-                self.on_peer(id, now, |peer, site| peer.handle_errand(report, tell, site));
+    /// The outcome of an [`Output::Store`].
+    pub fn handle_store_response(
+        &mut self,
+        requester: Requester,
+        mut response: Result<StoreResponse, plait_pki::Error>,
+        now: Now,
+    ) {
+        if let Some(snapshot) = response.as_mut().ok().and_then(|response| response.snapshot.take()) {
+            self.handle_snapshot(snapshot, now);
+        }
+        match (requester, response) {
+            (Requester::Own, Ok(_)) => {}
+            (Requester::Own, Err(error)) => self.site.complain(&error),
+            (Requester::Peer(id) | Requester::Renewal(id), response) => {
+                self.on_peer(id, now, |peer, site| peer.handle_store_response(requester, response, site));
             }
         }
     }
@@ -239,7 +175,7 @@ impl Node {
         self.on_peer(link.peer, now, |peer, site| peer.handle_closed(link, reason, site));
     }
 
-    pub fn handle_dial_failure(&mut self, attempt: &Attempt, failure: Failure, now: Now) {
+    pub fn handle_dial_failure(&mut self, attempt: &Attempt, failure: LinkFailure, now: Now) {
         self.on_peer(attempt.peer, now, |peer, site| peer.handle_dial_failure(attempt, failure, site));
     }
 
@@ -260,14 +196,14 @@ impl Node {
         let expected = self.ticked.wall + (now.mono - self.ticked.mono);
         let drift = expected.duration_since(now.wall).unwrap_or_else(|ahead| ahead.duration());
         self.ticked = now;
-        if drift > JUMP {
+        if drift > CLOCK_STEP {
             tracing::info!("the clock has moved by {} s", drift.as_secs());
-            self.renewal.hurry(now);
+            self.renewal.reset_backoff(now);
             self.peers.values_mut().for_each(|peer| peer.handle_clock_jump(&mut self.site));
-            self.site.review();
+            self.site.refresh();
             self.advance_all();
-        } else if self.site.review_at.is_some_and(|due| due <= now.mono) {
-            self.site.review();
+        } else if self.site.refresh_at.is_some_and(|due| due <= now.mono) {
+            self.site.refresh();
             self.advance_all();
         }
         let due: Vec<_> = self.deadlines.iter().take_while(|(at, _)| *at <= now.mono).map(|(_, id)| *id).collect();
@@ -279,7 +215,7 @@ impl Node {
     pub fn handle_stop(&mut self, now: Now) {
         (self.site.now, self.stopping) = (now, true);
         for (_, mut peer) in mem::take(&mut self.peers) {
-            peer.dismiss(STOPPING, &mut self.site);
+            peer.shut_down(STOPPING, &mut self.site);
         }
         self.names.clear();
         self.deadlines.clear();
@@ -290,12 +226,12 @@ impl Node {
     }
 
     pub fn poll_timeout(&self) -> Instant {
-        let others = [self.deadlines.first().map(|(at, _)| *at), self.renewal.deadline, self.site.review_at];
-        others.into_iter().flatten().fold(self.ticked.mono + TICK, Instant::min)
+        let others = [self.deadlines.first().map(|(at, _)| *at), self.renewal.deadline, self.site.refresh_at];
+        others.into_iter().flatten().fold(self.ticked.mono + CLOCK_CHECK_INTERVAL, Instant::min)
     }
 
     pub fn credentials(&self) -> &Credentials {
-        &self.site.papers.credentials
+        &self.site.snapshot.credentials
     }
 
     pub fn table(&self) -> Option<&Table> {
@@ -324,13 +260,16 @@ impl Node {
             self.names.insert(wanted.name.clone(), id);
             self.peers.entry(id).or_insert_with(|| Peer::new(id)).handle_settings(wanted, &mut self.site);
         }
-        for mut peer in gone.into_values().filter_map(|id| self.peers.remove(&id)) {
-            peer.dismiss("it no longer lists this site as a peer", &mut self.site);
-            peer.deadline.map(|at| self.deadlines.remove(&(at, peer.id)));
+        for id in gone.into_values() {
+            let Some(mut peer) = self.peers.remove(&id) else { continue };
+            peer.shut_down("it no longer lists this site as a peer", &mut self.site);
+            if let Some(at) = peer.deadline {
+                self.deadlines.remove(&(at, id));
+            }
         }
     }
 
-    fn on_peer<T>(&mut self, id: PeerId, now: Now, act: impl FnOnce(&mut Peer, &mut Site) -> T) -> Option<T> {
+    fn on_peer<T>(&mut self, id: PeerId, now: Now, act: impl FnOnce(&mut Peer, &mut LocalSite) -> T) -> Option<T> {
         self.site.now = now;
         let outcome = act(self.peers.get_mut(&id)?, &mut self.site);
         self.advance(id);
@@ -345,7 +284,9 @@ impl Node {
 
     fn advance(&mut self, id: PeerId) {
         let Some(peer) = self.peers.get_mut(&id) else { return };
-        peer.deadline.map(|at| self.deadlines.remove(&(at, id)));
+        if let Some(at) = peer.deadline {
+            self.deadlines.remove(&(at, id));
+        }
         peer.advance(&mut self.site);
         self.deadlines.extend(peer.deadline.map(|at| (at, id)));
     }
@@ -359,26 +300,12 @@ impl Node {
                     let preference = base.saturating_add(peer.settings.preference);
                     move |network: &IpNet| Route { network: *network, peer: peer.id, preference }
                 };
-                peer.settings.routes.iter().map(route(0)).chain(peer.learned.iter().map(route(LEARNT)))
+                peer.settings.routes.iter().map(route(0)).chain(peer.learned.iter().map(route(LEARNT_PREFERENCE)))
             });
             let Settings { ref local, transit, rate, failback_after, .. } = self.site.settings;
             let config = SiteConfig { local: local.clone(), routes: routes.collect(), transit, rate, failback_after };
             self.site.command(Command::SetSite(config));
             self.site.output(Output::Routing);
         }
-    }
-}
-
-/// The earliest of the times that a peer is waiting for.
-#[derive(Default)]
-struct Alarm(Option<Instant>);
-
-impl Alarm {
-    /// Whether `at` has come. If not, the alarm will ring for it.
-    fn passed(&mut self, at: Instant, now: Now) -> bool {
-        if at > now.mono {
-            self.0 = Some(self.0.map_or(at, |set| set.min(at)));
-        }
-        at <= now.mono
     }
 }

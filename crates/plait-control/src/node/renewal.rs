@@ -3,14 +3,15 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Alarm, Errand, Now, Output,
+    io::{Output, Requester},
+    local::LocalSite,
     peer::Peer,
-    site::{Site, backoff},
+    time::{Alarm, Now, backoff},
 };
-use crate::keeper::Job;
+use crate::store::StoreRequest;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
-/// The answer rests on the authority's clock, so a site whose own runs ahead may never be content.
+/// The answer backs_off on the authority's clock, so a site whose own runs ahead may find every new certificate due for renewal.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10 * 60);
 /// How often the authority looks whether the revocation list needs signing again.
 const MAINTAIN_EVERY: Duration = Duration::from_secs(60 * 60);
@@ -31,14 +32,14 @@ impl Renewal {
     }
 
     /// Something has changed that may make an attempt succeed.
-    pub fn hurry(&mut self, now: Now) {
+    pub fn reset_backoff(&mut self, now: Now) {
         (self.not_before, self.attempts) = (now.mono, 0);
     }
 
     /// A request that was on its way may have gone with the old link.
     pub fn relinked(&mut self, now: Now) {
         if self.unanswered {
-            self.hurry(now);
+            self.reset_backoff(now);
         }
     }
 
@@ -46,7 +47,7 @@ impl Renewal {
         self.unanswered = false;
     }
 
-    pub fn advance(&mut self, authority: Option<&mut Peer>, site: &mut Site) {
+    pub fn advance(&mut self, authority: Option<&mut Peer>, site: &mut LocalSite) {
         let (now, mut alarm) = (site.now, Alarm::default());
         let channels = || site.table.iter().flat_map(|table| table.channels()).map(|channel| channel.name.as_str());
         let mut due = now.at(site.credentials().renew_at(channels(), now.wall));
@@ -54,15 +55,19 @@ impl Renewal {
             due = due.min(self.maintain_at);
         }
         if !alarm.passed(due, now) {
-            self.hurry(now);
+            self.reset_backoff(now);
         } else if alarm.passed(self.not_before, now) {
             let asked = match authority.filter(|peer| peer.link.is_some()) {
                 Some(peer) => {
-                    peer.run(Errand::Peer(peer.id), Job::Request(channels().map(str::to_owned).collect()), site);
+                    peer.ask_store(
+                        Requester::Peer(peer.id),
+                        StoreRequest::PrepareRenewal(channels().map(str::to_owned).collect()),
+                        site,
+                    );
                     true
                 }
                 None if site.credentials().is_authority() => {
-                    site.output(Output::Keep(Errand::Own, Job::Maintain));
+                    site.output(Output::Store(Requester::Own, StoreRequest::Maintain));
                     true
                 }
                 None => false,

@@ -3,17 +3,26 @@
 use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
 use ipnet::IpNet;
-use plait_core::policy::{route::PeerId, table::Table};
+use plait_core::{
+    api::Features,
+    policy::{route::PeerId, table::Table},
+};
 use plait_pki::{Certificate, Credentials};
 
-use super::{Node, peer::Peer, site::Site};
-use crate::routing::{PeerRouting, Routing};
+use super::{Node, local::LocalSite, peer::Peer};
+use crate::{
+    failure::{ChannelRefusal, LinkFailure},
+    routing::{PeerRouting, Routing},
+};
 
-pub struct SiteReport {
+pub struct NodeReport {
     pub credentials: Credentials,
     pub table: Option<Arc<Table>>,
-    /// Whether the stored table is one that this release cannot read.
-    pub table_unreadable: bool,
+    /// Whether a newer table is stored, which this site cannot obey.
+    pub table_outdated: bool,
+    pub features: Features,
+    /// What the newest table requires, and this site lacks.
+    pub missing_features: Features,
     /// In the file's order.
     pub peers: Vec<PeerReport>,
 }
@@ -27,10 +36,12 @@ pub struct PeerReport {
     pub dials: bool,
     pub linked: bool,
     pub revoked: bool,
-    pub last_error: Option<String>,
+    pub last_error: Option<LinkFailure>,
     /// Why the last attempt to dial failed, by path.
     pub path_errors: BTreeMap<String, String>,
     pub release: Option<String>,
+    /// All that it listed on its last link.
+    pub features: Features,
     /// How far its clock is ahead.
     pub skew_ms: Option<i64>,
     pub expires: Option<SystemTime>,
@@ -38,17 +49,23 @@ pub struct PeerReport {
     pub routes: Vec<IpNet>,
     pub learned: Vec<IpNet>,
     /// Why a channel is not keyed, by channel.
-    pub refused: BTreeMap<String, String>,
+    pub refused: BTreeMap<String, ChannelRefusal>,
 }
 
 impl Node {
-    pub fn report(&self) -> SiteReport {
+    pub fn report(&self) -> NodeReport {
         let site = &self.site;
         let peers = site.settings.peers.iter().filter_map(|peer| self.peers.get(&self.id(&peer.name)?));
-        SiteReport {
+        NodeReport {
             credentials: site.credentials().clone(),
             table: site.table.clone(),
-            table_unreadable: site.stance.stored != site.stance.table,
+            table_outdated: site.state.stored != site.state.table,
+            features: site.features.clone(),
+            missing_features: site
+                .credentials()
+                .table()
+                .and_then(|newest| newest.body(&site.features).err())
+                .unwrap_or_default(),
             peers: peers.map(|peer| peer.report(site)).collect(),
         }
     }
@@ -67,7 +84,7 @@ impl Node {
 }
 
 impl Peer {
-    fn report(&self, site: &Site) -> PeerReport {
+    fn report(&self, site: &LocalSite) -> PeerReport {
         let channels = site.table.iter().flat_map(|table| table.channels());
         PeerReport {
             id: self.id,
@@ -79,6 +96,7 @@ impl Peer {
             last_error: self.last_error.clone(),
             path_errors: self.dialler.errors().collect(),
             release: self.release.clone(),
+            features: self.features.clone(),
             skew_ms: self.skew_ms,
             expires: self.certificate.as_ref().map(Certificate::expires),
             preference: self.settings.preference,

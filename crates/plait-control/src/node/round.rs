@@ -1,148 +1,61 @@
-//! One channel's TLS handshake, carried in messages, and the lane keys that come of it.
+//! The state of a link's rounds of handshakes. `peer::rekey` drives them.
 
-use std::sync::Arc;
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use plait_core::api::{ChannelKeys, LaneKey, OrderMark, PathConfig};
-use plait_core::policy::{route::PeerId, table::Channel};
-use plait_crypto::Cipher;
-use plait_pki::{Certificate, explain, no_server_name};
-use rustls::{ClientConnection, Connection, ServerConnection};
-use zeroize::Zeroizing;
+use plait_core::{api::ChannelKeys, policy::table::Table};
 
-use super::site::Site;
-use crate::message::{ALPN_KEYS, Flight};
+use super::{handshake::Handshake, local::LocalSite};
+use crate::message::Reasons;
 
-const EXPORTER_LABEL: &[u8] = b"EXPORTER-plait-lane";
-const SALT_LEN: usize = 4;
-/// Lower SPIs are reserved (RFC 4303, section 2.1).
-const FIRST_SPI: u32 = 256;
+pub(super) const ROUND_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A path's name, and a lane's number on it.
-pub(super) type Lane = (String, u8);
-
-/// A channel's lanes, in the order that both sides list their SPIs in.
-pub(super) fn lanes(channel: &Channel, paths: &[PathConfig]) -> Vec<Lane> {
-    let carrying = paths.iter().filter(|path| path.carries(channel));
-    let mut lanes: Vec<_> =
-        carrying.flat_map(|path| (0..channel.lanes).map(|lane| (path.name.clone(), lane))).collect();
-    lanes.sort();
-    lanes
+/// A link's rounds.
+#[derive(Default)]
+pub(super) struct Rounds {
+    pub current: Option<Round>,
+    /// The number of the table of the last finished round.
+    pub table: Option<u64>,
+    /// Why channels' last handshakes failed.
+    pub failed: Reasons,
+    pub failures: u32,
+    pub retry_at: Option<Instant>,
+    pub wait_until: Option<Instant>,
+    /// On the listener: what it has asked for since the last round.
+    pub asked: Vec<String>,
 }
 
-pub(super) struct Handshake {
-    tls: Connection,
-    cipher: Cipher,
-    own: Certificate,
-    lanes: Vec<Lane>,
-    /// What this side says beside its first TLS bytes.
-    ours: Flight,
-    /// The other side's SPIs and order mark.
-    theirs: Option<(Vec<u32>, OrderMark)>,
-    spoken: bool,
+pub(super) struct Round {
+    pub table: Arc<Table>,
+    pub number: u64,
+    pub whole: bool,
+    pub deadline: Instant,
+    pub failed: Reasons,
+    pub stage: Stage,
 }
 
-pub(super) struct Outcome {
-    pub receive: ChannelKeys,
-    pub send: ChannelKeys,
-    pub lanes: Vec<Lane>,
-    pub cipher: Cipher,
-    pub order: OrderMark,
-    pub own: Certificate,
-    pub theirs: Certificate,
+pub(super) enum Stage {
+    Offered(BTreeMap<String, Handshake>),
+    Answered(BTreeMap<String, Handshake>),
+    Finished(Vec<ChannelKeys>),
+    Done,
 }
 
-impl Handshake {
-    /// The link's dialler is the TLS client.
-    pub fn new(
-        peer: (PeerId, &str),
-        dials: bool,
-        channel: &Channel,
-        lanes: Vec<Lane>,
-        site: &mut Site,
-    ) -> Result<Self, String> {
-        let tls = connection(peer.1, dials, &channel.name, site).map_err(|error| error.to_string())?;
-        let own = site.credentials().channel_certificate(&channel.name).ok_or("no certificate")?.clone();
-        let spis = (0..lanes.len() as u32).map(|index| site.spis.next(channel.priority, peer.0.0.wrapping_add(index)));
-        let (spis, order) = (spis.collect(), Some((site.orders)(peer.0, &channel.name)));
-        let ours = Flight { channel: channel.name.clone(), tls: Vec::new(), spis, order };
-        Ok(Self { tls, cipher: channel.cipher, own, lanes, ours, theirs: None, spoken: false })
+impl Rounds {
+    pub fn is_busy(&self) -> bool {
+        self.current.is_some()
     }
 
-    pub fn hear(&mut self, flight: Flight) -> Result<(), String> {
-        if self.theirs.is_none() {
-            if flight.spis.len() != self.lanes.len() || flight.spis.iter().any(|spi| *spi < FIRST_SPI) {
-                return Err("the SPIs do not fit the channel's lanes".into());
-            }
-            self.theirs = Some((flight.spis, flight.order.unwrap_or_default()));
-        }
-        let mut bytes = flight.tls.as_slice();
-        while !bytes.is_empty() && self.tls.read_tls(&mut bytes).map_err(|error| error.to_string())? > 0 {
-            self.tls.process_new_packets().map_err(|error| explain(&error))?;
-        }
-        Ok(())
+    /// Something has changed that may let a failed handshake succeed.
+    pub fn retry_now(&mut self) {
+        self.retry_at = None;
     }
 
-    pub fn speak(&mut self) -> Flight {
-        let name_alone = Flight { channel: self.ours.channel.clone(), ..Flight::default() };
-        let mut flight = if self.spoken { name_alone } else { self.ours.clone() };
-        self.spoken = true;
-        while self.tls.write_tls(&mut flight.tls).is_ok_and(|written| written > 0) {}
-        flight
-    }
-
-    /// Derives every lane's keys. The TLS secrets are wiped as `self` goes, so no further key can come of them.
-    pub fn finish(mut self, link_secret: &[u8; 32], site: &Site) -> Result<Outcome, String> {
-        let shown = self.tls.peer_certificates().and_then(<[_]>::first).filter(|_| !self.tls.is_handshaking());
-        let (shown, (their_spis, order)) = shown.zip(self.theirs.take()).ok_or("the handshake is unfinished")?;
-        let theirs = Certificate::from_der(shown).map_err(|refusal| refusal.to_string())?;
-        // The handshake judged by the revocations and the time of its start.
-        for certificate in [&self.own, &theirs] {
-            site.credentials().recheck(certificate, site.now.wall).map_err(|refusal| refusal.to_string())?;
-        }
-        let dials = matches!(self.tls, Connection::Client(_));
-        let receive = self.derive(link_secret, !dials, &self.ours.spis)?;
-        let send = self.derive(link_secret, dials, &their_spis)?;
-        Ok(Outcome { receive, send, lanes: self.lanes, cipher: self.cipher, order, own: self.own, theirs })
-    }
-
-    fn derive(&self, link_secret: &[u8; 32], from_dialler: bool, spis: &[u32]) -> Result<ChannelKeys, String> {
-        let key = |((path, lane), &spi): (&Lane, &u32)| {
-            let context = Zeroizing::new(context(link_secret, from_dialler, path, *lane, spi, self.cipher));
-            let mut secret = Zeroizing::new(vec![0; self.cipher.key_len() + SALT_LEN]);
-            let exported = self.tls.export_keying_material(secret.as_mut_slice(), EXPORTER_LABEL, Some(&context));
-            exported.map_err(|error| error.to_string())?;
-            Ok(LaneKey { path: path.clone(), lane: *lane, spi, secret })
-        };
-        let lanes = self.lanes.iter().zip(spis).map(key).collect::<Result<_, String>>()?;
-        Ok(ChannelKeys { channel: self.ours.channel.clone(), lanes })
-    }
-}
-
-fn connection(peer: &str, dials: bool, channel: &str, site: &Site) -> Result<Connection, plait_pki::Error> {
-    Ok(if dials {
-        let mut config = site.tls().channel_client(peer, channel)?;
-        config.alpn_protocols = vec![ALPN_KEYS.to_vec()];
-        ClientConnection::new(Arc::new(config), no_server_name())?.into()
-    } else {
-        let mut config = site.tls().channel_server(peer, channel)?;
-        config.alpn_protocols = vec![ALPN_KEYS.to_vec()];
-        ServerConnection::new(Arc::new(config))?.into()
-    })
-}
-
-/// No cipher's name holds a zero byte, so no two lanes share a context.
-fn context(link_secret: &[u8; 32], from_dialler: bool, path: &str, lane: u8, spi: u32, cipher: Cipher) -> Vec<u8> {
-    let direction = u8::from(!from_dialler);
-    [link_secret, &[direction, lane][..], &spi.to_be_bytes(), cipher.name().as_bytes(), &[0], path.as_bytes()].concat()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_exporter_context_is_frozen() {
-        let context = context(&[7; 32], false, "main", 2, 0x0102_0304, Cipher::Aes256Gcm);
-        assert_eq!(context, [&[7; 32][..], b"\x01\x02\x01\x02\x03\x04aes-256-gcm\0main"].concat());
+    pub fn begin(&mut self, table: Arc<Table>, failed: Reasons, stage: Stage, site: &LocalSite) {
+        let (number, deadline) = (site.state.table, site.now.mono + ROUND_TIMEOUT);
+        self.current = Some(Round { table, number, whole: self.table != Some(number), deadline, failed, stage });
     }
 }

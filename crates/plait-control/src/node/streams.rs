@@ -1,26 +1,14 @@
 //! Who may open a connection under a channel's certificates, and under which server name.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::net::SocketAddr;
 
-use aws_lc_rs::hmac;
-use plait_core::policy::{route::PeerId, table::Table};
+use plait_core::policy::route::PeerId;
 use plait_crypto::Cipher;
 use plait_pki::{Certificate, Credentials};
 use tokio_util::sync::CancellationToken;
-use zeroize::Zeroizing;
 
-use super::{LinkId, Node, Now, peer::Peer, site::Site};
-use crate::settings::Way;
-
-/// A peer's labels: one for each channel, under the last two links, since a stream may set out as a link is replaced.
-#[derive(Default)]
-pub(super) struct Labels {
-    /// Newest first.
-    secrets: Vec<Zeroizing<[u8; 32]>>,
-    /// The table that `listed` was made for.
-    table: Option<Arc<Table>>,
-    listed: Vec<String>,
-}
+use super::{LinkId, Node, Now, peer::Peer};
+use crate::{failure::Unavailable, settings::PathSettings};
 
 /// What a connection under a channel's certificates needs.
 pub struct Admission {
@@ -37,48 +25,11 @@ pub struct Admission {
 pub enum Call {
     Dial {
         label: String,
-        way: Way,
+        path: Box<PathSettings>,
         address: SocketAddr,
     },
     /// By asking the peer to call back.
     Ask(LinkId),
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum Unavailable {
-    ForNow(String),
-    ForGood(String),
-}
-
-impl Labels {
-    pub fn handle_link(&mut self, secret: &Zeroizing<[u8; 32]>) {
-        self.secrets.insert(0, secret.clone());
-        self.secrets.truncate(2);
-        self.table = None;
-    }
-
-    pub fn advance(&mut self, peer: PeerId, site: &mut Site) {
-        let Some(table) = site.table.clone().filter(|table| self.table.as_ref() != Some(table)) else { return };
-        self.clear(site);
-        for (secret, channel) in
-            self.secrets.iter().flat_map(|secret| table.channels().iter().map(move |c| (secret, c)))
-        {
-            let label = label(secret, &channel.name);
-            site.labels.insert(label.clone(), (peer, channel.name.clone()));
-            self.listed.push(label);
-        }
-        self.table = Some(table);
-    }
-
-    pub fn clear(&mut self, site: &mut Site) {
-        self.listed.drain(..).for_each(|label| drop(site.labels.remove(&label)));
-    }
-}
-
-/// It starts with a letter, so that it is a host name whatever its digits.
-fn label(secret: &[u8; 32], channel: &str) -> String {
-    let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), format!("plait stream {channel}").as_bytes());
-    format!("s{}", hex::encode(&tag.as_ref()[..16]))
 }
 
 impl Node {
@@ -87,12 +38,12 @@ impl Node {
         let (site, peer) = (&self.site, self.peer(peer)?);
         let name = peer.name();
         let listed = site.table.as_ref().and_then(|table| table.channel(channel));
-        let listed = listed.ok_or_else(|| Unavailable::ForGood(format!("there is no channel {channel}")))?;
+        let listed = listed.ok_or_else(|| Unavailable::Permanent(format!("there is no channel {channel}")))?;
         if peer.is_revoked(site) {
-            return Err(Unavailable::ForGood(format!("{name} is revoked")));
+            return Err(Unavailable::Permanent(format!("{name} is revoked")));
         }
         if let Some(why) = peer.refusal(listed, site) {
-            return Err(Unavailable::ForGood(format!("channel {channel} to {name} is down: {why}")));
+            return Err(Unavailable::Permanent(format!("channel {channel} to {name} is down: {why}")));
         }
         Ok(Admission {
             peer: peer.id,
@@ -129,9 +80,9 @@ impl Node {
         if !peer.config.dials {
             return self.link(peer.id).map(Call::Ask);
         }
-        let (secret, (way, address)) =
-            peer.labels.secrets.first().zip(peer.dialler.way(path)).ok_or_else(|| peer.unreachable())?;
-        Ok(Call::Dial { label: label(secret, channel), way, address })
+        let (label, (path, address)) =
+            peer.labels.newest(channel).zip(peer.dialler.target(path)).ok_or_else(|| peer.unreachable())?;
+        Ok(Call::Dial { label, path: Box::new(path), address })
     }
 
     /// The link to a peer in good standing.
@@ -139,19 +90,19 @@ impl Node {
         let peer = self.peer(peer)?;
         match peer.link.as_ref().filter(|link| link.certificate.is_some()) {
             Some(link) => Ok(link.id),
-            None if peer.is_revoked(&self.site) => Err(Unavailable::ForGood(format!("{} is revoked", peer.name()))),
+            None if peer.is_revoked(&self.site) => Err(Unavailable::Permanent(format!("{} is revoked", peer.name()))),
             None => Err(peer.unreachable()),
         }
     }
 
     fn peer(&self, peer: PeerId) -> Result<&Peer, Unavailable> {
-        self.peers.get(&peer).ok_or_else(|| Unavailable::ForGood("the peer has been removed".into()))
+        self.peers.get(&peer).ok_or_else(|| Unavailable::Permanent("the peer has been removed".into()))
     }
 }
 
 impl Peer {
     fn unreachable(&self) -> Unavailable {
         let why = self.last_error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
-        Unavailable::ForNow(format!("{} is down{why}", self.name()))
+        Unavailable::Temporary(format!("{} is down{why}", self.name()))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use plait_control::node::Unavailable;
+use plait_control::failure::{LinkFailureKind, RefusalKind, Unavailable};
 
 use crate::world::{CLOUD, DAY, OFFICE, World};
 
@@ -94,7 +94,7 @@ fn revocation_drops_keys_and_streams_at_once_and_survives_restarts() {
     let stream = world.node(CLOUD).admit(id, "data").unwrap().cancelled;
     world.revoke("office", None);
     assert!(stream.is_cancelled() && world.peer(CLOUD, OFFICE).unwrap().receiving.is_empty());
-    assert!(matches!(world.node(CLOUD).admit(id, "data"), Err(Unavailable::ForGood(_))));
+    assert!(matches!(world.node(CLOUD).admit(id, "data"), Err(Unavailable::Permanent(_))));
     for site in [CLOUD, OFFICE] {
         world.run(1.0);
         world.kill(site);
@@ -102,7 +102,7 @@ fn revocation_drops_keys_and_streams_at_once_and_survives_restarts() {
     }
     world.run(20.0);
     assert!(world.peer(CLOUD, OFFICE).unwrap().receiving.is_empty() && world.report(CLOUD, OFFICE).revoked);
-    assert!(world.report(OFFICE, CLOUD).refused["data"].contains("revoked"), "it was told");
+    assert_eq!(world.report(OFFICE, CLOUD).refused["data"].kind, RefusalKind::Revoked, "it was told");
 }
 
 #[test]
@@ -127,6 +127,9 @@ fn a_revoked_channel_is_not_issued_again_or_asked_for_in_a_loop() {
     world.run(65.0);
     assert_eq!(world.losses(CLOUD, OFFICE, 1.0), ["data"]);
     assert_eq!(world.count("renew"), 6);
+    for site in [CLOUD, OFFICE] {
+        assert_eq!(world.report(site, 1 - site).refused["data"].kind, RefusalKind::Revoked);
+    }
 }
 
 #[test]
@@ -172,7 +175,8 @@ fn keys_die_with_their_certificates_and_past_the_grace_a_site_stays_out() {
     world.tcp_blocked = false;
     world.run(60.0);
     assert!(world.peer(CLOUD, OFFICE).unwrap().receiving.is_empty());
-    assert!(world.report(OFFICE, CLOUD).last_error.unwrap().contains("expired"));
+    let failure = world.report(OFFICE, CLOUD).last_error.unwrap();
+    assert!(failure.kind == LinkFailureKind::Certificate && failure.message.contains("expired"));
 }
 
 #[test]
@@ -204,7 +208,7 @@ fn a_skewed_clock_is_measured_and_causes_no_storm_of_renewals() {
 #[test]
 fn a_restored_authority_is_obeyed_and_takes_back_the_revocations_it_forgot() {
     let mut world = World::new(&["north", "south"]).running();
-    let (folder, charter) = (world.sites[CLOUD].store.folder().to_owned(), world.sites[CLOUD].charter.clone());
+    let (folder, network) = (world.sites[CLOUD].store.folder().to_owned(), world.sites[CLOUD].network.clone());
     let backup = folder.with_extension("backup");
     assert!(Command::new("cp").arg("-a").args([&folder, &backup]).status().unwrap().success());
     world.set_table(r#"[{"name": "data"}]"#);
@@ -214,7 +218,7 @@ fn a_restored_authority_is_obeyed_and_takes_back_the_revocations_it_forgot() {
     world.kill(CLOUD);
     std::fs::remove_dir_all(&folder).unwrap();
     std::fs::rename(backup, folder).unwrap();
-    world.sites[CLOUD].charter = charter;
+    world.sites[CLOUD].network = network;
     world.start(CLOUD);
     world.run(12.0);
     assert!(world.carries(CLOUD, NORTH) && world.peer(NORTH, CLOUD).unwrap().sending.len() == 2);

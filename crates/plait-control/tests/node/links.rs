@@ -35,7 +35,9 @@ fn a_site_that_stops_is_down_at_once() {
     world.run(0.03);
     assert!(!world.report(OFFICE, CLOUD).reachable);
     world.run(0.3);
-    assert!(world.dials.len() > 1 && world.report(OFFICE, CLOUD).last_error.unwrap().ends_with("it is stopping"));
+    assert!(
+        world.dials.len() > 1 && world.report(OFFICE, CLOUD).last_error.unwrap().message.ends_with("it is stopping")
+    );
 }
 
 #[test]
@@ -73,7 +75,7 @@ fn if_both_dial_and_only_the_later_name_gets_through_its_link_serves() {
 #[test]
 fn a_link_on_a_dead_path_moves_to_a_live_one() {
     let mut world = with_lte(false).running();
-    assert!(world.dials.iter().all(|attempt| attempt.path == "main"), "the second path waits its turn");
+    assert!(world.dials.iter().all(|attempt| attempt.path.name == "main"), "the second path waits its turn");
     world.cut.insert("main".into());
     silent(&mut world, "main");
     world.set_table(r#"[{"name": "data"}]"#);
@@ -112,7 +114,7 @@ fn a_metered_path_is_dialled_sparingly_during_a_long_outage() {
     let mut world = with_lte(true);
     world.start(OFFICE);
     world.run(3600.0);
-    let dials = world.dials.iter().filter(|attempt| attempt.path == "lte").count();
+    let dials = world.dials.iter().filter(|attempt| attempt.path.name == "lte").count();
     assert!((100..200).contains(&dials), "{dials}");
 }
 
@@ -120,7 +122,7 @@ fn a_metered_path_is_dialled_sparingly_during_a_long_outage() {
 fn a_name_may_resolve_late_have_a_dead_address_and_move() {
     let mut world = World::new(&["office"]);
     let address = |last: u8| ([192, 0, 2, last], 7443).into();
-    world.sites[OFFICE].settings.peers[0].paths[0].way.endpoint = "cloud.test:7443".into();
+    world.sites[OFFICE].settings.peers[0].paths[0].endpoint = "cloud.test:7443".into();
     let mut world = world.running();
     assert!(world.report(OFFICE, CLOUD).path_errors["main"].contains("cannot resolve cloud.test"));
     world.names.insert("cloud.test:7443".into(), vec![address(99), address(0)]);
@@ -141,7 +143,9 @@ fn a_member_that_is_not_in_the_file_is_told_so_and_backs_off() {
     world.sites[CLOUD].settings.peers.clear();
     let mut world = world.running();
     world.run(100.0);
-    assert!(world.report(OFFICE, CLOUD).last_error.unwrap().contains("office is not a peer in the file of cloud"));
+    assert!(
+        world.report(OFFICE, CLOUD).last_error.unwrap().message.contains("office is not a peer in the file of cloud")
+    );
     assert!(world.dials.len() < 20, "{}", world.dials.len());
 }
 

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use plait_control::failure::RefusalKind;
 use plait_core::api::Event;
 use plait_crypto::Cipher;
 
@@ -29,6 +30,21 @@ fn every_lane_has_a_key_of_its_own_in_each_direction() {
     let keys = ends.iter().flat_map(|end| end.sending.values().flatten()).map(|lane| lane.secret.to_vec());
     assert_eq!(keys.collect::<BTreeSet<_>>().len(), 2 * (1 + 2 * 3));
     assert!(world.carries(CLOUD, OFFICE));
+}
+
+#[test]
+fn a_peers_channels_are_received_by_different_workers_and_stay_there() {
+    let mut world = World::pair();
+    world.set_table(WITH_VOICE);
+    let workers = |world: &mut World| {
+        world.run(1.0);
+        let sending = &world.peer(OFFICE, CLOUD).unwrap().sending;
+        sending.values().map(|lanes| (lanes[0].spi >> 3) % 32 % 3).collect::<Vec<_>>()
+    };
+    let before = workers(&mut world);
+    assert_eq!(BTreeSet::from_iter(&before).len(), 3);
+    rekey_due(&mut world, CLOUD);
+    assert_eq!(workers(&mut world), before);
 }
 
 #[test]
@@ -125,7 +141,9 @@ fn a_channel_below_either_floor_is_down_and_the_rest_serve() {
         world.run(1.0);
         world.reload(site, |site| site.settings.min_cipher = Cipher::Aes256Gcm);
         assert_eq!(world.losses(CLOUD, OFFICE, 1.0), ["data"]);
-        assert!(world.report(1 - site, site).refused["data"].contains("min_cipher"));
+        for end in [CLOUD, OFFICE] {
+            assert_eq!(world.report(end, 1 - end).refused["data"].kind, RefusalKind::BelowMinCipher);
+        }
         assert!(!world.peer(1 - site, site).unwrap().sending.contains_key("data"));
         world.reload(site, |site| site.settings.min_cipher = Cipher::Aes128Gcm);
         world.run(1.0);

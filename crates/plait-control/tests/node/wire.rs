@@ -2,7 +2,7 @@
 
 use plait_control::message::{MAX_FIRST_MESSAGE, Message};
 use plait_core::api::Event;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::world::{CLOUD, OFFICE, World};
 
@@ -28,6 +28,17 @@ fn a_later_releases_fields_and_messages_are_ignored() {
         );
     }
     assert!(matches!(Message::decode(br#"{"type": "weather", "rain": true}"#), Ok(Message::Unknown)));
+}
+
+#[test]
+fn a_list_of_features_is_bounded() {
+    let is_read = |features: Vec<String>| {
+        let hello = json!({"type": "hello", "release": "9", "instance": 1, "time_ms": 1, "features": features});
+        Message::decode(hello.to_string().as_bytes()).is_ok()
+    };
+    let numbers = |count: u32| (0..count).map(|number| format!("{number:063}")).collect();
+    assert!(is_read(numbers(256)) && !is_read(numbers(257)));
+    assert!(!is_read(vec!["a".repeat(64)]) && !is_read(vec!["a\u{1b}b".into()]));
 }
 
 #[test]

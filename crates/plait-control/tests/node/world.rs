@@ -8,12 +8,16 @@ use std::{
 };
 
 use plait_control::{
-    keeper::{Charter, Job, Keeper},
+    failure::{
+        LinkFailure,
+        LinkFailureKind::{Certificate, Refused, Unreachable},
+    },
     message::Message,
-    node::{Attempt, Candidate, Failure, LinkId, Node, Now, Output, PeerReport, Start},
-    settings::{PathSettings, PeerSettings, Settings, Way},
+    node::{Attempt, Candidate, LinkId, Node, Now, Output, PeerReport, Start},
+    settings::{PathSettings, PeerSettings, Settings},
+    store::{NetworkConfig, StoreRequest, StoreWorker},
 };
-use plait_core::api::{Event, OrderMark};
+use plait_core::api::{Event, Features, OrderMark};
 use plait_core::policy::{route::PeerId, table::Table};
 use plait_crypto::Cipher;
 use plait_pki::{Invitation, Policy, Store};
@@ -56,13 +60,14 @@ pub struct World {
 pub struct Site {
     pub name: String,
     pub settings: Settings,
-    pub charter: Option<Charter>,
+    pub network: Option<NetworkConfig>,
     pub store: Store,
+    pub features: Features,
     pub plane: Plane,
     /// How many seconds its clock is ahead.
     pub skew: i64,
     pub node: Option<Node>,
-    keeper: Keeper,
+    pub worker: StoreWorker,
     _folder: TempDir,
 }
 
@@ -80,8 +85,7 @@ pub fn table(json: &str) -> Table {
 }
 
 pub fn path(name: &str, to: usize) -> PathSettings {
-    let way = Way { endpoint: format!("192.0.2.{to}:7443"), bind: None, proxy: None };
-    PathSettings { name: name.into(), way, ..PathSettings::default() }
+    PathSettings { name: name.into(), endpoint: format!("192.0.2.{to}:7443"), ..PathSettings::default() }
 }
 
 impl World {
@@ -115,8 +119,8 @@ impl World {
         let mut cloud = Site::new("cloud", 0);
         cloud.store.init(&"cloud".parse().unwrap(), &policy, SystemTime::UNIX_EPOCH + EPOCH).unwrap();
         let table = table(r#"[{"name": "ops", "match": ["icmp"], "priority": 0}, {"name": "data"}]"#);
-        cloud.charter = Some(Charter { policy, table });
-        Keeper::new(cloud.store.clone(), cloud.charter.clone()).maintain(SystemTime::UNIX_EPOCH + EPOCH).unwrap();
+        cloud.network = Some(NetworkConfig { policy, table, requires: Features::default() });
+        StoreWorker::new(cloud.store.clone(), cloud.network.clone()).maintain(SystemTime::UNIX_EPOCH + EPOCH).unwrap();
         world.sites.push(cloud);
         for name in members {
             world.enrol(name, false);
@@ -141,7 +145,7 @@ impl World {
         let (endpoint, valid_for, welcome) = ("cloud:7443".into(), Duration::from_secs(60), Default::default());
         let invitation = Invitation { site: name.parse().unwrap(), endpoint, valid_for, replace, welcome };
         let token = authority.invite(&invitation, now).unwrap();
-        let request = site.store.join_request(&token, &self.sites[CLOUD].charter.as_ref().unwrap().policy.channels);
+        let request = site.store.join_request(&token, &self.sites[CLOUD].network.as_ref().unwrap().policy.channels);
         site.store.finish_join(&token, &authority.enrol(&request.unwrap(), now).unwrap().1, now).unwrap();
         self.sites.push(site);
         self.list(number, CLOUD, true);
@@ -162,10 +166,13 @@ impl World {
     pub fn start(&mut self, number: usize) {
         self.serial += 1;
         let (now, seed, site) = (self.now(number), self.serial, &mut self.sites[number]);
-        site.keeper = Keeper::new(site.store.clone(), site.charter.clone());
-        let (settings, papers) = (site.settings.clone(), site.keeper.maintain(now.wall).unwrap());
+        site.worker = StoreWorker::new(site.store.clone(), site.network.clone());
+        let (settings, snapshot) = (site.settings.clone(), site.worker.maintain(now.wall).unwrap());
         let orders = Box::new(|_, _: &str| OrderMark::default());
-        site.node = Some(Node::new(Start { settings, papers, learned: BTreeMap::new(), seed, orders }, now));
+        site.node = Some(Node::new(
+            Start { settings, snapshot, features: site.features.clone(), learned: BTreeMap::new(), seed, orders },
+            now,
+        ));
         self.input(number, |_, _| ());
     }
 
@@ -180,23 +187,24 @@ impl World {
         }
     }
 
-    /// Edits a site's settings or charter, and reloads it.
+    /// Edits a site's settings or the network's, and reloads it.
     pub fn reload(&mut self, number: usize, edit: impl FnOnce(&mut Site)) {
         let (now, site) = (self.now(number), &mut self.sites[number]);
         edit(site);
-        if let Some(Charter { policy, table }) = &mut site.charter {
+        if let Some(NetworkConfig { policy, table, .. }) = &mut site.network {
             policy.channels = table.channels().iter().map(|channel| channel.name.parse().unwrap()).collect();
         }
-        let papers = site.keeper.run(Job::Adopt(site.charter.clone().map(Box::new)), now.wall).unwrap().papers;
+        let snapshot =
+            site.worker.run(StoreRequest::Reconfigure(site.network.clone().map(Box::new)), now.wall).unwrap().snapshot;
         let settings = site.settings.clone();
         self.input(number, |node, now| {
-            node.handle_papers(papers.unwrap(), now);
+            node.handle_snapshot(snapshot.unwrap(), now);
             node.handle_settings(settings, now);
         });
     }
 
     pub fn set_table(&mut self, json: &str) {
-        self.reload(CLOUD, |cloud| cloud.charter.as_mut().unwrap().table = table(json));
+        self.reload(CLOUD, |cloud| cloud.network.as_mut().unwrap().table = table(json));
     }
 
     pub fn revoke(&mut self, site: &str, channel: Option<&str>) {
@@ -285,7 +293,7 @@ impl World {
         Some(outcome)
     }
 
-    fn now(&self, site: usize) -> Now {
+    pub fn now(&self, site: usize) -> Now {
         let seconds = EPOCH.as_secs().saturating_add_signed(self.sites[site].skew);
         Now {
             mono: self.start + self.elapsed,
@@ -307,7 +315,7 @@ impl World {
                 Output::Dial(attempt) => {
                     self.dials.push(attempt.clone());
                     self.dialling.push((site, attempt.clone()));
-                    let silent = self.tcp_blocked || self.cut.contains(&attempt.path);
+                    let silent = self.tcp_blocked || self.cut.contains(&attempt.path.name);
                     let wait = if silent { Duration::from_secs(5) } else { 6 * DELAY };
                     self.after(wait, move |world| world.connect(site, attempt, silent));
                 }
@@ -316,10 +324,10 @@ impl World {
                     let found = world.names.get(&name).cloned().ok_or("no such name".to_owned());
                     world.input(site, |node, now| node.handle_addresses(peer, &name, found, now));
                 }),
-                Output::Keep(errand, job) => self.after(DISK, move |world| {
+                Output::Store(requester, job) => self.after(DISK, move |world| {
                     let now = world.now(site).wall;
-                    let report = world.sites[site].keeper.run(job, now);
-                    world.input(site, |node, now| node.handle_report(errand, report, now));
+                    let report = world.sites[site].worker.run(job, now);
+                    world.input(site, |node, now| node.handle_store_response(requester, report, now));
                 }),
                 Output::Routing => {}
             }
@@ -344,15 +352,21 @@ impl World {
             true => self
                 .candidate(listener, dialler, None)
                 .and_then(|theirs| Ok((self.candidate(dialler, listener, Some(attempt.clone()))?, theirs))),
-            false => Err(Failure::Missed("no answer".into())),
+            false => Err(LinkFailure::new(Unreachable, "no answer")),
         };
         let now = self.now(dialler);
         let node = self.sites[dialler].node.as_mut().unwrap();
-        match candidates.and_then(|(ours, theirs)| Ok((node.handle_link(ours, now).map_err(Failure::Refused)?, theirs)))
-        {
+        match candidates.and_then(|(ours, theirs)| {
+            Ok((node.handle_link(ours, now).map_err(|why| LinkFailure::new(Refused, why))?, theirs))
+        }) {
             Ok((link, theirs)) => {
                 let ends = [(dialler, Some(link)), (listener, None)];
-                self.connections.push(Connection { path: attempt.path, ends, waiting: Some(theirs), broken: false });
+                self.connections.push(Connection {
+                    path: attempt.path.name,
+                    ends,
+                    waiting: Some(theirs),
+                    broken: false,
+                });
             }
             Err(failure) => node.handle_dial_failure(&attempt, failure, now),
         }
@@ -360,10 +374,10 @@ impl World {
     }
 
     /// What `site` makes of `other` in a TLS handshake.
-    fn candidate(&mut self, site: usize, other: usize, attempt: Option<Attempt>) -> Result<Candidate, Failure> {
+    fn candidate(&mut self, site: usize, other: usize, attempt: Option<Attempt>) -> Result<Candidate, LinkFailure> {
         let (ours, theirs) = (self.node(site).credentials().clone(), self.node(other).credentials().clone());
         let caller = ours.identify(Some(slice::from_ref(theirs.certificate().der())), self.now(site).wall);
-        let caller = caller.map_err(|refusal| Failure::Refused(refusal.to_string()))?;
+        let caller = caller.map_err(|refusal| LinkFailure::new(Certificate, refusal))?;
         let Some(Message::Hello(hello)) = self.input(other, Node::hello) else { unreachable!() };
         let secret = [self.connections.len() as u8; 32].into();
         Ok(Candidate { caller, own: ours.certificate().clone(), hello, secret, attempt })
@@ -437,8 +451,19 @@ impl Site {
             min_cipher: Cipher::Aes128Gcm,
             peers: Vec::new(),
         };
-        let (keeper, plane) = (Keeper::new(store.clone(), None), Plane::default());
-        Self { name: name.into(), settings, charter: None, store, plane, skew: 0, node: None, keeper, _folder: folder }
+        let (worker, plane) = (StoreWorker::new(store.clone(), None), Plane::default());
+        Self {
+            name: name.into(),
+            settings,
+            network: None,
+            store,
+            features: Features::supported(),
+            plane,
+            skew: 0,
+            node: None,
+            worker,
+            _folder: folder,
+        }
     }
 }
 

@@ -3,7 +3,8 @@ use std::path::{Path, PathBuf};
 use std::{fs, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use plait_pki::{Certificate, Error, InvalidToken, Refusal, Standing, Token};
+use plait_core::api::Features;
+use plait_pki::{Certificate, Error, InvalidToken, MemberState, Refusal, Token};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use crate::network::{DAY, Network, SECOND, name, refusal};
@@ -23,7 +24,7 @@ fn a_new_member_gets_a_key_and_a_certificate_for_each_channel() {
     let site = format!("spiffe://{}/site/office", office.network());
     assert_eq!(uris, [site.clone(), format!("{site}/channel/data"), format!("{site}/channel/ops")]);
     assert_eq!((office.certificate().issued(), office.certificate().lifetime()), (network.now, 90 * DAY));
-    assert_eq!(office.table().unwrap().payload(), b"first");
+    assert_eq!(office.table().unwrap().body(&Features::default()).unwrap(), b"first");
     assert!(office.joined_with(&token) && !office.is_authority());
     assert!(matches!(store.authority().members(network.now), Err(Error::NotAuthority(_))));
 
@@ -51,9 +52,8 @@ fn a_token_serves_one_key_and_expires() {
     network.pass(DAY + SECOND);
     network.enrol(&office, &token).unwrap();
     assert!(matches!(refusal(network.enrol(&network.store("late"), &late)), Refusal::TokenExpired(_)));
-    let standings: Vec<_> =
-        network.cloud.authority().members(network.now).unwrap().iter().map(|m| m.standing).collect();
-    assert_eq!(standings, [Standing::InvitationExpired, Standing::Active]);
+    let states: Vec<_> = network.cloud.authority().members(network.now).unwrap().iter().map(|m| m.state).collect();
+    assert_eq!(states, [MemberState::InvitationExpired, MemberState::Active]);
     network.enrol(&network.store("late"), &network.invite("late", false).unwrap()).unwrap();
 }
 

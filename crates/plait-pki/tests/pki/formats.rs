@@ -5,7 +5,8 @@
 use std::fs;
 use std::path::Path;
 
-use plait_pki::{Error, Grant, JoinRequest, Refusal, Standing, Token};
+use plait_core::api::Features;
+use plait_pki::{Error, Grant, JoinRequest, MemberState, Refusal, Token};
 
 use crate::network::{DAY, Network, copy, name};
 
@@ -31,10 +32,10 @@ fn the_first_releases_folders_still_work() {
     network.link(&office, "cloud", &network.cloud).unwrap();
     assert_eq!(network.identify(&office, &network.store("revoked")).unwrap_err(), Refusal::Revoked(name("revoked")));
     let members = network.cloud.authority().members(network.now).unwrap();
-    let standings: Vec<_> = members.iter().map(|member| member.standing).collect();
-    assert_eq!(standings, [Standing::Invited, Standing::Active, Standing::Revoked]);
+    let states: Vec<_> = members.iter().map(|member| member.state).collect();
+    assert_eq!(states, [MemberState::Invited, MemberState::Active, MemberState::Revoked]);
     assert_eq!(members[1].revoked_channels, [name("data")]);
-    assert_eq!(office.load().unwrap().table().unwrap().payload(), b"first");
+    assert_eq!(office.load().unwrap().table().unwrap().body(&Features::default()).unwrap(), b"first");
 
     network.pass(100 * DAY);
     assert_eq!(network.renew(&office).unwrap().certificate().issued(), network.now);

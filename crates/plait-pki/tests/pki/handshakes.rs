@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use plait_pki::{Caller, Store, join_client};
+use plait_pki::{Caller, Store, Tls, join_client};
 use rustls::{ClientConfig, HandshakeKind, NamedGroup, ProtocolVersion, ServerConfig};
 
 use crate::network::{DAY, Network, handshake};
@@ -9,8 +9,8 @@ use crate::network::{DAY, Network, handshake};
 fn a_link_is_post_quantum_tls_1_3_that_shows_no_name_and_never_resumes() {
     let network = Network::new();
     let (cloud, office) = (network.cloud.load().unwrap(), network.admit("office").load().unwrap());
-    let client = Arc::new(office.tls(network.clock()).dial("cloud").unwrap());
-    let server = Arc::new(cloud.tls(network.clock()).listen().unwrap());
+    let client = Arc::new(Tls::new(&office, network.clock()).dial("cloud").unwrap());
+    let server = Arc::new(Tls::new(&cloud, network.clock()).listen().unwrap());
     for _ in 0..2 {
         let session = handshake(client.clone(), server.clone()).unwrap();
         assert_eq!(session.client.protocol_version(), Some(ProtocolVersion::TLSv1_3));
@@ -29,14 +29,14 @@ fn only_the_expected_site_channel_and_network_pass_in_either_direction() {
     let (network, other) = (Network::new(), Network::new());
     let (office, north, foreign) = (network.admit("office"), network.admit("north"), other.admit("office"));
     let cloud = network.cloud.load().unwrap();
-    let tls = || cloud.tls(network.clock());
+    let tls = || Tls::new(&cloud, network.clock());
 
     // Each impostor gets the real office's verifier, so that only its certificate differs.
     let configs = |store: &Store, channel: Option<&str>| -> (ClientConfig, ServerConfig) {
         let (real, shown) = (office.load().unwrap(), store.load().unwrap());
-        let mut client = real.tls(network.clock()).channel_client("cloud", "ops").unwrap();
-        let mut server = real.tls(network.clock()).channel_server("cloud", "ops").unwrap();
-        let tls = || shown.tls(network.clock());
+        let mut client = Tls::new(&real, network.clock()).channel_client("cloud", "ops").unwrap();
+        let mut server = Tls::new(&real, network.clock()).channel_server("cloud", "ops").unwrap();
+        let tls = || Tls::new(&shown, network.clock());
         let (as_client, as_server) = match channel {
             Some(channel) => (tls().channel_client("cloud", channel), tls().channel_server("cloud", channel)),
             None => (tls().dial("cloud"), tls().listen()),
@@ -76,11 +76,12 @@ fn a_link_takes_no_channels_certificate_and_no_other_site_or_network() {
     assert!(network.link(&office, "cloud", &other.cloud).unwrap_err().reason.contains("another network"));
 
     let (office, foreign) = (office.load().unwrap(), other.admit("office").load().unwrap());
-    let listener = Arc::new(network.cloud.load().unwrap().tls(network.clock()).listen().unwrap());
-    for shown in
-        [office.tls(network.clock()).channel_client("cloud", "ops"), foreign.tls(network.clock()).dial("cloud")]
-    {
-        let mut client = office.tls(network.clock()).dial("cloud").unwrap();
+    let listener = Arc::new(Tls::new(&network.cloud.load().unwrap(), network.clock()).listen().unwrap());
+    for shown in [
+        Tls::new(&office, network.clock()).channel_client("cloud", "ops"),
+        Tls::new(&foreign, network.clock()).dial("cloud"),
+    ] {
+        let mut client = Tls::new(&office, network.clock()).dial("cloud").unwrap();
         client.client_auth_cert_resolver = shown.unwrap().client_auth_cert_resolver;
         assert!(handshake(client, listener.clone()).unwrap_err().by_server);
     }
@@ -90,19 +91,19 @@ fn a_link_takes_no_channels_certificate_and_no_other_site_or_network() {
 fn a_certificate_without_its_key_is_worthless() {
     let network = Network::new();
     let (cloud, office) = (network.cloud.load().unwrap(), network.admit("office").load().unwrap());
-    let mut client = office.tls(network.clock()).dial("cloud").unwrap();
+    let mut client = Tls::new(&office, network.clock()).dial("cloud").unwrap();
     let own = client.client_auth_cert_resolver.resolve(&[], &[]).unwrap();
     let stolen = network.admit("north").load().unwrap().certificate().der().clone();
     let forged = rustls::sign::CertifiedKey::new(vec![stolen], own.key.clone());
     client.client_auth_cert_resolver = Arc::new(rustls::sign::SingleCertAndKey::from(forged));
-    assert!(handshake(client, cloud.tls(network.clock()).listen().unwrap()).unwrap_err().by_server);
+    assert!(handshake(client, Tls::new(&cloud, network.clock()).listen().unwrap()).unwrap_err().by_server);
 }
 
 #[test]
 fn a_joining_site_talks_only_to_the_authority_that_its_token_names() {
     let (network, other) = (Network::new(), Network::new());
     let (north, token) = (network.admit("north"), network.invite("office", false).unwrap());
-    let listen = |store: &Store| store.load().unwrap().tls(network.clock()).listen().unwrap();
+    let listen = |store: &Store| Tls::new(&store.load().unwrap(), network.clock()).listen().unwrap();
     let join = |server| handshake(join_client(&token, network.clock()).unwrap(), server);
 
     let session = join(listen(&network.cloud)).unwrap();
@@ -114,7 +115,7 @@ fn a_joining_site_talks_only_to_the_authority_that_its_token_names() {
     // The CA's certificate is public, so a member and a stranger can both put it in their chains.
     let root = session.client.peer_certificates().unwrap()[1].clone();
     for (impostor, words) in [(&north, "got one for site north"), (&other.cloud, "another network")] {
-        let client = impostor.load().unwrap().tls(network.clock()).dial("cloud").unwrap();
+        let client = Tls::new(&impostor.load().unwrap(), network.clock()).dial("cloud").unwrap();
         let own = client.client_auth_cert_resolver.resolve(&[], &[]).unwrap();
         let chain = rustls::sign::CertifiedKey::new(vec![own.cert[0].clone(), root.clone()], own.key.clone());
         let mut server = listen(&network.cloud);

@@ -88,7 +88,7 @@ fn a_revocation_killed_between_its_two_writes_holds() {
     network.revoke("office", None);
     fs::write(&members, before).unwrap();
     assert!(network.renew(&office).is_err());
-    assert_eq!(network.cloud.authority().members(network.now).unwrap()[0].standing, plait_pki::Standing::Revoked);
+    assert_eq!(network.cloud.authority().members(network.now).unwrap()[0].state, plait_pki::MemberState::Revoked);
 }
 
 #[test]

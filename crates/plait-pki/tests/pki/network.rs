@@ -5,8 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use plait_core::api::Features;
 use plait_pki::{
-    Caller, Clock, Credentials, Error, Grant, Invitation, Name, Policy, Refusal, Store, Token, no_server_name,
+    Caller, Clock, Credentials, Error, Grant, Invitation, Name, Policy, Refusal, Store, Tls, Token, no_server_name,
 };
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 use tempfile::TempDir;
@@ -41,7 +42,7 @@ impl Network {
     }
 
     pub fn maintain(&self, table: &[u8]) -> bool {
-        self.cloud.authority().maintain(&self.policy, table, self.now).unwrap()
+        self.cloud.authority().maintain(&self.policy, table, &Features::default(), self.now).unwrap()
     }
 
     pub fn pass(&mut self, time: Duration) {
@@ -115,8 +116,8 @@ impl Network {
     }
 
     pub fn link(&self, dialler: &Store, expected: &str, listener: &Store) -> Result<Session, Failure> {
-        let client = dialler.load().unwrap().tls(self.clock()).dial(expected).unwrap();
-        handshake(client, listener.load().unwrap().tls(self.clock()).listen().unwrap())
+        let client = Tls::new(&dialler.load().unwrap(), self.clock()).dial(expected).unwrap();
+        handshake(client, Tls::new(&listener.load().unwrap(), self.clock()).listen().unwrap())
     }
 }
 

@@ -1,6 +1,7 @@
 use std::fs;
 use std::time::SystemTime;
 
+use plait_core::api::Features;
 use plait_pki::{Caller, Error, Refusal};
 
 use crate::network::{DAY, Network, SECOND, name, refusal, start};
@@ -39,7 +40,7 @@ fn a_new_channel_makes_renewal_due_and_an_invented_one_gets_nothing() {
     let renewed = network.renew(&office).unwrap();
     let held = ["voice", "ops", "invented"].map(|channel| renewed.channel_certificate(channel).is_some());
     assert_eq!(held, [true, true, false], "ops stays for peers that are still on the old table");
-    assert_eq!(renewed.table().unwrap().payload(), b"second");
+    assert_eq!(renewed.table().unwrap().body(&Features::default()).unwrap(), b"second");
 }
 
 #[test]
@@ -94,10 +95,10 @@ fn a_clock_that_was_wrong_and_is_corrected_locks_nobody_out() {
 
         network.now = start() + DAY;
         network.maintain(b"third");
-        assert_eq!(network.renew(&office).unwrap().table().unwrap().payload(), b"third");
+        assert_eq!(network.renew(&office).unwrap().table().unwrap().body(&Features::default()).unwrap(), b"third");
         if wrong > start() {
             assert_eq!(north.load().unwrap().renew_at(["ops"], network.now), network.now);
-            assert_eq!(network.renew(&north).unwrap().table().unwrap().payload(), b"third");
+            assert_eq!(network.renew(&north).unwrap().table().unwrap().body(&Features::default()).unwrap(), b"third");
             network.link(&north, "office", &office).unwrap();
         }
     }
@@ -110,7 +111,7 @@ fn no_certificate_outlives_the_ca() {
     assert_eq!(end.duration_since(network.now).unwrap(), 7305 * DAY);
     network.pass(7300 * DAY);
     assert_eq!(network.admit("office").load().unwrap().certificate().expires(), end);
-    let late = network.cloud.authority().maintain(&network.policy, b"first", end + DAY);
+    let late = network.cloud.authority().maintain(&network.policy, b"first", &Default::default(), end + DAY);
     assert!(matches!(late, Err(Error::CaExpired(_))));
 }
 

@@ -1,4 +1,5 @@
-use plait_pki::{Error, Refusal, Standing};
+use plait_core::api::Features;
+use plait_pki::{Error, MemberState, Refusal};
 
 use crate::network::{DAY, Network, SECOND, copy, name, refusal};
 
@@ -31,7 +32,7 @@ fn revoking_an_invited_site_withdraws_its_token() {
     let token = network.invite("office", false).unwrap();
     network.revoke("office", None);
     assert_eq!(refusal(network.enrol(&network.store("office"), &token)), Refusal::UnknownToken);
-    assert_eq!(network.cloud.authority().members(network.now).unwrap()[0].standing, Standing::Revoked);
+    assert_eq!(network.cloud.authority().members(network.now).unwrap()[0].state, MemberState::Revoked);
 }
 
 #[test]
@@ -149,7 +150,7 @@ fn the_table_never_rolls_back_and_a_restored_authority_outbids_it() {
     network.now -= DAY / 2;
     assert!(network.cloud.accept_table(table(&office).document(), network.now).unwrap());
     assert!(office.accept_table(table(&network.cloud).document(), network.now).unwrap());
-    assert_eq!(table(&office).payload(), b"first");
+    assert_eq!(table(&office).body(&Features::default()).unwrap(), b"first");
     assert!(!network.cloud.accept_table(table(&office).document(), network.now).unwrap());
 }
 

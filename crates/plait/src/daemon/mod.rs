@@ -19,7 +19,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use plait_control::{Control, Incoming, KeyLog, keeper::Keeper};
+use plait_control::{Control, Incoming, KeyLog, store::StoreWorker};
 use plait_core::api::Event;
 use plait_crypto::Engine;
 use plait_data::{Plane, auto_workers};
@@ -156,8 +156,8 @@ impl Daemon {
         key_log: Option<KeyLog>,
     ) -> Result<(Arc<Self>, mpsc::Receiver<Event>)> {
         let (site, settings) = (&config.site, settings::settings(&config)?);
-        let keeper = Keeper::new(folder.store(), settings::charter(&config));
-        let papers = keeper.maintain(SystemTime::now())?;
+        let worker = StoreWorker::new(folder.store(), settings::network(&config));
+        let snapshot = worker.maintain(SystemTime::now())?;
         let tun = site.interface.as_deref().map(|name| create_tun(name, site.offload)).transpose()?;
         let mark = tun.is_some().then_some(netlink::MARK);
 
@@ -171,7 +171,7 @@ impl Daemon {
 
         let learned = router::recall(folder.state());
         let setup =
-            plait_control::Setup { settings, keeper, papers, learned, plane: plane.clone(), listener, mark, key_log };
+            plait_control::Setup { settings, worker, snapshot, learned, plane: plane.clone(), listener, mark, key_log };
         let (control, incoming) = Control::start(setup);
         let streams = Streams::start(control.clone(), &config)?;
         tokio::spawn(hand_over(incoming, streams.clone()));
@@ -213,7 +213,7 @@ impl Daemon {
         let new = spawn_blocking(move || load(&folder)).await??;
         let settings = settings::settings(&new)?;
         self.streams.reload(&new).map_err(failure::usage)?;
-        if let Err(error) = self.control.reload(settings, settings::charter(&new)).await {
+        if let Err(error) = self.control.reload(settings, settings::network(&new)).await {
             self.streams.reload(config)?;
             return Err(error.into());
         }

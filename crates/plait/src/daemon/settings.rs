@@ -3,9 +3,11 @@
 use anyhow::Result;
 use ipnet::IpNet;
 use plait_control::{
-    keeper::Charter,
-    settings::{PathSettings, PeerSettings, Settings, Way},
+    settings::{PathSettings, PeerSettings, Settings},
+    store::NetworkConfig,
 };
+
+use plait_core::api::Features;
 
 use crate::{
     config::{Config, Peer, PeerPath},
@@ -40,7 +42,9 @@ fn path(path: &PeerPath) -> Result<PathSettings> {
     let proxy = path.proxy.as_deref().map(str::parse).transpose().map_err(failure::usage)?;
     Ok(PathSettings {
         name: path.name.to_string(),
-        way: Way { endpoint: path.endpoint.to_string(), bind: path.bind.clone(), proxy },
+        endpoint: path.endpoint.to_string(),
+        bind: path.bind.clone(),
+        proxy,
         transport: path.transport,
         up: path.rate.up,
         down: path.rate.down,
@@ -50,8 +54,10 @@ fn path(path: &PeerPath) -> Result<PathSettings> {
 }
 
 /// `None` on every site but the authority.
-pub fn charter(config: &Config) -> Option<Charter> {
-    config.table.clone().map(|table| Charter { policy: config.policy(), table })
+pub fn network(config: &Config) -> Option<NetworkConfig> {
+    // Every release can obey every table that a file can describe.
+    let requires = Features::default();
+    config.table.clone().map(|table| NetworkConfig { policy: config.policy(), table, requires })
 }
 
 /// The keys that differ from what the site started with, and that only a start can apply.

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use humantime::format_rfc3339_seconds as date;
-use plait_control::node::{PeerReport, SiteReport};
+use plait_control::node::{NodeReport, PeerReport};
 use plait_core::{
     api::{ChannelSnapshot, PeerSnapshot},
     policy::table::{Channel, Table},
@@ -31,7 +31,7 @@ impl Daemon {
         let restart = (!keys.is_empty()).then(|| warning("restart", restart_warning(&keys)));
         let warnings = warnings(&report, SystemTime::now()).into_iter().chain(routes).chain(restart).collect();
         let cert_expiry = unix(first_to_expire(&report).expires());
-        let SiteReport { credentials, table, peers, .. } = report;
+        let NodeReport { credentials, table, peers, .. } = report;
         let describe = |peer: PeerReport| {
             let seen = snapshot.peers.remove(&peer.id).unwrap_or_default();
             describe(peer, seen, table.as_deref())
@@ -76,7 +76,7 @@ fn describe(mut peer: PeerReport, mut seen: PeerSnapshot, table: Option<&Table>)
             priority: channel.priority,
             ..ChannelSnapshot::default()
         });
-        ChannelStatus { state, refused: peer.refused.remove(&channel.name) }
+        ChannelStatus { state, refused: peer.refused.remove(&channel.name).map(|why| why.message) }
     };
     let channels: Vec<_> = table.iter().flat_map(|table| table.channels()).map(describe).collect();
     for path in seen.paths.iter_mut().filter(|path| !path.up) {
@@ -88,7 +88,7 @@ fn describe(mut peer: PeerReport, mut seen: PeerSnapshot, table: Option<&Table>)
         dials: peer.dials,
         linked: peer.linked,
         revoked: peer.revoked,
-        last_error: peer.last_error,
+        last_error: peer.last_error.map(|why| why.message),
         version: peer.release,
         clock_skew_s: peer.skew_ms.map(|skew| skew as f64 / 1000.0),
         cert_expiry: peer.expires.map(unix),
@@ -101,7 +101,7 @@ fn describe(mut peer: PeerReport, mut seen: PeerSnapshot, table: Option<&Table>)
 }
 
 /// Of the certificates that are in use, and so should be renewed.
-fn first_to_expire(report: &SiteReport) -> &Certificate {
+fn first_to_expire(report: &NodeReport) -> &Certificate {
     let (credentials, site) = (&report.credentials, report.credentials.certificate());
     let channels = report.table.iter().flat_map(|table| table.channels()).map(|channel| channel.name.as_str());
     let held = channels.filter(|name| !credentials.is_revoked(site, name));
@@ -109,7 +109,7 @@ fn first_to_expire(report: &SiteReport) -> &Certificate {
     held.chain([site]).min_by_key(|certificate| certificate.expires()).unwrap_or(site)
 }
 
-fn warnings(report: &SiteReport, now: SystemTime) -> Vec<Warning> {
+fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
     let (credentials, mut warnings) = (&report.credentials, Vec::new());
     let mut warn = |kind, message| warnings.push(warning(kind, message));
     let (site, authority, first) = (credentials.site(), credentials.authority(), first_to_expire(report));
@@ -159,7 +159,7 @@ fn warnings(report: &SiteReport, now: SystemTime) -> Vec<Warning> {
             ),
         );
     }
-    if report.table_unreadable {
+    if report.table_outdated {
         warn("table", "the channel table is from a later release; upgrade this site".into());
     }
     for peer in report.peers.iter().filter(|peer| peer.linked) {

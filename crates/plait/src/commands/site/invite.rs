@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use ipnet::IpNet;
 use plait_core::units::Span;
-use plait_pki::{Invitation, Member, Name, Standing};
+use plait_pki::{Invitation, Member, MemberState, Name};
 use serde::{Deserialize, Serialize};
 
 use super::{apply, authority_config, authority_credentials, enforce_revocations};
@@ -181,7 +181,7 @@ impl<'a> Taken<'a> {
         for peer in &config.peers {
             taken.extend(peer.routes.iter().filter(|route| route.prefix_len() > 0).map(|route| (*route, &peer.name)));
         }
-        for member in members.iter().filter(|member| member.standing != Standing::Revoked && member.name != *newcomer) {
+        for member in members.iter().filter(|member| member.state != MemberState::Revoked && member.name != *newcomer) {
             taken.extend(with_hosts(&Welcome::of(member).address, &[]).into_iter().map(|host| (host, &member.name)));
         }
         Self(taken)

@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::time::SystemTime;
 
 use ipnet::IpNet;
-use plait_pki::{Name, Standing};
+use plait_pki::{MemberState, Name};
 use serde::Serialize;
 
 use super::invite::Welcome;
@@ -26,7 +26,7 @@ pub struct Sites {
 struct Row {
     name: Name,
     authority: bool,
-    state: Standing,
+    state: MemberState,
     /// `None` for this site, or when it is not running.
     up: Option<bool>,
     address: Vec<IpNet>,
@@ -47,22 +47,22 @@ impl Sites {
         for row in rows {
             let mut state = match row.state {
                 _ if row.authority => "authority",
-                Standing::Invited => "invited",
-                Standing::InvitationExpired => "token expired",
-                Standing::Active => "member",
-                Standing::Lapsed => "expired, may renew",
-                Standing::Expired => "expired",
-                Standing::Revoked => "revoked",
+                MemberState::Invited => "invited",
+                MemberState::InvitationExpired => "token expired",
+                MemberState::Active => "member",
+                MemberState::Lapsed => "expired, may renew",
+                MemberState::Expired => "expired",
+                MemberState::Revoked => "revoked",
             }
             .to_owned();
-            if !row.revoked_channels.is_empty() && row.state != Standing::Revoked {
+            if !row.revoked_channels.is_empty() && row.state != MemberState::Revoked {
                 state += &format!(", but not on {}", show::list(&row.revoked_channels));
             }
             let mut routes = show::list(&row.routes);
             if row.preference != 0 {
                 routes += &format!(" (preference {})", row.preference);
             }
-            let expires = row.expires.filter(|_| row.state != Standing::Revoked);
+            let expires = row.expires.filter(|_| row.state != MemberState::Revoked);
             table.add_row([
                 row.name.to_string(),
                 state,
@@ -82,7 +82,7 @@ fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
     let mut rows = vec![Row {
         name: config.site.name.clone(),
         authority: true,
-        state: Standing::Active,
+        state: MemberState::Active,
         up: None,
         address: config.site.address.clone(),
         routes: config.site.routes.clone(),
@@ -95,7 +95,7 @@ fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
         let routes = peer.iter().flat_map(|peer| &peer.routes);
         rows.push(Row {
             authority: false,
-            state: member.standing,
+            state: member.state,
             up: running.iter().find(|peer| member.name == *peer.name).map(|peer| peer.up),
             routes: routes
                 .filter(|route| !address.iter().any(|own| IpNet::from(own.addr()) == **route))

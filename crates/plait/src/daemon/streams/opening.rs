@@ -4,6 +4,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use plait_control::failure::Unavailable;
 use plait_stream::open::{self, LocalRequest, Purpose, Refusal};
 use plait_stream::relay::relay;
 use plait_stream::{forward, frame, net};
@@ -150,8 +151,11 @@ impl Streams {
     }
 }
 
-fn refusal(error: plait_control::Error) -> Refusal {
-    if error.is_final() { Refusal::permanent(error) } else { Refusal::temporary(error) }
+fn refusal(error: Unavailable) -> Refusal {
+    match error {
+        Unavailable::Permanent(why) => Refusal::permanent(why),
+        Unavailable::Temporary(why) => Refusal::temporary(why),
+    }
 }
 
 fn unexpected(peer: &str) -> Refusal {

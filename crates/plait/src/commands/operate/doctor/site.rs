@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use plait_core::api::{Encapsulation, Limit, PathSnapshot, Transport};
 use plait_core::drops::Dropped;
 use plait_data::SOCKET_BUFFER;
-use plait_pki::{Credentials, Member, Refusal, Standing};
+use plait_pki::{Credentials, Member, MemberState, Refusal};
 
 use super::{Report, Severity};
 use crate::config::{Config, PeerPath};
@@ -100,7 +100,7 @@ pub fn running(report: &mut Report, status: &Status, config: Option<&Config>, me
 
 fn peer(report: &mut Report, peer: &PeerStatus, config: Option<&Config>, member: Option<&Member>) {
     let name = &peer.name;
-    if member.is_some_and(|member| matches!(member.standing, Standing::Invited | Standing::InvitationExpired)) {
+    if member.is_some_and(|member| matches!(member.state, MemberState::Invited | MemberState::InvitationExpired)) {
         let fix = format!("run `plait join` there; `plait invite {name}` prints a new token");
         return report.warn("peer", format!("{name} is invited, and has not joined"), fix);
     }

@@ -9,28 +9,32 @@ use std::{
 
 use ipnet::IpNet;
 use plait_core::{
-    api::{Command, Spis},
+    api::{Command, Features, Spis},
     policy::{route::PeerId, table::Table},
 };
-use plait_pki::{Certificate, Clock, Credentials, Document, Tls};
+use plait_pki::{Certificate, Clock, Credentials, Document, SignedTable, Tls};
 
-use super::{Alarm, Now, Orders, Output};
+use super::{
+    io::{Orders, Output},
+    time::{Alarm, Now},
+};
 use crate::{
     complaints::Complaints,
-    keeper::Papers,
-    message::{Hello, Message, Stance, Text},
+    message::{Hello, Message, Reasons, SiteState, Text},
     settings::Settings,
+    store::StoreSnapshot,
 };
 
-pub(super) struct Site {
+pub(super) struct LocalSite {
     pub now: Now,
     pub settings: Settings,
-    pub papers: Papers,
-    /// The newest table that this release can read; `stance.table` is its number.
+    pub snapshot: StoreSnapshot,
+    pub features: Features,
+    /// The newest table that this site can obey; `state.table` is its number.
     pub table: Option<Arc<Table>>,
-    pub stance: Stance,
-    /// When one of the site's certificates expires, which changes its stance.
-    pub review_at: Option<Instant>,
+    pub state: SiteState,
+    /// When one of the site's certificates expires, which changes its state.
+    pub refresh_at: Option<Instant>,
     /// What a transit site offers to carry.
     pub announcement: Arc<BTreeSet<IpNet>>,
     /// Whether the data plane has yet to hear of a change of routes.
@@ -46,16 +50,24 @@ pub(super) struct Site {
     complaints: Complaints,
 }
 
-impl Site {
-    pub fn new(settings: Settings, papers: Papers, seed: u64, orders: Orders, now: Now) -> Self {
+impl LocalSite {
+    pub fn new(
+        settings: Settings,
+        snapshot: StoreSnapshot,
+        features: Features,
+        seed: u64,
+        orders: Orders,
+        now: Now,
+    ) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut site = Self {
             now,
             settings,
-            papers: papers.clone(),
+            snapshot: snapshot.clone(),
+            features,
             table: None,
-            stance: Stance::default(),
-            review_at: None,
+            state: SiteState::default(),
+            refresh_at: None,
             announcement: Arc::default(),
             routes_changed: false,
             labels: HashMap::new(),
@@ -67,32 +79,42 @@ impl Site {
             random,
             complaints: Complaints::default(),
         };
-        site.adopt(papers);
+        site.adopt(snapshot);
         site
     }
 
     /// Takes up a snapshot of the store, and says whether it holds a new table.
-    pub fn adopt(&mut self, papers: Papers) -> bool {
-        self.papers = papers;
+    pub fn adopt(&mut self, snapshot: StoreSnapshot) -> bool {
+        self.snapshot = snapshot;
         let credentials = self.credentials().clone();
-        self.stance.revocations = credentials.revocations().iter().map(Document::number).collect();
-        let new = credentials.table().filter(|stored| stored.number() != self.stance.stored);
+        self.state.revocations = credentials.revocations().iter().map(Document::number).collect();
+        let new = credentials.table().filter(|stored| stored.number() != self.state.stored);
         if let Some(stored) = new {
-            self.stance.stored = stored.number();
-            match serde_json::from_slice(stored.payload()) {
-                Ok(table) => (self.table, self.stance.table) = (Some(Arc::new(table)), stored.number()),
-                Err(error) => tracing::error!("this release cannot read the new channel table; upgrade it: {error}"),
+            self.state.stored = stored.number();
+            for signed in credentials.tables().iter().rev() {
+                match self.read(signed) {
+                    Ok(table) => {
+                        (self.table, self.state.table) = (Some(Arc::new(table)), signed.number());
+                        break;
+                    }
+                    Err(why) => tracing::error!("this release cannot obey the new channel table; upgrade it: {why}"),
+                }
             }
         }
-        self.review();
+        self.refresh();
         new.is_some()
     }
 
-    /// Works out what follows from the settings, the papers and the time.
-    pub fn review(&mut self) {
-        let Papers { credentials, revoked } = &self.papers;
+    fn read(&self, signed: &SignedTable) -> Result<Table, String> {
+        let body = signed.body(&self.features).map_err(|missing| format!("it requires {:?}", missing.0))?;
+        serde_json::from_slice(body).map_err(|error| error.to_string())
+    }
+
+    /// Works out what follows from the settings, the store and the time.
+    pub fn refresh(&mut self) {
+        let StoreSnapshot { credentials, revoked } = &self.snapshot;
         let (now, floor) = (self.now, self.settings.min_cipher);
-        let (mut refused, mut pending) = (crate::message::Reasons::new(), Vec::new());
+        let (mut refused, mut pending) = (Reasons::new(), Vec::new());
         for channel in self.table.iter().flat_map(|table| table.channels()) {
             let (site, name) = (credentials.site(), channel.name.clone());
             let good = |held| credentials.recheck(held, now.wall).is_ok();
@@ -104,16 +126,16 @@ impl Site {
                 pending.push(name);
             }
         }
-        for (channel, why) in refused.iter().filter(|(channel, _)| !self.stance.refused.contains_key(*channel)) {
+        for (channel, why) in refused.iter().filter(|(channel, _)| !self.state.refused.contains_key(*channel)) {
             tracing::warn!(channel, "a channel stays down: {}", why.0);
         }
-        (self.stance.refused, self.stance.pending) = (refused, pending);
+        (self.state.refused, self.state.pending) = (refused, pending);
 
         let mut alarm = Alarm::default();
         for held in credentials.certificates() {
-            alarm.passed(self.lapses(held), now);
+            alarm.passed(self.expiry(held), now);
         }
-        self.review_at = alarm.0;
+        self.refresh_at = alarm.0;
 
         let members = self.settings.peers.iter().filter(|peer| !revoked.contains(&peer.name));
         let carried = members.flat_map(|peer| &peer.routes).chain(&self.settings.local);
@@ -124,7 +146,7 @@ impl Site {
     }
 
     /// When a certificate stops being valid: it holds through its last second.
-    pub fn lapses(&self, certificate: &Certificate) -> Instant {
+    pub fn expiry(&self, certificate: &Certificate) -> Instant {
         self.now.at(certificate.expires() + Duration::from_secs(1))
     }
 
@@ -133,16 +155,21 @@ impl Site {
     }
 
     pub fn credentials(&self) -> &Credentials {
-        &self.papers.credentials
+        &self.snapshot.credentials
     }
 
     pub fn tls(&self) -> Tls<'_> {
-        self.credentials().tls(Clock::At(self.now.wall))
+        Tls::new(self.credentials(), Clock::At(self.now.wall))
     }
 
     pub fn hello(&self) -> Message {
         let release = Text(env!("CARGO_PKG_VERSION").into());
-        Message::Hello(Hello { release, instance: self.instance, time_ms: self.now.unix_ms() })
+        Message::Hello(Hello {
+            release,
+            instance: self.instance,
+            time_ms: self.now.unix_ms(),
+            features: self.features.clone(),
+        })
     }
 
     /// A number that this node has not used before.
@@ -169,9 +196,4 @@ impl Site {
     pub fn output(&mut self, output: Output) {
         self.outputs.push_back(output);
     }
-}
-
-/// `first`, doubled for each failure after the first, up to `most`.
-pub(super) fn backoff(first: Duration, failures: u32, most: Duration) -> Duration {
-    first.saturating_mul(1 << failures.saturating_sub(1).min(20)).min(most)
 }

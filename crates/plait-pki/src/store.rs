@@ -1,22 +1,21 @@
 //! A site's keys, certificates and signed documents on disk.
 
-pub(crate) mod disk;
-pub mod files;
-
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use self::disk::{Disk, KeyName, SiteFile};
+use plait_core::api::Features;
+
 use crate::authority::{self, Authority};
 use crate::credentials::check_name;
+use crate::disk::{Disk, KeyName, SiteFile};
 use crate::encoding::{Bytes, Digest, seconds};
 use crate::enrolment::MAX_CHANNELS;
 use crate::error::at_most;
 use crate::revocation::Revocations;
 use crate::trust::Trust;
 use crate::{
-    Certificate, Credentials, Document, Error, Grant, JoinRequest, Name, Policy, Refusal, Request, Table, Token,
+    Certificate, Credentials, Document, Error, Grant, JoinRequest, Name, Policy, Refusal, Request, SignedTable, Token,
 };
 
 /// Only a path. Each call locks the folder, reads it and writes it, so commands and a daemon can share it. Calls block.
@@ -44,7 +43,7 @@ impl Store {
         match disk.site_if_any()? {
             Some(present) if present.token.is_none() && present.site == *site => {}
             Some(present) => return Err(self.occupied(&present)),
-            None => authority::found(&disk, site, policy, now)?,
+            None => authority::create_network(&disk, site, policy, now)?,
         }
         disk.credentials()
     }
@@ -59,7 +58,7 @@ impl Store {
         let disk = Disk::create(&self.folder)?;
         self.check_free_for(token, &disk)?;
         let request = request(&disk, Some(token.secret.hash()), channels)?;
-        Ok(JoinRequest { secret: token.secret.clone(), request })
+        Ok(JoinRequest { secret: token.secret.clone(), request, features: Features::supported() })
     }
 
     pub fn finish_join(&self, token: &Token, grant: &Grant, now: SystemTime) -> Result<Credentials, Error> {
@@ -78,11 +77,11 @@ impl Store {
         };
         take_certificates(&disk, &mut site, grant, &trust, now)?;
         let revocations = Revocations::verify(&grant.revocations, &trust)?;
-        let table = grant.table.clone().map(|table| Table::verify(table, &trust)).transpose()?;
+        let table = grant.table.clone().map(|table| SignedTable::verify(table, &trust)).transpose()?;
 
         disk.save_trust(&trust)?;
         disk.save_revocations(&revocations)?;
-        disk.save_table(table.as_ref().map(Table::document))?;
+        disk.save_tables(table.as_slice())?;
         disk.save_site(&site)?;
         disk.credentials()
     }
@@ -133,7 +132,7 @@ impl Store {
         let disk = Disk::open(&self.folder)?;
         match disk.site()?.token {
             Some(_) => keep_newer_table(&disk, &disk.trust()?, document),
-            None => authority::outbid_table(disk, document, now),
+            None => authority::supersede_table(disk, document, now),
         }
     }
 
@@ -193,12 +192,6 @@ fn take_certificates(
     Ok(())
 }
 
-impl SiteFile {
-    pub(crate) fn drop_expired_channels(&mut self, now: u64) {
-        self.channels.retain(|_, der| Certificate::from_der(&der.0).is_ok_and(|held| held.not_after >= now));
-    }
-}
-
 fn merge_revocations(disk: &Disk<'_>, trust: &Trust, documents: &[Document]) -> Result<bool, Error> {
     let known = disk.revocations(trust)?;
     let merged = known.merged(documents, trust)?;
@@ -207,10 +200,10 @@ fn merge_revocations(disk: &Disk<'_>, trust: &Trust, documents: &[Document]) -> 
 }
 
 fn keep_newer_table(disk: &Disk<'_>, trust: &Trust, document: &Document) -> Result<bool, Error> {
-    let offered = Table::verify(document.clone(), trust)?;
+    let offered = SignedTable::verify(document.clone(), trust)?;
     let newer = disk.table(trust)?.is_none_or(|known| offered.number() > known.number());
     if newer {
-        disk.save_table(Some(document))?;
+        disk.add_table(offered, trust)?;
     }
     Ok(newer)
 }

@@ -24,14 +24,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::files::{self, Lock};
-use crate::authority::Registry;
-use crate::credentials::{Credentials, Held, Snapshot};
+use crate::credentials::{Credentials, OwnCertificate, Snapshot};
 use crate::encoding::{Bytes, Digest};
+use crate::files::{self, Lock};
 use crate::key::Key;
+use crate::registry::Registry;
 use crate::revocation::Revocations;
 use crate::trust::Trust;
-use crate::{Certificate, Document, Error, Name, Table};
+use crate::{Certificate, Document, Error, Name, SignedTable};
 
 const VERSION: u32 = 1;
 const PRIVATE_FILE: u32 = 0o600;
@@ -101,7 +101,7 @@ impl<'a> Disk<'a> {
             site: self.held(&site.certificate, KeyName::Own(site.token, None), &roots)?,
             channels: channels.collect::<Result<_, _>>()?,
             revocations: self.revocations(&trust)?,
-            table: self.table(&trust)?,
+            tables: self.tables(&trust)?,
             authority: site.authority,
             token: site.token,
             trust,
@@ -109,14 +109,14 @@ impl<'a> Disk<'a> {
         })))
     }
 
-    fn held(&self, der: &Bytes, name: KeyName<'_>, roots: &[CertificateDer<'static>]) -> Result<Held, Error> {
+    fn held(&self, der: &Bytes, name: KeyName<'_>, roots: &[CertificateDer<'static>]) -> Result<OwnCertificate, Error> {
         let certificate = Certificate::from_der(&der.0).map_err(self.damaged(SITE))?;
         let key = self.key(name)?;
         if key.id() != certificate.key {
             return Err(self.damaged(name.path())("it does not match its certificate"));
         }
         let chain = [std::slice::from_ref(&certificate.der), roots].concat();
-        Ok(Held { tls: Arc::new(CertifiedKey::new(chain, key.for_tls()?)), certificate })
+        Ok(OwnCertificate { tls: Arc::new(CertifiedKey::new(chain, key.for_tls()?)), certificate })
     }
 
     pub fn site(&self) -> Result<SiteFile, Error> {
@@ -147,13 +147,27 @@ impl<'a> Disk<'a> {
         self.write(TRUST, pem.as_bytes())
     }
 
-    pub fn table(&self, trust: &Trust) -> Result<Option<Table>, Error> {
-        let document = self.read_json::<Documents>(TABLE)?.documents.pop();
-        document.map(|document| Table::verify(document, trust)).transpose().map_err(self.damaged(TABLE))
+    /// Oldest first.
+    fn tables(&self, trust: &Trust) -> Result<Vec<SignedTable>, Error> {
+        let documents = self.read_json::<Documents>(TABLE)?.documents.into_iter();
+        documents.map(|document| SignedTable::verify(document, trust).map_err(self.damaged(TABLE))).collect()
     }
 
-    pub fn save_table(&self, document: Option<&Document>) -> Result<(), Error> {
-        self.write_json(TABLE, &Documents { documents: document.into_iter().cloned().collect() })
+    pub fn table(&self, trust: &Trust) -> Result<Option<SignedTable>, Error> {
+        Ok(self.tables(trust)?.pop())
+    }
+
+    /// An earlier table stays if the new one requires a feature that it does not, so that a site which lacks that
+    /// feature still has a table after a restart.
+    pub fn add_table(&self, table: SignedTable, trust: &Trust) -> Result<(), Error> {
+        let (mut tables, requires) = (self.tables(trust)?, table.requires());
+        tables.retain(|earlier| !requires.0.is_subset(&earlier.requires().0));
+        tables.push(table);
+        self.save_tables(&tables)
+    }
+
+    pub fn save_tables(&self, tables: &[SignedTable]) -> Result<(), Error> {
+        self.write_json(TABLE, &Documents { documents: tables.iter().map(SignedTable::document).cloned().collect() })
     }
 
     pub fn revocations(&self, trust: &Trust) -> Result<Revocations, Error> {
@@ -225,6 +239,12 @@ impl<'a> Disk<'a> {
 
     fn damaged<E: ToString>(&self, name: impl AsRef<Path>) -> impl FnOnce(E) -> Error {
         move |cause| Error::Damaged { path: self.folder.join(name), cause: cause.to_string() }
+    }
+}
+
+impl SiteFile {
+    pub fn drop_expired_channels(&mut self, now: u64) {
+        self.channels.retain(|_, der| Certificate::from_der(&der.0).is_ok_and(|held| held.not_after >= now));
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
+use plait_core::api::Features;
 use serde::{Deserialize, Serialize};
 
 use crate::certificate::BACKDATE;
@@ -31,7 +32,7 @@ pub(crate) struct Record {
     /// The key that the name is bound to.
     pub key: Option<Digest>,
     /// Once there is a key, only the token that was spent on it.
-    pub tokens: Vec<Ticket>,
+    pub tokens: Vec<IssuedToken>,
     pub welcome: serde_json::Value,
     pub renewed: Option<u64>,
     /// Of the certificates issued last.
@@ -42,10 +43,13 @@ pub(crate) struct Record {
     pub revoked_channels: BTreeSet<Name>,
     /// When it was last replaced. Earlier certificates are refused here even if a restored backup never knew their key.
     pub replaced: Option<u64>,
+    /// As the site last listed them.
+    #[serde(skip_serializing_if = "crate::features::is_empty")]
+    pub features: Features,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Ticket {
+pub(crate) struct IssuedToken {
     pub hash: Digest,
     pub expires: u64,
 }
@@ -54,18 +58,19 @@ pub(crate) struct Ticket {
 #[derive(Clone, Debug)]
 pub struct Member {
     pub name: Name,
-    pub standing: Standing,
+    pub state: MemberState,
     pub key: Option<Digest>,
     pub renewed: Option<SystemTime>,
     /// Of its certificates or, until it joins, of its token.
     pub expires: Option<SystemTime>,
     pub revoked_channels: Vec<Name>,
+    pub features: Features,
     pub welcome: serde_json::Value,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Standing {
+pub enum MemberState {
     Invited,
     InvitationExpired,
     Active,
@@ -105,21 +110,22 @@ impl Registry {
     }
 
     pub fn describe(&self, name: &Name, record: &Record, revocations: &Revocations, now: u64) -> Member {
-        let token_expires = record.tokens.iter().map(|ticket| ticket.expires).max();
+        let token_expires = record.tokens.iter().map(|token| token.expires).max();
         let expires = if record.key.is_some() { record.expires } else { token_expires };
         let current = expires.is_some_and(|expires| now <= expires);
-        let standing = match record.key {
-            _ if record.revoked => Standing::Revoked,
-            Some(key) if revocations.contains(name, key, None) => Standing::Revoked,
-            Some(_) if current => Standing::Active,
-            Some(_) if now <= self.grace_ends(expires.unwrap_or(0)) => Standing::Lapsed,
-            Some(_) => Standing::Expired,
-            None if current => Standing::Invited,
-            None => Standing::InvitationExpired,
+        let state = match record.key {
+            _ if record.revoked => MemberState::Revoked,
+            Some(key) if revocations.contains(name, key, None) => MemberState::Revoked,
+            Some(_) if current => MemberState::Active,
+            Some(_) if now <= self.grace_ends(expires.unwrap_or(0)) => MemberState::Lapsed,
+            Some(_) => MemberState::Expired,
+            None if current => MemberState::Invited,
+            None => MemberState::InvitationExpired,
         };
         Member {
             name: name.clone(),
-            standing,
+            state,
+            features: record.features.clone(),
             key: record.key,
             renewed: record.renewed.map(time),
             expires: expires.map(time),

@@ -6,19 +6,22 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use plait_core::api::Features;
+
 use super::ca::{Ca, Holder};
-use super::registry::{Policy, Record, Registry};
+use crate::disk::{Disk, KeyName, SiteFile};
 use crate::document::Kind;
 use crate::encoding::{Bytes, seconds};
 use crate::enrolment::MAX_CHANNELS;
 use crate::error::at_most;
+use crate::features::require;
 use crate::key::{key_id, requested_key};
+use crate::registry::{MemberState, Policy, Record, Registry};
 use crate::revocation::{Entry, Revocations, Subject};
-use crate::store::disk::{Disk, KeyName, SiteFile};
 use crate::trust::Trust;
-use crate::{Certificate, Document, Error, Grant, Name, Request, Table};
+use crate::{Certificate, Document, Error, Grant, Name, Request, SignedTable};
 
-pub(super) struct Session<'a> {
+pub(super) struct Transaction<'a> {
     disk: Disk<'a>,
     now: SystemTime,
     trust: Trust,
@@ -29,7 +32,7 @@ pub(super) struct Session<'a> {
 }
 
 /// Writes a new network. If an earlier attempt was killed, its keys are used.
-pub(crate) fn found(disk: &Disk<'_>, site: &Name, policy: &Policy, now: SystemTime) -> Result<(), Error> {
+pub(crate) fn create_network(disk: &Disk<'_>, site: &Name, policy: &Policy, now: SystemTime) -> Result<(), Error> {
     if disk.has_members() {
         return Err(Error::Conflict("the folder holds a network's members but no site.json: restore it".into()));
     }
@@ -37,24 +40,24 @@ pub(crate) fn found(disk: &Disk<'_>, site: &Name, policy: &Policy, now: SystemTi
     disk.save_trust(&Trust::new([ca.root.der.as_ref()].into_iter())?)?;
     disk.save_registry(&Registry { policy: policy.clone(), members: BTreeMap::new() })?;
     disk.save_revocations(&Revocations::default().signed(Vec::new(), &ca.key, now)?)?;
-    disk.save_table(None)?;
+    disk.save_tables(&[])?;
     disk.save_site(&own_certificates(disk, &ca, site, policy, seconds(now))?)
 }
 
 /// Takes back what was revoked after the backup that this authority came from.
 pub(crate) fn merge_revocations(disk: Disk<'_>, documents: &[Document], now: SystemTime) -> Result<bool, Error> {
-    let mut session = Session::open(disk, now)?;
-    let merged = session.revocations.merged(documents, &session.trust)?;
-    if merged.documents() == session.revocations.documents() {
+    let mut transaction = Transaction::open(disk, now)?;
+    let merged = transaction.revocations.merged(documents, &transaction.trust)?;
+    if merged.documents() == transaction.revocations.documents() {
         return Ok(false);
     }
-    let known = std::mem::replace(&mut session.revocations, merged.clone());
-    session.sign_revocations(Vec::new())?;
+    let known = std::mem::replace(&mut transaction.revocations, merged.clone());
+    transaction.sign_revocations(Vec::new())?;
     for Subject { site, key, channel } in merged.subjects() {
         if known.contains(site, *key, channel.as_ref()) {
             continue;
         }
-        let record = session.registry.members.entry(site.clone()).or_default();
+        let record = transaction.registry.members.entry(site.clone()).or_default();
         match channel {
             Some(channel) => drop(record.revoked_channels.insert(channel.clone())),
             // The backup may hold the very token that the revoked key was admitted with.
@@ -65,21 +68,22 @@ pub(crate) fn merge_revocations(disk: Disk<'_>, documents: &[Document], now: Sys
             None => {}
         }
     }
-    session.disk.save_registry(&session.registry)?;
+    transaction.disk.save_registry(&transaction.registry)?;
     Ok(true)
 }
 
-pub(crate) fn outbid_table(disk: Disk<'_>, document: &Document, now: SystemTime) -> Result<bool, Error> {
-    let session = Session::open(disk, now)?;
-    let shown = Table::verify(document.clone(), &session.trust)?;
-    match session.disk.table(&session.trust)? {
+/// Signs the authority's own table again, if a peer shows one with a higher number.
+pub(crate) fn supersede_table(disk: Disk<'_>, document: &Document, now: SystemTime) -> Result<bool, Error> {
+    let transaction = Transaction::open(disk, now)?;
+    let shown = SignedTable::verify(document.clone(), &transaction.trust)?;
+    match transaction.disk.table(&transaction.trust)? {
         Some(own) if own == shown || own.number() > shown.number() => Ok(false),
-        Some(own) => session.sign_table(own.payload(), shown.number()).map(|()| true),
-        None => session.disk.save_table(Some(document)).map(|()| true),
+        Some(own) => transaction.sign_table(own.payload(), shown.number()).map(|()| true),
+        None => transaction.disk.add_table(shown, &transaction.trust).map(|()| true),
     }
 }
 
-impl<'a> Session<'a> {
+impl<'a> Transaction<'a> {
     pub fn open(disk: Disk<'a>, now: SystemTime) -> Result<Self, Error> {
         let own = disk.site()?;
         if own.token.is_some() {
@@ -121,15 +125,25 @@ impl<'a> Session<'a> {
         self.disk.save_site(&self.own).map(|()| true)
     }
 
-    pub fn publish_table(&self, payload: &[u8]) -> Result<bool, Error> {
-        match self.disk.table(&self.trust)? {
-            Some(table) if table.payload() == payload => Ok(false),
-            table => self.sign_table(payload, table.map_or(0, |table| table.number())).map(|()| true),
-        }
+    pub fn table(&self) -> Result<Option<SignedTable>, Error> {
+        self.disk.table(&self.trust)
     }
 
-    fn sign_table(&self, payload: &[u8], highest: u64) -> Result<(), Error> {
-        self.disk.save_table(Some(&Document::sign(Kind::Table, payload.to_vec(), highest, &self.ca.key, self.now)?))
+    /// Refuses if a member that can still link, or renew and then link, lacks one of the features.
+    pub fn check_features(&self, requires: &Features) -> Result<(), Error> {
+        for (site, record) in &self.registry.members {
+            let Err(missing) = require(requires, &record.features) else { continue };
+            let member = self.registry.describe(site, record, &self.revocations, seconds(self.now));
+            if matches!(member.state, MemberState::Active | MemberState::Lapsed) {
+                return Err(Error::MemberLacksFeatures { site: site.clone(), missing });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn sign_table(&self, payload: &[u8], highest: u64) -> Result<(), Error> {
+        let document = Document::sign(Kind::Table, payload.to_vec(), highest, &self.ca.key, self.now)?;
+        self.disk.add_table(SignedTable::verify(document, &self.trust)?, &self.trust)
     }
 
     pub fn refresh_revocations(&mut self) -> Result<bool, Error> {
@@ -165,7 +179,7 @@ impl<'a> Session<'a> {
             site: certificate,
             channels,
             revocations: self.revocations.documents(),
-            table: self.disk.table(&self.trust)?.map(|table| table.document().clone()),
+            table: self.table()?.map(|table| table.document().clone()),
             offered,
             welcome: serde_json::Value::Null,
         })

@@ -1,0 +1,53 @@
+//! The requests and call-backs that are under way, and the streams that come of them.
+
+use std::collections::{HashMap, HashSet};
+
+use plait_core::policy::route::PeerId;
+use plait_data::StreamFlow;
+use serde_json::Value;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+use super::connect::Connection;
+use crate::node::LinkId;
+
+/// A mutually authenticated connection under a channel's certificates, with nothing read from it yet.
+pub struct PeerStream {
+    pub tls: Connection,
+    pub peer: String,
+    pub channel: String,
+    pub flow: StreamFlow,
+    /// Cancelled when the channel loses its keys, as on revocation; not by a rekey or the loss of the link.
+    pub cancelled: CancellationToken,
+}
+
+#[derive(Default)]
+pub(super) struct Calls {
+    pub last_id: u64,
+    /// This site's calls that await an answer.
+    pub waiting: HashMap<u64, (LinkId, oneshot::Sender<Answer>)>,
+    /// How many of each peer's calls are being worked on.
+    pub serving: HashMap<PeerId, usize>,
+    /// The carriers being dialled, by peer, path and channel.
+    pub carriers: HashSet<(PeerId, String, String)>,
+}
+
+pub(super) enum Answer {
+    Reply(Value),
+    Stream(Box<PeerStream>),
+    Failed(String),
+}
+
+impl Calls {
+    pub fn handle_closed(&mut self, closed: LinkId) {
+        self.waiting.retain(|_, (link, _)| *link != closed);
+    }
+
+    pub fn answer(&mut self, peer: PeerId, id: u64, answer: Answer) {
+        if self.waiting.get(&id).is_some_and(|(link, _)| link.peer == peer)
+            && let Some((_, caller)) = self.waiting.remove(&id)
+        {
+            _ = caller.send(answer);
+        }
+    }
+}

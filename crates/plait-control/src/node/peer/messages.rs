@@ -1,0 +1,151 @@
+//! What a site tells a peer over their link, and what it does with the peer's messages.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use plait_core::{
+    api::{MAX_PATHS, PathConfig},
+    policy::table::MAX_CHANNELS,
+};
+
+use super::state::Peer;
+use crate::{
+    failure::{
+        LinkFailure,
+        LinkFailureKind::{Certificate, Protocol},
+    },
+    message::{MAX_ROUTES, Message, PathAnnouncement, SiteState},
+    node::{io::Requester, link::Link, local::LocalSite, time::Alarm},
+    store::StoreRequest,
+};
+
+/// The most requests that one peer may have waiting for the store.
+const MAX_STORE_REQUESTS: usize = 64;
+
+impl Peer {
+    /// Tells the peer whatever has changed.
+    pub(super) fn advance_link(
+        &mut self,
+        link: &mut Link,
+        site: &mut LocalSite,
+        alarm: &mut Alarm,
+    ) -> Result<(), LinkFailure> {
+        // Before the check, so that a site learns of its own revocation.
+        link.gossip(site);
+        link.check(site, alarm)?;
+        if link.own != *site.credentials().certificate() {
+            (link.own, link.outdated) = (site.credentials().certificate().clone(), true);
+            if !link.dials() {
+                link.send(Message::Redial, site);
+            }
+        }
+        if link.certificate.is_none() {
+            return Ok(());
+        }
+        if link.dials() && !link.rounds.is_busy() {
+            let paths = Some(self.dialler.for_peer());
+            if link.sent.paths != paths {
+                link.send(Message::Paths { paths: self.dialler.for_peer() }, site);
+                link.sent.paths = paths;
+            }
+        }
+        if link.sent.state.as_ref() != Some(&site.state) {
+            link.sent.state = Some(site.state.clone());
+            link.rounds.retry_now();
+            link.send(Message::State(site.state.clone()), site);
+        }
+        if !link.sent.routes.as_ref().is_some_and(|sent| Arc::ptr_eq(sent, &site.announcement)) {
+            link.sent.routes = Some(site.announcement.clone());
+            let others = site.announcement.iter().filter(|route| !self.settings.routes.contains(route));
+            link.send(Message::Routes { routes: others.copied().take(MAX_ROUTES).collect() }, site);
+        }
+        self.advance_rounds(link, site, alarm)?;
+        link.check(site, alarm)
+    }
+
+    pub(super) fn dispatch(
+        &mut self,
+        message: Message,
+        link: &mut Link,
+        site: &mut LocalSite,
+    ) -> Result<(), LinkFailure> {
+        link.answer_due = None;
+        if self.store_requests > MAX_STORE_REQUESTS {
+            return Err(LinkFailure::new(Protocol, "too many requests at once"));
+        }
+        let from_authority = site.credentials().authority() == self.name();
+        match message {
+            Message::Ping { time_ms } => {
+                self.note_time(time_ms, site);
+                link.send(Message::Pong { time_ms: site.now.unix_ms() }, site);
+            }
+            Message::Pong { time_ms } => self.note_time(time_ms, site),
+            Message::Redial => link.outdated = true,
+            Message::Renew { request } => {
+                self.ask_store(Requester::Renewal(self.id), StoreRequest::Renew(link.proof.clone(), request), site)
+            }
+            _ if link.certificate.is_none() => {}
+
+            // A grant can add a CA, so only the authority may give one.
+            Message::Granted { grant } if from_authority => {
+                self.ask_store(Requester::Peer(self.id), StoreRequest::Install(grant), site)
+            }
+            Message::Denied { reason } => {
+                self.complain(LinkFailure::new(Certificate, format!("renewal was refused: {}", reason.0)), site)
+            }
+            Message::Table { document } if document.number() > site.state.stored => {
+                self.ask_store(Requester::Peer(self.id), StoreRequest::AcceptTable(document), site);
+            }
+            Message::Revocations { documents } => {
+                self.ask_store(Requester::Peer(self.id), StoreRequest::AcceptRevocations(documents), site)
+            }
+            Message::State(state) => self.handle_state(state, link, site)?,
+            Message::Paths { paths } if !link.dials() => self.handle_paths(paths, link, site)?,
+            Message::Routes { routes } if routes.len() > MAX_ROUTES => {
+                return Err(LinkFailure::new(Protocol, "too many routes"));
+            }
+            Message::Routes { routes } => {
+                self.announced = routes;
+                self.learn(site);
+            }
+            Message::Rekey { channels } => {
+                channels.iter().for_each(|name| self.keys.rekey_by(Some(name), site.now.mono))
+            }
+            Message::Offer { .. }
+            | Message::Decline
+            | Message::Answer(_)
+            | Message::Finish(_)
+            | Message::Done(_)
+            | Message::Switched => self.handle_round(message, link, site)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn handle_state(&mut self, state: SiteState, link: &mut Link, site: &mut LocalSite) -> Result<(), LinkFailure> {
+        if state.refused.len().max(state.pending.len()).max(state.revocations.len()) > MAX_CHANNELS {
+            return Err(LinkFailure::new(Protocol, "too many channels in its state"));
+        }
+        // Under a newer table, the channel's present keys serve until the switch.
+        if link.rounds.table == Some(state.table) {
+            state.refused.keys().for_each(|channel| self.keys.drop_channel(channel, site));
+        }
+        self.refused = state.refused.clone();
+        link.theirs = Some(state);
+        link.rounds.retry_now();
+        Ok(())
+    }
+
+    fn handle_paths(
+        &mut self,
+        paths: Vec<PathAnnouncement>,
+        link: &Link,
+        site: &mut LocalSite,
+    ) -> Result<(), LinkFailure> {
+        let names: BTreeSet<_> = paths.iter().map(|path| &path.name.0).collect();
+        if paths.len() > MAX_PATHS || names.len() < paths.len() || link.rounds.is_busy() {
+            return Err(LinkFailure::new(Protocol, "a bad list of paths"));
+        }
+        self.configure(false, paths.into_iter().map(PathConfig::from).collect(), site);
+        Ok(())
+    }
+}

@@ -1,0 +1,156 @@
+//! What is known of one peer.
+
+use std::time::Instant;
+
+use ipnet::IpNet;
+use plait_core::{
+    api::{Command, Features, PathConfig, PeerConfig},
+    policy::{route::PeerId, table::Channel},
+};
+use plait_crypto::Cipher;
+use plait_pki::{Certificate, Refusal};
+
+use crate::{
+    complaints::Complaints,
+    failure::{ChannelRefusal, LinkFailure, RefusalKind},
+    message::Reasons,
+    node::{
+        dial::Dialler,
+        io::{Output, Requester},
+        keyring::Keyring,
+        labels::Labels,
+        link::Link,
+        local::LocalSite,
+    },
+    routing,
+    settings::PeerSettings,
+    store::StoreRequest,
+};
+
+pub struct Peer {
+    pub id: PeerId,
+    pub settings: PeerSettings,
+    pub deadline: Option<Instant>,
+    pub link: Option<Link>,
+    pub dialler: Dialler,
+    pub keys: Keyring,
+    pub labels: Labels,
+    /// As the data plane has it.
+    pub config: PeerConfig,
+    /// The channels that the peer last said it refuses.
+    pub refused: Reasons,
+    pub announced: Vec<IpNet>,
+    pub learned: Vec<IpNet>,
+    /// Its requests that the store has yet to answer.
+    pub store_requests: usize,
+    /// Whether traffic can flow.
+    pub up: bool,
+    pub(super) reachable: bool,
+    pub certificate: Option<Certificate>,
+    pub release: Option<String>,
+    /// As it listed them on its last link. They outlast the link, as its keys do.
+    pub features: Features,
+    pub skew_ms: Option<i64>,
+    pub last_error: Option<LinkFailure>,
+    pub(super) complaints: Complaints,
+}
+
+impl Peer {
+    pub fn new(id: PeerId) -> Self {
+        Self {
+            id,
+            settings: PeerSettings::default(),
+            deadline: None,
+            link: None,
+            dialler: Dialler::default(),
+            keys: Keyring::new(id),
+            labels: Labels::default(),
+            config: PeerConfig { name: String::new(), dials: false, paths: Vec::new(), features: Default::default() },
+            refused: Reasons::new(),
+            announced: Vec::new(),
+            learned: Vec::new(),
+            store_requests: 0,
+            up: false,
+            reachable: false,
+            certificate: None,
+            release: None,
+            features: Features::default(),
+            skew_ms: None,
+            last_error: None,
+            complaints: Complaints::default(),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.settings.name
+    }
+
+    /// A round has ended, so the link is a good one.
+    pub fn handle_keyed(&mut self, site: &mut LocalSite) {
+        if self.last_error.take().is_some() && self.config.dials {
+            self.dialler.reset_backoff(site.now.mono);
+        }
+    }
+
+    /// Tells the data plane, if anything has changed.
+    pub fn configure(&mut self, dials: bool, paths: Vec<PathConfig>, site: &mut LocalSite) {
+        let config =
+            PeerConfig { name: self.name().into(), dials, paths, features: self.features.intersection(&site.features) };
+        if config != self.config {
+            self.config = config.clone();
+            site.command(Command::SetPeer(self.id, config));
+        }
+    }
+
+    pub fn learn(&mut self, site: &mut LocalSite) {
+        let learned = routing::learn(&self.announced, &self.settings, &site.settings);
+        site.routes_changed |= learned != self.learned;
+        self.learned = learned;
+    }
+
+    /// Why one of the two sites will not key `channel`.
+    /// A peer gives its reason only as text, so the kind comes from the revocation list and the table.
+    pub fn refusal(&self, channel: &Channel, site: &LocalSite) -> Option<ChannelRefusal> {
+        let revoked = |certificate| site.credentials().is_revoked(certificate, &channel.name);
+        let paths = &self.config.paths;
+        if self.certificate.as_ref().is_some_and(revoked) {
+            return Some(ChannelRefusal::new(RefusalKind::Revoked, format!("it is revoked for {}", self.name())));
+        }
+        if !paths.is_empty() && !paths.iter().any(|path| path.carries(channel)) {
+            return Some(ChannelRefusal::new(RefusalKind::NoPath, "no path may carry it"));
+        }
+        let stated = site.state.refused.get(&channel.name).or(self.refused.get(&channel.name))?;
+        let kind = if revoked(site.credentials().certificate()) {
+            RefusalKind::Revoked
+        } else if channel.cipher.strength() < Cipher::Aes256Gcm.strength() {
+            RefusalKind::BelowMinCipher
+        } else {
+            RefusalKind::Unknown
+        };
+        Some(ChannelRefusal::new(kind, &stated.0))
+    }
+
+    pub fn is_revoked(&self, site: &LocalSite) -> bool {
+        let revoked = |shown| matches!(site.credentials().recheck(shown, site.now.wall), Err(Refusal::Revoked(_)));
+        match site.credentials().is_authority() {
+            true => site.snapshot.revoked.contains(self.name()),
+            false => self.certificate.as_ref().is_some_and(revoked),
+        }
+    }
+
+    pub fn note_time(&mut self, time_ms: u64, site: &LocalSite) {
+        self.skew_ms = Some(time_ms.wrapping_sub(site.now.unix_ms()).cast_signed());
+    }
+
+    pub fn ask_store(&mut self, requester: Requester, request: StoreRequest, site: &mut LocalSite) {
+        self.store_requests += 1;
+        site.output(Output::Store(requester, request));
+    }
+
+    pub fn complain(&mut self, error: LinkFailure, site: &LocalSite) {
+        if self.complaints.is_news(&error.message, site.now.mono) {
+            tracing::warn!(peer = self.name(), "{error}");
+        }
+        self.last_error = Some(error);
+    }
+}
