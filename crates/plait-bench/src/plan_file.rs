@@ -1,12 +1,11 @@
 //! A plan as it is written, before `plan` checks it.
 
-use std::fmt;
 use std::net::IpAddr;
 
 use indexmap::IndexMap;
-use serde::de::{self, Deserializer, SeqAccess, Visitor};
+use serde::de::{self, Deserializer};
 use serde::{Deserialize, Serialize};
-use toml::Spanned;
+use toml::{Spanned, Value};
 
 use crate::metric::Better;
 
@@ -125,59 +124,34 @@ fn better<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Better, D::Error
 }
 
 /// A string, or a number or boolean that was written without quotes.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(try_from = "Value")]
 pub struct Text(pub String);
 
 /// A list of [`Text`], or one alone.
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
 pub struct Values(pub Vec<String>);
 
-impl<'de> Deserialize<'de> for Text {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self(deserializer.deserialize_any(Scalars { list: false })?.concat()))
+impl TryFrom<Value> for Text {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        Ok(Self(match value {
+            Value::String(text) => text,
+            Value::Integer(number) => number.to_string(),
+            Value::Float(number) => format!("{number:?}"),
+            Value::Boolean(flag) => flag.to_string(),
+            other => return Err(format!("invalid type: {}, expected a string or a number", other.type_str())),
+        }))
     }
 }
 
-impl<'de> Deserialize<'de> for Values {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Scalars { list: true }).map(Self)
-    }
-}
+impl TryFrom<Value> for Values {
+    type Error = String;
 
-struct Scalars {
-    list: bool,
-}
-
-impl<'de> Visitor<'de> for Scalars {
-    type Value = Vec<String>;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(if self.list { "a list of strings or numbers" } else { "a string or a number" })
-    }
-
-    fn visit_str<E>(self, value: &str) -> Result<Self::Value, E> {
-        Ok(vec![value.to_owned()])
-    }
-
-    fn visit_i64<E>(self, value: i64) -> Result<Self::Value, E> {
-        Ok(vec![value.to_string()])
-    }
-
-    fn visit_f64<E>(self, value: f64) -> Result<Self::Value, E> {
-        Ok(vec![format!("{value:?}")])
-    }
-
-    fn visit_bool<E>(self, value: bool) -> Result<Self::Value, E> {
-        Ok(vec![value.to_string()])
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
-        if !self.list {
-            return Err(de::Error::invalid_type(de::Unexpected::Seq, &self));
-        }
-        let mut values = Vec::new();
-        while let Some(Text(value)) = list.next_element()? {
-            values.push(value);
-        }
-        Ok(values)
+    fn try_from(value: Value) -> Result<Self, String> {
+        let values = if let Value::Array(values) = value { values } else { vec![value] };
+        values.into_iter().map(|value| Ok(Text::try_from(value)?.0)).collect::<Result<_, _>>().map(Self)
     }
 }

@@ -38,10 +38,8 @@ pub enum Request {
     /// `u32`: the process's id.
     Spawn(Command),
     /// `Option<ExitReport>`
-    Wait {
-        id: u32,
-        timeout: Duration,
-    },
+    Wait { id: u32, timeout: Duration },
+    /// Sends SIGINT to a process and all that it started.
     Interrupt(u32),
     /// `Output`
     Output(u32),
@@ -52,15 +50,9 @@ pub enum Request {
     /// Runs a command when the agent exits.
     AtExit(Command),
     /// Writes a file that only its owner can read.
-    Write {
-        path: PathBuf,
-        text: String,
-    },
+    Write { path: PathBuf, text: String },
     /// Writes a file of the test payload that anyone can read.
-    Fill {
-        path: PathBuf,
-        size: u64,
-    },
+    Fill { path: PathBuf, size: u64 },
     /// `String`
     Read(PathBuf),
     /// `bool`: whether a program can be run.

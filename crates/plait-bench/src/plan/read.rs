@@ -306,6 +306,7 @@ mod tests {
             ("repeat = 0\n[[test]]\ntool = \"https\"", "line 1: repeat must be"),
             ("baseline = \"x\"\n[setup.card]\n[[test]]\ntool = \"https\"", "line 1: unknown setup \"x\""),
             ("\nrepeats = 3", "line 2"),
+            ("[[test]]\ntool = \"https\"\nmatrix = { size = [[1]] }", "line 3"),
             ("repeat = 3", "no [[test]]"),
             (
                 "[hosts]\nserver = { ssh = \"-oProxyCommand=x\", address = \"::1\" }\nclient = {}\n[[test]]\ntool = \"https\"",

@@ -19,6 +19,7 @@ use crate::workloads::engine::{self, Check, Speed};
 
 pub const ENGINE_CIPHERS: &[&str] =
     &["aes-128-gcm", "aes-192-gcm", "aes-256-gcm", "chacha20-poly1305", "integrity-only"];
+const BACKENDS: &[&str] = &["auto", "aws-lc", "ring", "ipsec-mb", "openssl"];
 const CIPHERS: &[&str] =
     &["aes-128-gcm", "aes-192-gcm", "aes-256-gcm", "chacha20-poly1305", "integrity-only", "aes-128-cbc", "aes-256-cbc"];
 
@@ -26,12 +27,7 @@ pub static TOOL: BuiltIn = BuiltIn {
     name: "cipher",
     about: "One cipher in memory, on a back end of Plait's engine or by openssl speed",
     axes: &[
-        Axis::new(
-            "backend",
-            Kind::Choice(&["auto", "aws-lc", "ring", "ipsec-mb", "openssl"]),
-            "auto",
-            "auto dispatches",
-        ),
+        Axis::new("backend", Kind::Choice(BACKENDS), "auto", "auto dispatches"),
         Axis::new("cipher", Kind::Choice(CIPHERS), "aes-256-gcm", "CBC is OpenSSL's alone"),
         Axis::new("size", Kind::Size(16, 16 << 20), "16KiB", "of a message"),
         CORES,

@@ -11,7 +11,7 @@ use super::need::Need;
 use crate::axis::{self, Settings};
 use crate::host::{Command, Output};
 use crate::metric::{Metric, Sample};
-use crate::plan_file::{OwnTool, Text};
+use crate::plan_file::{OwnMetric, OwnTool, Text};
 use crate::testbed::{LinkShape, Side};
 
 /// How long a command may run, beyond three times the duration, unless its tool sets `timeout`.
@@ -39,16 +39,12 @@ impl Own {
         }
         ensure!(!written.metrics.is_empty(), "it has no metrics");
         let (mut metrics, mut patterns) = (Vec::<Metric>::new(), Vec::new());
-        for metric in &written.metrics {
-            ensure!(metrics.iter().all(|known| known.name != metric.name), "two metrics are named {:?}", metric.name);
-            let pattern = RegexBuilder::new(&metric.pattern).multi_line(true).crlf(true).build()?;
-            ensure!(pattern.captures_len() > 1, "the pattern of {:?} needs a (group) around its number", metric.name);
+        for OwnMetric { name, pattern, unit, better } in written.metrics.clone() {
+            ensure!(metrics.iter().all(|known| known.name != name), "two metrics are named {name:?}");
+            let pattern = RegexBuilder::new(&pattern).multi_line(true).crlf(true).build()?;
+            ensure!(pattern.captures_len() > 1, "the pattern of {name:?} needs a (group) around its number");
             patterns.push(pattern);
-            metrics.push(Metric {
-                name: metric.name.clone().into(),
-                unit: metric.unit.clone().into(),
-                better: metric.better,
-            });
+            metrics.push(Metric { name: name.into(), unit: unit.into(), better });
         }
         let timeout = written.timeout.as_ref().map(|timeout| axis::time(&timeout.0)).transpose()?;
         Ok(Self { name: name.to_owned(), written: written.clone(), metrics, patterns, timeout })

@@ -22,38 +22,21 @@ use serde_json::json;
 #[derive(Deserialize, Serialize)]
 pub enum Workload {
     /// Sends the payload to whoever asks on `ports`, and echoes UDP, until it is ended. It prints a line when ready.
-    Respond {
-        address: IpAddr,
-        ports: Vec<u16>,
-        echo: Option<SocketAddr>,
-    },
+    Respond { address: IpAddr, ports: Vec<u16>, echo: Option<SocketAddr> },
     /// Fetches `each` bytes from every port at once.
-    Fetch {
-        address: IpAddr,
-        ports: Vec<u16>,
-        each: u64,
-    },
+    Fetch { address: IpAddr, ports: Vec<u16>, each: u64 },
     /// Captures the UDP that comes from `wire`, until SIGINT. It prints a line when ready.
-    Watch {
-        wire: IpAddr,
-    },
-    Probe {
-        to: SocketAddr,
-        after: Duration,
-        duration: Duration,
-    },
+    Watch { wire: IpAddr },
+    /// Times UDP round trips for `duration`, starting `after` a wait.
+    Probe { to: SocketAddr, after: Duration, duration: Duration },
     /// Checks that a file holds the payload, and removes it.
-    Consume {
-        path: PathBuf,
-        size: u64,
-    },
+    Consume { path: PathBuf, size: u64 },
+    /// Seals a known batch.
     CheckEngine(engine::Work),
+    /// Seals batches for this long.
     TimeEngine(engine::Work, Duration),
-    AesSteps {
-        pipelined: bool,
-        blocks: usize,
-        duration: Duration,
-    },
+    /// Times textbook AES, on one thread or on four.
+    AesSteps { pipelined: bool, blocks: usize, duration: Duration },
 }
 
 pub fn run() -> Result<()> {

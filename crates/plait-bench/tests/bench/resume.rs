@@ -19,6 +19,11 @@ fn start_and_hang() -> Result<(Workdir, Child, String)> {
     Ok((dir, run, sleeper))
 }
 
+fn restore(dir: &Workdir, folder: &str, dump: &str) -> Result<()> {
+    std::fs::create_dir(dir.path(folder))?;
+    Ok(rusqlite::Connection::open(dir.path(folder).join("results.sqlite"))?.execute_batch(dump)?)
+}
+
 /// A zombie has ended too; only init can reap it.
 fn has_ended(process: &str) -> bool {
     Path::new(process).join("exe").read_link().is_err()
@@ -73,8 +78,7 @@ fn results_are_never_overwritten_or_mixed_with_another_plans() -> Result<()> {
 #[test]
 fn version_1_of_the_database_still_opens_and_resumes() -> Result<()> {
     let dir = Workdir::new(SCORE)?;
-    std::fs::create_dir(dir.path("out"))?;
-    rusqlite::Connection::open(dir.path("out/results.sqlite"))?.execute_batch(include_str!("samples/results-1.sql"))?;
+    restore(&dir, "out", include_str!("samples/results-1.sql"))?;
     assert_says(
         &dir.expect(0, "report out")?,
         "card is better than plain: 3.00× (3.00 to 3.00), 30.0 points against 10.0",
@@ -89,9 +93,7 @@ fn a_tunnel_result_that_names_no_ends_is_one_between_gateways() -> Result<()> {
     let plan = "repeat = 1\nduration = '1s'\nwarmup = '0s'\n[[test]]\ntool = 'tunnel'\nmatrix = { vpn = 'none' }";
     let dir = Workdir::new(plan)?;
     for folder in ["out", "old"] {
-        std::fs::create_dir(dir.path(folder))?;
-        rusqlite::Connection::open(dir.path(folder).join("results.sqlite"))?
-            .execute_batch(include_str!("samples/tunnel-1.sql"))?;
+        restore(&dir, folder, include_str!("samples/tunnel-1.sql"))?;
     }
     assert_says(&dir.expect(0, "report out")?, "tunnel, gateway-to-gateway, throughput");
     assert!(dir.read("out/results.csv").starts_with("setup,tool,vpn,run,metric,value,unit\n"));
