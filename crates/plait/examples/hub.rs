@@ -24,8 +24,8 @@ use plait_lab::{CLOUD_WAN, Host, OFFICE_WAN, PORT, Site, cable};
 use plait_pki::{Invitation, Store};
 use tokio::runtime::{Builder, Runtime};
 
-const SETTLE: Duration = Duration::from_secs(2);
-const SPELL: Duration = Duration::from_secs(3);
+const WARM_UP: Duration = Duration::from_secs(2);
+const SAMPLE_TIME: Duration = Duration::from_secs(3);
 /// Packets leave in bursts of this many, one burst each millisecond.
 const BURST: usize = 10;
 const PAYLOAD: usize = 100;
@@ -36,11 +36,11 @@ fn main() -> Result<()> {
     ensure!(!counts.is_empty() && counts.is_sorted() && counts[0] > 0, "give the numbers of peers, rising");
     plait_sys::privileges::raise_descriptor_limit()?;
     let program = env::current_exe()?.parent().context("the example has no folder")?.with_file_name("plait");
-    let (mut hub, crowd) = (Site::new(program, &Host::new("hub")?)?, Host::new("crowd")?);
-    cable("wan0", (&hub.host, &format!("{CLOUD_WAN}/24")), (&crowd, &format!("{OFFICE_WAN}/24")))?;
+    let (mut hub, branches) = (Site::new(program, &Host::new("hub")?)?, Host::new("branches")?);
+    cable("wan0", (&hub.host, &format!("{CLOUD_WAN}/24")), (&branches, &format!("{OFFICE_WAN}/24")))?;
     hub.init(&format!("{CLOUD_WAN}:{PORT}"), "")?;
     hub.up()?;
-    let runtime = crowd.enter(|| Ok(Builder::new_multi_thread().enable_all().build()?))?;
+    let runtime = branches.enter(|| Ok(Builder::new_multi_thread().enable_all().build()?))?;
     let (folders, alone, mut joined) = (tempfile::tempdir()?, hub.daemon()?.usage()?.resident_bytes, 0);
 
     println!("peers    MiB  KiB/peer  idle % of a core  idle µs/s/peer  µs/packet to one  µs/packet to all");
@@ -49,14 +49,14 @@ fn main() -> Result<()> {
             (joined..count).map(|number| Store::new(folders.path().join(number.to_string()))).collect();
         (joined..).zip(&stores).try_for_each(|(number, store)| enrol(&hub, number, store))?;
         hub.run("reload")?;
-        crowd.enter(|| (joined..).zip(stores).try_for_each(|(number, store)| start(number, store, &runtime)))?;
+        branches.enter(|| (joined..).zip(stores).try_for_each(|(number, store)| start(number, store, &runtime)))?;
         joined = count;
         hub.wait()?;
-        thread::sleep(SETTLE);
+        thread::sleep(WARM_UP);
 
         let before = cpu(&hub)?;
-        thread::sleep(SPELL);
-        let idle = (cpu(&hub)? - before).div_duration_f64(SPELL);
+        thread::sleep(SAMPLE_TIME);
+        let idle = (cpu(&hub)? - before).div_duration_f64(SAMPLE_TIME);
         let resident = hub.daemon()?.usage()?.resident_bytes;
         let [one, all] = [per_packet(&hub, 1, idle)?, per_packet(&hub, count, idle)?].map(|seconds| seconds * 1e6);
         let (mib, each) = (resident as f64 / f64::from(1 << 20), resident.saturating_sub(alone) / 1024 / count as u64);
@@ -126,7 +126,7 @@ fn per_packet(hub: &Site, peers: usize, idle: f64) -> Result<f64> {
     };
     let socket = hub.host.enter(|| Ok(UdpSocket::bind("0.0.0.0:0")?))?;
     let (packets, before, start, mut turn) = (sent()?, cpu(hub)?, Instant::now(), (0..peers).cycle());
-    while start.elapsed() < SPELL {
+    while start.elapsed() < SAMPLE_TIME {
         turn.by_ref()
             .take(BURST)
             .try_for_each(|number| socket.send_to(&[0; PAYLOAD], (address(number), 9)).map(drop))?;

@@ -13,13 +13,16 @@ use std::{
 };
 
 use ipnet::IpNet;
-use plait_core::api::{ChannelSnapshot, FlowSnapshot, PathSnapshot, SiteSnapshot};
+use plait_control::failure::{LinkFailureKind, RefusalKind};
+use plait_core::api::{ChannelSnapshot, Features, FlowSnapshot, PathSnapshot, SiteSnapshot};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The longest request, in bytes.
 pub const MAX_REQUEST: usize = 4096;
+/// How long before its end the CA is warned of.
+pub const CA_NOTICE: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 const MAX_ANSWER: u64 = 256 << 20;
-const PATIENCE: Duration = Duration::from_secs(30);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Talks to a running site. Every method blocks, and makes a connection of its own.
 #[derive(Debug, Clone)]
@@ -65,7 +68,7 @@ impl Client {
     }
 
     /// `None` if no peer has a route to the destination.
-    pub fn explain(&self, protocol: u8, source: IpAddr, destination: SocketAddr) -> Result<Option<Way>, Error> {
+    pub fn explain(&self, protocol: u8, source: IpAddr, destination: SocketAddr) -> Result<Option<Explanation>, Error> {
         self.ask(&Request::Explain { protocol, source, destination })
     }
 
@@ -88,7 +91,7 @@ impl Client {
                 ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotRunning,
                 _ => self.broken(error),
             })?;
-        let sent = socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.write_all(&line(request)));
+        let sent = socket.set_read_timeout(Some(ANSWER_TIMEOUT)).and_then(|()| socket.write_all(&line(request)));
         sent.map_err(|error| self.broken(error))?;
         Ok(socket)
     }
@@ -111,7 +114,7 @@ impl Client {
 }
 
 /// Calls `use_name` with a name for `socket` that fits the 108 bytes of a socket address, however deep its folder.
-pub(super) fn by_short_name<T>(socket: &Path, use_name: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+pub fn by_short_name<T>(socket: &Path, use_name: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     match (socket.parent(), socket.file_name()) {
         (Some(folder), Some(name)) if socket.as_os_str().len() > 100 => {
             let folder = File::open(folder)?;
@@ -121,7 +124,7 @@ pub(super) fn by_short_name<T>(socket: &Path, use_name: impl FnOnce(&Path) -> io
     }
 }
 
-pub(super) fn line(value: &impl Serialize) -> Vec<u8> {
+pub fn line(value: &impl Serialize) -> Vec<u8> {
     let mut line = serde_json::to_vec(value).expect("requests and answers have only text for keys");
     line.push(b'\n');
     line
@@ -129,7 +132,7 @@ pub(super) fn line(value: &impl Serialize) -> Vec<u8> {
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
-pub(super) enum Request {
+pub enum Request {
     Status,
     Flows,
     Reload,
@@ -140,7 +143,7 @@ pub(super) enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Answer<T> {
+pub enum Answer<T> {
     Ok(T),
     BadConfig(String),
     Failed(String),
@@ -153,6 +156,9 @@ pub struct Status {
     pub site: String,
     pub authority: String,
     pub version: String,
+    pub features: Features,
+    /// What the newest table requires and this site lacks, so that it is not in force.
+    pub missing_features: Features,
     pub uptime_s: u64,
     pub interface: Option<String>,
     /// When the first of this site's certificates expires.
@@ -173,9 +179,24 @@ pub struct Status {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Warning {
-    /// "cert_expiry", "ca_expiry", "crl_stale", "clock", "revoked", "table", "route" or "restart".
-    pub kind: String,
+    pub kind: WarningKind,
     pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WarningKind {
+    CertExpiry,
+    CaExpiry,
+    CrlStale,
+    Clock,
+    Revoked,
+    Table,
+    Route,
+    Restart,
+    #[default]
+    #[serde(other)]
+    Unknown,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -192,7 +213,10 @@ pub struct PeerStatus {
     pub revoked: bool,
     /// Why the last link failed or could not be made.
     pub last_error: Option<String>,
+    pub last_error_kind: Option<LinkFailureKind>,
     pub version: Option<String>,
+    /// All that the peer listed on its last link.
+    pub features: Features,
     /// How far the peer's clock is ahead of this site's.
     pub clock_skew_s: Option<f64>,
     /// When the site certificate that the peer last showed expires.
@@ -212,6 +236,7 @@ pub struct ChannelStatus {
     pub state: ChannelSnapshot,
     /// Why one of the two sites will not key this channel.
     pub refused: Option<String>,
+    pub refused_kind: Option<RefusalKind>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -223,7 +248,7 @@ pub struct Reloaded {
 
 /// The way that a new connection would take.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Way {
+pub struct Explanation {
     pub peer: String,
     /// The peer's route that holds the destination.
     pub route: IpNet,

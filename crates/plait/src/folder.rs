@@ -1,14 +1,12 @@
 //! Where a site keeps its files.
 
 use std::fs::{self, DirBuilder};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{self, Path, PathBuf};
-use std::{env, io};
+use std::path::{Path, PathBuf};
 
 use plait_pki::{Store, files};
 use rustix::fs::Access;
-
-use crate::{Global, failure};
 
 /// The folders for the file, the state and the control socket. With `--dir` they are one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,28 +16,17 @@ pub struct Folder {
     run: PathBuf,
 }
 
-impl Global {
-    pub fn folder(&self) -> anyhow::Result<Folder> {
-        match &self.dir {
-            Some(dir) => Ok(Folder::single(&path::absolute(dir).map_err(failure::usage)?)),
-            None if self.system || rustix::process::geteuid().is_root() => Ok(Folder::system()),
-            None => Folder::personal(|name| env::var_os(name).map(PathBuf::from))
-                .ok_or_else(|| failure::usage("HOME is not set: name a folder with --dir")),
-        }
-    }
-}
-
 impl Folder {
-    fn single(dir: &Path) -> Self {
+    pub fn single(dir: &Path) -> Self {
         Self { config: dir.into(), state: dir.into(), run: dir.into() }
     }
 
-    fn system() -> Self {
+    pub fn system() -> Self {
         Self { config: "/etc/plait".into(), state: "/var/lib/plait".into(), run: "/run/plait".into() }
     }
 
     /// By the XDG Base Directory Specification, under which a relative path counts as unset.
-    fn personal(variable: impl Fn(&str) -> Option<PathBuf>) -> Option<Self> {
+    pub fn personal(variable: impl Fn(&str) -> Option<PathBuf>) -> Option<Self> {
         let absolute = |name| variable(name).filter(|path| path.is_absolute());
         let base = |name, default| absolute(name).or_else(|| Some(absolute("HOME")?.join(default)));
         let state = base("XDG_STATE_HOME", ".local/state")?;

@@ -12,7 +12,7 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
-use crate::daemon::api::{PeerStatus, Status};
+use crate::api::{PeerStatus, Status};
 
 /// These are shown from zero, since Prometheus cannot see the first increase of a series that appears with it.
 const COMMON_DROPS: [Dropped; 8] = {

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use comfy_table::{Table, presets};
 use plait_core::api::{ChannelSnapshot, Limit};
 
-use crate::daemon::api::PeerStatus;
+use crate::api::PeerStatus;
 
 pub const NONE: &str = "-";
 

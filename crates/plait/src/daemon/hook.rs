@@ -7,9 +7,9 @@ use std::{collections::BTreeSet, io, process::Stdio, time::Duration};
 
 use tokio::{process::Command, sync::watch, task::JoinHandle, time::timeout};
 
-const RUN_LIMIT: Duration = Duration::from_secs(30);
+const RUN_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the last runs may delay a stop.
-const STOP_LIMIT: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Hook {
     wanted: watch::Sender<Wanted>,
@@ -30,7 +30,7 @@ impl Hook {
     }
 
     /// `up` names the peers that are up.
-    pub fn tell(&self, command: &[String], up: BTreeSet<String>) {
+    pub fn update(&self, command: &[String], up: BTreeSet<String>) {
         self.wanted.send_replace(Wanted { command: command.to_vec(), up });
     }
 
@@ -38,7 +38,7 @@ impl Hook {
     pub async fn stop(self) {
         self.wanted.send_modify(|wanted| wanted.up.clear());
         drop(self.wanted);
-        _ = timeout(STOP_LIMIT, self.task).await;
+        _ = timeout(STOP_TIMEOUT, self.task).await;
     }
 }
 
@@ -63,10 +63,10 @@ async fn follow(site: String, mut changes: watch::Receiver<Wanted>) {
 
 async fn run(mut command: Command) -> io::Result<()> {
     command.env_remove("NOTIFY_SOCKET").stdin(Stdio::null()).stdout(io::stderr()).kill_on_drop(true);
-    match timeout(RUN_LIMIT, command.status()).await {
+    match timeout(RUN_TIMEOUT, command.status()).await {
         Ok(status) => {
             status.and_then(|status| status.success().then_some(()).ok_or(io::Error::other(status.to_string())))
         }
-        Err(_) => Err(io::Error::other(format!("it was killed after {} s", RUN_LIMIT.as_secs()))),
+        Err(_) => Err(io::Error::other(format!("it was killed after {} s", RUN_TIMEOUT.as_secs()))),
     }
 }

@@ -37,7 +37,7 @@ impl Kernel {
     }
 
     /// Gives the interface its addresses, and reads what the kernel really has.
-    pub async fn survey(&mut self, wanted: &[IpNet]) -> io::Result<()> {
+    pub async fn refresh(&mut self, wanted: &[IpNet]) -> io::Result<()> {
         self.netlink.bring_up().await?;
         for address in self.addresses.iter().filter(|address| !wanted.contains(address)) {
             // It may have gone already.

@@ -24,9 +24,9 @@ use super::{hook::Hook, kernel::Kernel};
 use crate::config::Config;
 
 /// A network manager makes its changes in a burst; this lets it finish, and bounds the cost of a fight with one.
-const CALM: Duration = Duration::from_millis(100);
+const DEBOUNCE: Duration = Duration::from_millis(100);
 /// The least time between two passes, so that a hub's peers are dealt with in batches when they all come at once.
-const BATCH: Duration = Duration::from_millis(10);
+const MIN_INTERVAL: Duration = Duration::from_millis(10);
 const LEARNED_FILE: &str = "learned.json";
 
 /// `None` once stopped.
@@ -57,7 +57,7 @@ struct LearnedFile {
 }
 
 /// Peers announce their routes again on every link, so a file that cannot be read is no loss.
-pub fn recall(state: &Path) -> Learned {
+pub fn load_learned(state: &Path) -> Learned {
     let stored = fs::read(state.join(LEARNED_FILE)).ok();
     stored.and_then(|json| serde_json::from_slice::<LearnedFile>(&json).ok()).map(|file| file.peers).unwrap_or_default()
 }
@@ -73,7 +73,7 @@ impl Router {
             disturbances = opened.disturbances().with_context(context)?.boxed();
             kernel = Some(opened);
         }
-        let (changes, learned) = (control.watch_routing(), watch::Sender::new(recall(folder)));
+        let (changes, learned) = (control.watch_routing(), watch::Sender::new(load_learned(folder)));
         tokio::spawn(store(folder.join(LEARNED_FILE), learned.subscribe()));
         let router = Self(Arc::new(Mutex::new(Some(State {
             control,
@@ -92,7 +92,7 @@ impl Router {
     }
 
     pub async fn reload(&self, config: &Config) {
-        self.pass(|state| {
+        self.reconcile(|state| {
             (state.addresses, state.on_change) = (config.site.address.clone(), config.site.on_change.clone());
             state.disturbed = true;
         })
@@ -100,43 +100,43 @@ impl Router {
     }
 
     /// Returns once the kernel has the control plane's present routes, with what could not be done.
-    pub async fn settled(&self) -> Vec<String> {
-        self.pass(|_| ()).await
+    pub async fn sync(&self) -> Vec<String> {
+        self.reconcile(|_| ()).await
     }
 
     /// With `clean`, removes every route and rule.
     pub async fn stop(&self, clean: bool) {
         let Some(State { kernel, hook, .. }) = self.0.lock().await.take() else { return };
         if let Some(mut kernel) = kernel.filter(|_| clean) {
-            _ = kernel.survey(&[]).await;
+            _ = kernel.refresh(&[]).await;
             kernel.apply(&Routing::default()).await.iter().for_each(|fault| tracing::warn!("{fault}"));
         }
         hook.stop().await;
     }
 
     async fn follow(self, mut changes: watch::Receiver<()>, mut disturbances: impl Stream<Item = ()> + Unpin) {
-        let mut calm = std::pin::pin!(sleep(CALM));
+        let mut debounce = std::pin::pin!(sleep(DEBOUNCE));
         let mut disturbed = false;
         loop {
             tokio::select! {
                 Ok(()) = changes.changed() => {
-                    self.settled().await;
-                    sleep(BATCH).await;
+                    self.sync().await;
+                    sleep(MIN_INTERVAL).await;
                 }
                 Some(()) = disturbances.next(), if !disturbed => {
                     disturbed = true;
-                    calm.set(sleep(CALM));
+                    debounce.set(sleep(DEBOUNCE));
                 }
-                () = &mut calm, if disturbed => {
+                () = &mut debounce, if disturbed => {
                     while let Some(Some(())) = disturbances.next().now_or_never() {}
-                    self.pass(|state| state.disturbed = std::mem::take(&mut disturbed)).await;
+                    self.reconcile(|state| state.disturbed = std::mem::take(&mut disturbed)).await;
                 }
                 else => return,
             }
         }
     }
 
-    async fn pass(&self, change: impl FnOnce(&mut State)) -> Vec<String> {
+    async fn reconcile(&self, change: impl FnOnce(&mut State)) -> Vec<String> {
         let mut state = self.0.lock().await;
         let Some(state) = state.as_mut() else { return Vec::new() };
         change(state);
@@ -152,15 +152,15 @@ impl State {
     async fn apply(&mut self, routing: Routing) {
         let disturbed = std::mem::take(&mut self.disturbed);
         if let Some(kernel) = &mut self.kernel {
-            let surveyed = if disturbed { kernel.survey(&self.addresses).await } else { Ok(()) };
-            self.disturbed = surveyed.is_err();
+            let refreshed = if disturbed { kernel.refresh(&self.addresses).await } else { Ok(()) };
+            self.disturbed = refreshed.is_err();
             let mut warnings = kernel.apply(&routing).await;
-            warnings.extend(surveyed.err().map(|error| format!("cannot read the kernel's routes: {error}")));
+            warnings.extend(refreshed.err().map(|error| format!("cannot read the kernel's routes: {error}")));
             warnings.iter().filter(|warning| !self.warnings.contains(warning)).for_each(|new| tracing::warn!("{new}"));
             self.warnings = warnings;
         }
         let up = routing.peers.iter().filter(|(_, peer)| peer.up).map(|(name, _)| name.clone());
-        self.hook.tell(&self.on_change, up.collect());
+        self.hook.update(&self.on_change, up.collect());
         let learned = routing.peers.into_iter().map(|(name, peer)| (name, peer.learned));
         let learned: Learned = learned.filter(|(_, routes)| !routes.is_empty()).collect();
         if *self.learned.borrow() != learned {
@@ -187,9 +187,10 @@ mod tests {
     #[test]
     fn the_first_releases_learnt_routes_are_read_and_a_damaged_file_is_no_obstacle() {
         let folder = tempfile::tempdir().unwrap();
-        let recalled = |json: &str| fs::write(folder.path().join(LEARNED_FILE), json).map(|()| recall(folder.path()));
-        let learned = recalled(r#"{"version":1,"peers":{"cloud":["10.3.0.0/16"]}}"#).unwrap();
+        let loaded =
+            |json: &str| fs::write(folder.path().join(LEARNED_FILE), json).map(|()| load_learned(folder.path()));
+        let learned = loaded(r#"{"version":1,"peers":{"cloud":["10.3.0.0/16"]}}"#).unwrap();
         assert_eq!(learned["cloud"], ["10.3.0.0/16".parse::<IpNet>().unwrap()]);
-        assert!(recalled("{").unwrap().is_empty());
+        assert!(loaded("{").unwrap().is_empty());
     }
 }

@@ -12,7 +12,13 @@ use plait_core::api::Features;
 use crate::{
     config::{Config, Peer, PeerPath},
     failure,
+    folder::Folder,
 };
+
+pub fn load(folder: &Folder) -> Result<Config> {
+    let credentials = folder.store().load().map_err(|error| failure::classify(error.into()))?;
+    Ok(Config::load_for(&folder.file(), &credentials)?)
+}
 
 pub fn settings(config: &Config) -> Result<Settings> {
     let site = &config.site;
@@ -73,4 +79,8 @@ pub fn needs_restart(first: &Config, new: &Config) -> Vec<String> {
         ("engine.reserve_cores", first.engine.reserve_cores != new.engine.reserve_cores),
     ];
     keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key.to_owned()).collect()
+}
+
+pub fn restart_warning(keys: &[String]) -> String {
+    format!("the file is applied, except for what needs a restart: {}", keys.join(", "))
 }

@@ -19,14 +19,14 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{
-    Daemon,
-    api::{Answer, MAX_REQUEST, Request, Way, by_short_name, line},
+use super::state::Daemon;
+use crate::{
+    api::{Answer, Explanation, MAX_REQUEST, Request, by_short_name, line},
+    failure::Usage,
 };
-use crate::failure::Usage;
 
 /// How long a command may take to send its request, and to read the answer.
-const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// A lack of descriptors or memory passes, so it is waited out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const BACKLOG: i32 = 1024;
@@ -47,7 +47,7 @@ impl Socket {
     pub async fn serve(&self, daemon: &Arc<Daemon>) -> Infallible {
         loop {
             match self.listener.accept().await {
-                Ok((connection, _)) => drop(tokio::spawn(converse(daemon.clone(), connection))),
+                Ok((connection, _)) => drop(tokio::spawn(serve_request(daemon.clone(), connection))),
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             }
         }
@@ -70,10 +70,10 @@ fn listen(path: &Path) -> io::Result<UnixListener> {
     UnixListener::from_std(socket.into())
 }
 
-async fn converse(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::Result<()> {
+async fn serve_request(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::Result<()> {
     let mut text = Vec::new();
     let mut reader = BufReader::new((&mut connection).take(MAX_REQUEST as u64));
-    timeout(PATIENCE, reader.read_until(b'\n', &mut text)).await??;
+    timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut text)).await??;
     let reply = match serde_json::from_slice(&text).context("the running site does not know this request; restart it") {
         Err(error) => answer::<()>(Err(error)),
         Ok(Request::Status) => answer(Ok(daemon.status().await)),
@@ -81,11 +81,11 @@ async fn converse(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::Result
         Ok(Request::Reload) => answer(daemon.reload().await),
         Ok(Request::Refresh) => answer(daemon.control.refresh().await.map_err(Into::into)),
         Ok(Request::Explain { protocol, source, destination }) => {
-            let way = daemon.plane.explain(protocol, source, destination).await.and_then(|found| {
+            let explanation = daemon.plane.explain(protocol, source, destination).await.and_then(|found| {
                 let plait_core::api::Explanation { peer, route, channel, rule, paths, source_is_ours } = found;
-                Some(Way { peer: daemon.control.name_of(peer)?, route, channel, rule, paths, source_is_ours })
+                Some(Explanation { peer: daemon.control.name_of(peer)?, route, channel, rule, paths, source_is_ours })
             });
-            answer(Ok(way))
+            answer(Ok(explanation))
         }
         Ok(Request::Stream) => {
             connection.write_all(&answer(Ok(()))).await?;
@@ -93,7 +93,7 @@ async fn converse(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::Result
             return Ok(());
         }
     };
-    timeout(PATIENCE, connection.write_all(&reply)).await?
+    timeout(REQUEST_TIMEOUT, connection.write_all(&reply)).await?
 }
 
 fn answer<T: Serialize>(outcome: Result<T>) -> Vec<u8> {

@@ -11,13 +11,14 @@ use plait_core::{
 use plait_pki::{Certificate, Refusal};
 use plait_stream::http::Monitored;
 
-use super::{
-    Daemon,
-    api::{ChannelStatus, PeerStatus, Status, Warning},
+use super::{settings::restart_warning, state::Daemon};
+use crate::{
+    api::{CA_NOTICE, ChannelStatus, PeerStatus, Status, Warning, WarningKind},
+    show::{self, unix},
 };
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
-const CA_NOTICE: Duration = DAY.saturating_mul(365);
+
 const STALE_AFTER: Duration = DAY.saturating_mul(7);
 /// Certificates are backdated five minutes, so this leaves some margin.
 const MAX_SKEW_MS: u64 = 60_000;
@@ -26,20 +27,24 @@ impl Daemon {
     pub(super) async fn status(&self) -> Status {
         let (report, mut snapshot) = (self.control.report(), self.plane.snapshot().await);
         // After the report, so that a peer shown as up has its routes.
-        let routes = self.router.settled().await.into_iter().map(|message| warning("route", message));
+        let routes = self.router.sync().await.into_iter().map(|message| Warning { kind: WarningKind::Route, message });
         let keys = self.needs_restart.borrow().clone();
-        let restart = (!keys.is_empty()).then(|| warning("restart", restart_warning(&keys)));
+        let restart =
+            (!keys.is_empty()).then(|| Warning { kind: WarningKind::Restart, message: restart_warning(&keys) });
         let warnings = warnings(&report, SystemTime::now()).into_iter().chain(routes).chain(restart).collect();
         let cert_expiry = unix(first_to_expire(&report).expires());
-        let NodeReport { credentials, table, peers, .. } = report;
-        let describe = |peer: PeerReport| {
+        let NodeReport { credentials, table, peers, features, missing_features, .. } = report;
+        let mut described = Vec::new();
+        for peer in peers {
             let seen = snapshot.peers.remove(&peer.id).unwrap_or_default();
-            describe(peer, seen, table.as_deref())
-        };
+            described.push(describe(peer, seen, table.as_deref()));
+        }
         Status {
             site: credentials.site().to_string(),
             authority: credentials.authority().to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
+            features,
+            missing_features,
             uptime_s: self.started.elapsed().as_secs(),
             interface: self.first.site.interface.clone(),
             cert_expiry,
@@ -49,7 +54,7 @@ impl Daemon {
             crl_next_update: unix(credentials.revocations_issued() + STALE_AFTER),
             warnings,
             card: self.engine.card().and_then(|card| serde_json::to_value(card).ok()),
-            peers: peers.into_iter().map(describe).collect(),
+            peers: described,
             plane: snapshot.site,
         }
     }
@@ -69,14 +74,15 @@ impl Monitored for Daemon {
 
 fn describe(mut peer: PeerReport, mut seen: PeerSnapshot, table: Option<&Table>) -> PeerStatus {
     let describe = |channel: &Channel| {
-        let found = seen.channels.iter().position(|state| state.name == channel.name);
-        let state = found.map(|index| seen.channels.swap_remove(index)).unwrap_or_else(|| ChannelSnapshot {
-            name: channel.name.clone(),
-            cipher: channel.cipher,
-            priority: channel.priority,
-            ..ChannelSnapshot::default()
-        });
-        ChannelStatus { state, refused: peer.refused.remove(&channel.name).map(|why| why.message) }
+        let state =
+            seen.channels.iter().find(|state| state.name == channel.name).cloned().unwrap_or_else(|| ChannelSnapshot {
+                name: channel.name.clone(),
+                cipher: channel.cipher,
+                priority: channel.priority,
+                ..ChannelSnapshot::default()
+            });
+        let refusal = peer.refused.get(&channel.name);
+        ChannelStatus { state, refused: refusal.map(ToString::to_string), refused_kind: refusal.map(|why| why.kind) }
     };
     let channels: Vec<_> = table.iter().flat_map(|table| table.channels()).map(describe).collect();
     for path in seen.paths.iter_mut().filter(|path| !path.up) {
@@ -88,8 +94,10 @@ fn describe(mut peer: PeerReport, mut seen: PeerSnapshot, table: Option<&Table>)
         dials: peer.dials,
         linked: peer.linked,
         revoked: peer.revoked,
+        last_error_kind: peer.last_error.as_ref().map(|why| why.kind),
         last_error: peer.last_error.map(|why| why.message),
         version: peer.release,
+        features: peer.features,
         clock_skew_s: peer.skew_ms.map(|skew| skew as f64 / 1000.0),
         cert_expiry: peer.expires.map(unix),
         preference: peer.preference,
@@ -111,7 +119,7 @@ fn first_to_expire(report: &NodeReport) -> &Certificate {
 
 fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
     let (credentials, mut warnings) = (&report.credentials, Vec::new());
-    let mut warn = |kind, message| warnings.push(warning(kind, message));
+    let mut warn = |kind, message| warnings.push(Warning { kind, message });
     let (site, authority, first) = (credentials.site(), credentials.authority(), first_to_expire(report));
     let (expires, issued) = (first.expires(), first.issued());
     // Renewal is due after a day or a third of the lifetime, so by now it has failed for a while.
@@ -119,18 +127,18 @@ fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
     match credentials.recheck(first, now) {
         Err(Refusal::Revoked(_)) => {
             warn(
-                "revoked",
+                WarningKind::Revoked,
                 format!("this site is revoked; to admit it again, run `plait invite {site} --replace` on {authority}"),
             );
         }
         Err(Refusal::NotYetValid(_)) => {
             warn(
-                "clock",
+                WarningKind::Clock,
                 format!("this site's certificate was issued at {}: correct this machine's clock", date(issued)),
             );
         }
         Err(Refusal::Expired(_)) => warn(
-            "cert_expiry",
+            WarningKind::CertExpiry,
             format!(
                 "this site's certificate expired at {}; check the clock and the link to {authority}, and past \
                  renew_grace run `plait invite {site} --replace` there",
@@ -138,7 +146,7 @@ fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
             ),
         ),
         _ if now > overdue => warn(
-            "cert_expiry",
+            WarningKind::CertExpiry,
             format!(
                 "this site's certificate expires at {} and is not being renewed; check the link to {authority}",
                 date(expires)
@@ -148,37 +156,34 @@ fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
     }
     if now + CA_NOTICE > credentials.ca_expires() {
         let expires = date(credentials.ca_expires());
-        warn("ca_expiry", format!("the network's CA expires at {expires}; make a new network before then"));
+        warn(WarningKind::CaExpiry, format!("the network's CA expires at {expires}; make a new network before then"));
     }
     if credentials.revocations_are_stale(now) {
         let issued = date(credentials.revocations_issued());
         warn(
-            "crl_stale",
+            WarningKind::CrlStale,
             format!(
                 "the revocation list dates from {issued}, so later revocations are unknown here; check the link to {authority}"
             ),
         );
     }
-    if report.table_outdated {
-        warn("table", "the channel table is from a later release; upgrade this site".into());
+    if !report.missing_features.0.is_empty() {
+        let missing = show::list(&report.missing_features.0);
+        warn(
+            WarningKind::Table,
+            format!("the new channel table needs {missing}, which this release lacks; upgrade this site"),
+        );
+    } else if report.table_outdated {
+        warn(WarningKind::Table, "the channel table is from a later release; upgrade this site".into());
     }
     for peer in report.peers.iter().filter(|peer| peer.linked) {
         if let Some(skew) = peer.skew_ms.filter(|skew| skew.unsigned_abs() > MAX_SKEW_MS) {
             let (seconds, way) = (skew.unsigned_abs() / 1000, if skew > 0 { "ahead of" } else { "behind" });
-            warn("clock", format!("the clock of {} is {seconds} s {way} this site's; run NTP on both", peer.name));
+            warn(
+                WarningKind::Clock,
+                format!("the clock of {} is {seconds} s {way} this site's; run NTP on both", peer.name),
+            );
         }
     }
     warnings
-}
-
-pub fn restart_warning(keys: &[String]) -> String {
-    format!("the file is applied, except for what needs a restart: {}", keys.join(", "))
-}
-
-fn warning(kind: &str, message: String) -> Warning {
-    Warning { kind: kind.into(), message }
-}
-
-fn unix(time: SystemTime) -> i64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs().cast_signed()
 }

@@ -2,9 +2,9 @@
 
 use std::{convert::Infallible, time::Duration};
 
+use plait_control::Control;
+use plait_data::Plane;
 use sd_notify::NotifyState;
-
-use super::Daemon;
 
 pub fn ready() {
     notify(&[NotifyState::Ready]);
@@ -20,14 +20,14 @@ pub fn stopping() {
 }
 
 /// Feeds the watchdog for as long as both planes answer.
-pub async fn watchdog(daemon: &Daemon) -> Infallible {
+pub async fn watchdog(plane: &Plane, control: &Control) -> Infallible {
     let mut microseconds = 0;
     if !sd_notify::watchdog_enabled(false, &mut microseconds) {
         return std::future::pending().await;
     }
     loop {
-        daemon.plane.sync().await;
-        let peers = daemon.control.routing().peers;
+        plane.sync().await;
+        let peers = control.routing().peers;
         let up = peers.values().filter(|peer| peer.up).count();
         notify(&[NotifyState::Watchdog, NotifyState::Status(&format!("{up} of {} peers up", peers.len()))]);
         tokio::time::sleep(Duration::from_micros(microseconds) / 3).await;

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use plait_lab::{CLOUD, Host, Pair, cable, eventually, lan, listen, needs};
+use plait_lab::{CLOUD, Host, Pair, cable, eventually, lan, listen};
 
 use crate::PLAIT;
 
@@ -41,10 +41,8 @@ fn comes_from(client: &Host, server: &Host, address: Ipv4Addr, port: u16, source
 }
 
 #[test]
+#[ignore = "needs root and nft"]
 fn the_guide_joins_an_office_to_a_cloud() -> Result<()> {
-    if !needs::root() || !needs::program("nft") {
-        return Ok(());
-    }
     let blocks: Vec<_> = GUIDE.split("```").filter_map(|block| block.strip_prefix("nft\n")).collect();
     let [masquerade, access] = blocks[..] else { panic!("the guide has other rules than this test knows") };
     let (mut pair, router) = (Pair::apart(PLAIT)?, Host::new("router")?);

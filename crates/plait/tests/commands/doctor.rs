@@ -3,14 +3,10 @@
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use plait_lab::{Pair, Shape, Site, eventually, lan, needs};
+use plait_lab::{Pair, Shape, Site, eventually, lan};
 use serde_json::Value;
 
 use crate::{PLAIT, authority, json};
-
-fn can_run() -> bool {
-    needs::root() && ["nft", "ip", "sysctl"].into_iter().all(needs::program)
-}
 
 fn shell(site: &Site, script: &str) -> Result<()> {
     let mut command = Command::new("sh");
@@ -27,16 +23,8 @@ fn finding(site: &Site, check: &str) -> Result<Option<Value>> {
 fn mend(site: &Site, check: &str) -> Result<()> {
     let found = finding(site, check)?.with_context(|| format!("doctor finds no {check}"))?;
     let fix = found["fix"].as_str().unwrap_or_default();
-    shell(
-        site,
-        &fix.split(", and")
-            .next()
-            .unwrap_or(fix)
-            .split(", with")
-            .next()
-            .unwrap_or(fix)
-            .replace("GATEWAY", "198.51.100.1"),
-    )?;
+    let command = [", and", ", with"].iter().fold(fix, |text, words| text.split(words).next().unwrap_or(text));
+    shell(site, &command.replace("GATEWAY", "198.51.100.1"))?;
     assert_eq!(finding(site, check)?, None, "{fix}");
     Ok(())
 }
@@ -52,10 +40,8 @@ fn a_stopped_site_and_a_bad_file_are_findings() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root, nft, ip and sysctl"]
 fn forwarding_and_firewalls_are_found_at_start_and_mended() -> Result<()> {
-    if !can_run() {
-        return Ok(());
-    }
     let mut pair = Pair::cabled(PLAIT)?;
     let _desk = lan(&pair.office.host, "192.168.1")?;
     pair.enrol("", "--route 192.168.1.0/24")?;
@@ -78,10 +64,8 @@ fn forwarding_and_firewalls_are_found_at_start_and_mended() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root, nft, ip and sysctl"]
 fn a_bound_interface_needs_to_exist_have_a_route_and_pass_rp_filter() -> Result<()> {
-    if !can_run() {
-        return Ok(());
-    }
     let mut pair = Pair::cabled(PLAIT)?;
     pair.enrol("", "")?;
     let office = &pair.office;
@@ -98,10 +82,8 @@ fn a_bound_interface_needs_to_exist_have_a_route_and_pass_rp_filter() -> Result<
 }
 
 #[test]
+#[ignore = "needs root, nft, ip and sysctl"]
 fn blocked_udp_is_a_fault_unless_tcp_was_asked_for() -> Result<()> {
-    if !can_run() {
-        return Ok(());
-    }
     let mut pair = Pair::cabled(PLAIT)?;
     pair.enrol("", "")?;
     shell(&pair.office, "nft 'table ip f { chain i { type filter hook input priority 0; udp sport 7443 drop; }; }'")?;
@@ -116,10 +98,8 @@ fn blocked_udp_is_a_fault_unless_tcp_was_asked_for() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root, nft, ip and sysctl"]
 fn a_narrow_path_is_a_warning() -> Result<()> {
-    if !can_run() {
-        return Ok(());
-    }
     let (mut pair, _link) = Pair::linked(PLAIT, Shape::new().delay_ms(1))?;
     [&pair.cloud, &pair.office].into_iter().try_for_each(|site| site.host.set_mtu("wan0", 1280))?;
     pair.enrol("", "")?;

@@ -5,10 +5,10 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::Result;
-use plait_lab::{Signal, needs};
+use plait_lab::Signal;
 use serde_json::json;
 
-use crate::{authority, json, refused, site, text};
+use crate::{authority, exits_with, json, site, text};
 
 #[test]
 fn init_can_be_repeated_even_after_edits_but_not_contradicted() -> Result<()> {
@@ -17,10 +17,10 @@ fn init_can_be_repeated_even_after_edits_but_not_contradicted() -> Result<()> {
     assert_eq!(cloud.run(init)?, "", "there is no result to print");
     cloud.set("site", "routes = ['10.20.0.0/16', '10.21.0.0/16']")?;
     let keys = fs::read(cloud.folder().join("pki/site.json"))?;
-    refused(&cloud, init, 0, "already")?;
-    refused(&cloud, &init.replace("init cloud", "init hub"), 2, "`name`")?;
-    refused(&cloud, &init.replace("7443", "443"), 2, "`endpoint`")?;
-    refused(&cloud, &init.replace("10.20.", "10.30."), 2, "`routes`")?;
+    exits_with(&cloud, init, 0, "already")?;
+    exits_with(&cloud, &init.replace("init cloud", "init hub"), 2, "`name`")?;
+    exits_with(&cloud, &init.replace("7443", "443"), 2, "`endpoint`")?;
+    exits_with(&cloud, &init.replace("10.20.", "10.30."), 2, "`routes`")?;
     assert_eq!(fs::read(cloud.folder().join("pki/site.json"))?, keys);
     cloud.run("check").map(drop)
 }
@@ -34,21 +34,21 @@ fn init_keeps_a_proxys_tables() -> Result<()> {
     cloud.init("cloud.example.com:7443", "")?;
     assert!(text(&cloud)?.starts_with(proxy));
     cloud.run(&format!("check --file {}", cloud.file().display()))?;
-    refused(&cloud, "check", 2, "a.pem")
+    exits_with(&cloud, "check", 2, "a.pem")
 }
 
 #[test]
 fn a_command_before_init_says_what_to_do_and_makes_nothing() -> Result<()> {
     let nobody = site("nobody")?;
     for command in ["invite office", "sites", "revoke office", "set data priority=1", "check"] {
-        refused(&nobody, command, 2, "plait init")?;
+        exits_with(&nobody, command, 2, "plait init")?;
     }
     for command in ["status", "reload", "top", "explain tcp 10.0.0.1 10.0.0.2:80", "status --wait 1s"] {
-        refused(&nobody, command, 1, "not running")?;
+        exits_with(&nobody, command, 1, "not running")?;
     }
-    refused(&nobody, "join plait1_AAAA", 2, "cut short")?;
-    refused(&nobody, "init a/b --endpoint a:1", 2, "not a name")?;
-    refused(&nobody, "init a --endpoint a:1 --route 10.0.0.1/8", 2, "10.0.0.0/8")?;
+    exits_with(&nobody, "join plait1_AAAA", 2, "cut short")?;
+    exits_with(&nobody, "init a/b --endpoint a:1", 2, "not a name")?;
+    exits_with(&nobody, "init a --endpoint a:1 --route 10.0.0.1/8", 2, "10.0.0.0/8")?;
     assert!(!nobody.folder().join("pki").exists());
     Ok(())
 }
@@ -60,7 +60,7 @@ fn invite_hands_out_free_addresses_of_each_family() -> Result<()> {
     assert!(token.starts_with("plait1_") && token.lines().count() == 1);
     cloud.run("invite b --address 10.9.0.3")?;
     cloud.run("invite c")?;
-    refused(&cloud, "invite d --address 10.9.0.4", 2, "belongs to c")?;
+    exits_with(&cloud, "invite d --address 10.9.0.4", 2, "belongs to c")?;
     let sites = &json(&cloud, "sites --json")?["sites"];
     assert_eq!(sites[1]["address"], json!(["10.9.0.1/29", "fd00::2/64"]));
     assert_eq!((&sites[1]["routes"], &sites[1]["state"]), (&json!(["192.168.1.0/24"]), &json!("invited")));
@@ -68,7 +68,7 @@ fn invite_hands_out_free_addresses_of_each_family() -> Result<()> {
     assert_eq!(sites[3]["address"], json!(["10.9.0.4/29", "fd00::3/64"]));
     cloud.run("invite d")?;
     cloud.run("invite e")?;
-    refused(&cloud, "invite f", 2, "no free address")
+    exits_with(&cloud, "invite f", 2, "no free address")
 }
 
 #[test]
@@ -76,12 +76,12 @@ fn invite_refuses_an_overlap_by_name() -> Result<()> {
     let cloud = authority("--route 10.20.0.0/16 --route 0.0.0.0/0")?;
     cloud.run("invite north --route 192.168.1.0/24")?;
     for route in ["192.168.1.0/24", "192.168.1.128/25 --preference 1", "192.168.0.0/16", "10.213.0.2/32"] {
-        refused(&cloud, &format!("invite south --route {route}"), 2, "north")?;
+        exits_with(&cloud, &format!("invite south --route {route}"), 2, "north")?;
     }
-    refused(&cloud, "invite south --route 10.20.1.0/24", 2, "cloud")?;
-    refused(&cloud, "invite cloud", 2, "own name")?;
+    exits_with(&cloud, "invite south --route 10.20.1.0/24", 2, "cloud")?;
+    exits_with(&cloud, "invite cloud", 2, "own name")?;
     cloud.run("invite south --route 192.168.1.0/24 --preference 1")?;
-    refused(&cloud, "invite south --route 172.16.0.0/24", 0, "already declares")
+    exits_with(&cloud, "invite south --route 172.16.0.0/24", 0, "already declares")
 }
 
 #[test]
@@ -126,46 +126,44 @@ fn set_keeps_comments_links_and_modes_and_refuses_a_bad_value() -> Result<()> {
     assert_eq!(fs::read_to_string(&real)?, before.replace("\"10%\"", "\"25%\""));
     assert_eq!(real.metadata()?.mode() & 0o777, 0o604);
 
-    refused(&cloud, "set data priority=1 cipher=rot13", 2, "rot13")?;
-    refused(&cloud, "set dta priority=1", 2, "did you mean data")?;
-    refused(&cloud, "set data priorty=1", 2, "did you mean `priority`")?;
-    refused(&cloud, "set sync cipher=integrity-only", 2, "must name a network")?;
-    refused(&cloud, "set data --remove", 2, "take the rest")
+    exits_with(&cloud, "set data priority=1 cipher=rot13", 2, "rot13")?;
+    exits_with(&cloud, "set dta priority=1", 2, "did you mean data")?;
+    exits_with(&cloud, "set data priorty=1", 2, "did you mean `priority`")?;
+    exits_with(&cloud, "set sync cipher=integrity-only", 2, "must name a network")?;
+    exits_with(&cloud, "set data --remove", 2, "take the rest")
 }
 
 #[test]
 fn a_broken_file_holds_up_no_revocation() -> Result<()> {
     let cloud = authority("")?;
     cloud.run("invite office")?;
-    refused(&cloud, "revoke ofice", 2, "did you mean office")?;
-    refused(&cloud, "revoke office --channel dta", 2, "did you mean data")?;
-    refused(&cloud, "revoke cloud", 2, "authority")?;
+    exits_with(&cloud, "revoke ofice", 2, "did you mean office")?;
+    exits_with(&cloud, "revoke office --channel dta", 2, "did you mean data")?;
+    exits_with(&cloud, "revoke cloud", 2, "authority")?;
     let good = text(&cloud)?;
     fs::write(cloud.file(), "[site")?;
     cloud.run("revoke office")?;
     fs::write(cloud.file(), good)?;
     assert_eq!(json(&cloud, "sites --json")?["sites"][1]["state"], "revoked");
-    refused(&cloud, "invite office", 2, "--replace")
+    exits_with(&cloud, "invite office", 2, "--replace")
 }
 
 #[test]
 fn check_compares_the_file_with_the_keys() -> Result<()> {
     let cloud = authority("")?;
     cloud.append("[[share]]\nname = 'backups'\ndir = 'missing'\nread = ['ghost']")?;
-    refused(&cloud, "check", 0, "missing is not a folder")?;
-    refused(&cloud, "check", 0, "ghost, which is not a [[peer]]")?;
+    exits_with(&cloud, "check", 0, "missing is not a folder")?;
+    exits_with(&cloud, "check", 0, "ghost, which is not a [[peer]]")?;
     cloud.set("site", "name = 'hub'")?;
-    refused(&cloud, "check", 2, "certificates are for cloud")?;
+    exits_with(&cloud, "check", 2, "certificates are for cloud")?;
     fs::remove_file(cloud.folder().join("pki/keys/authority/site.key"))?;
-    refused(&cloud, "check", 2, "site.key")?;
+    exits_with(&cloud, "check", 2, "site.key")?;
     cloud.run(&format!("check --file {}", cloud.file().display())).map(drop)
 }
 
 #[test]
+#[ignore = "needs root"]
 fn root_leaves_a_services_files_with_the_service() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let cloud = authority("")?;
     let [store, members] = ["pki", "pki/members.json"].map(|name| cloud.folder().join(name));
     [&store, &members, &cloud.file()].into_iter().try_for_each(|path| chown(path, Some(1), Some(1)))?;
@@ -173,7 +171,7 @@ fn root_leaves_a_services_files_with_the_service() -> Result<()> {
     assert_eq!([members.metadata()?.uid(), cloud.file().metadata()?.uid()], [1, 1]);
     chown(cloud.folder(), Some(1), Some(1))?;
     fs::set_permissions(cloud.folder(), fs::Permissions::from_mode(0o755))?;
-    refused(&cloud, "up", 1, "even as root")
+    exits_with(&cloud, "up", 1, "even as root")
 }
 
 #[test]

@@ -35,7 +35,7 @@ fn text(site: &Site) -> Result<String> {
 }
 
 /// The command must end with `status`, say `words` on standard error, and leave the file as it was.
-fn refused(site: &Site, command: &str, status: i32, words: &str) -> Result<()> {
+fn exits_with(site: &Site, command: &str, status: i32, words: &str) -> Result<()> {
     let before = text(site).ok();
     let output = site.attempt(command)?;
     let said = String::from_utf8(output.stderr)?;

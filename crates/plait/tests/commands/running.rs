@@ -1,10 +1,14 @@
 //! Commands against running sites, on loopback.
 
+use std::time::{Duration, SystemTime};
+
 use anyhow::Result;
+use plait_core::api::Features;
 use plait_lab::{Site, eventually};
+use plait_pki::{Policy, Store};
 use serde_json::json;
 
-use crate::{authority, json, refused, site, text};
+use crate::{authority, exits_with, json, site, text};
 
 fn linked() -> Result<(Site, Site)> {
     let (mut cloud, mut office) = (authority("--route 10.20.0.0/16")?, site("office")?);
@@ -21,7 +25,7 @@ fn a_failed_join_blocks_nothing_and_a_good_one_can_be_repeated() -> Result<()> {
     let (mut cloud, office) = (authority("--route 10.20.0.0/16")?, site("office")?);
     let [wrong, join] = ["north", "office --route 192.168.1.0/24"]
         .map(|invite| format!("join {}", cloud.run(&format!("invite {invite}")).unwrap().trim()));
-    refused(&office, &wrong, 1, "cannot join cloud")?;
+    exits_with(&office, &wrong, 1, "cannot join cloud")?;
     cloud.up()?;
     office.run(&join)?;
     let file: toml::Table = text(&office)?.parse()?;
@@ -30,16 +34,16 @@ fn a_failed_join_blocks_nothing_and_a_good_one_can_be_repeated() -> Result<()> {
     assert_eq!(file["peer"][0]["routes"], json!(["10.213.0.1/32", "10.20.0.0/16"]));
     office.run("check")?;
 
-    refused(&site("thief")?, &join, 1, "already been used")?;
-    refused(&cloud, "invite office", 2, "--replace")?;
-    refused(&cloud, &wrong, 2, "--dir")?;
+    exits_with(&site("thief")?, &join, 1, "already been used")?;
+    exits_with(&cloud, "invite office", 2, "--replace")?;
+    exits_with(&cloud, &wrong, 2, "--dir")?;
     cloud.stop()?;
-    refused(&office, &join, 0, "already joined")?;
-    refused(&office, &wrong, 2, "--dir")?;
-    refused(&office, "init office --endpoint a:1", 2, "--dir")?;
-    refused(&office, "invite north", 2, "run it on cloud")?;
+    exits_with(&office, &join, 0, "already joined")?;
+    exits_with(&office, &wrong, 2, "--dir")?;
+    exits_with(&office, "init office --endpoint a:1", 2, "--dir")?;
+    exits_with(&office, "invite north", 2, "run it on cloud")?;
     office.append("[[channel]]\nname = 'mine'")?;
-    refused(&office, "check", 2, "channels are set on the authority")
+    exits_with(&office, "check", 2, "channels are set on the authority")
 }
 
 #[test]
@@ -74,8 +78,8 @@ fn status_shows_the_link_and_waits_for_it() -> Result<()> {
         cloud.run(&format!("invite {absent}"))?;
     }
     assert!(cloud.run("status")?.contains("1 of 5 peers up"));
-    refused(&cloud, "status --wait 1s", 1, "a, b, c, d")?;
-    refused(&cloud, "status ofice", 2, "did you mean office")?;
+    exits_with(&cloud, "status --wait 1s", 1, "a, b, c, d")?;
+    exits_with(&cloud, "status ofice", 2, "did you mean office")?;
     cloud.run("status office --wait 15s")?;
     assert_eq!(json(&cloud, "sites --json")?["sites"][5]["up"], true);
     Ok(())
@@ -88,16 +92,16 @@ fn set_and_explain_agree_across_the_network() -> Result<()> {
     assert_eq!(json(&office, explain)?["channel"], "data");
     cloud.run("set voice match=udp/5060 priority=0")?;
     eventually("the new channel is used", || {
-        let way = json(&office, explain)?;
-        Ok([&way["channel"], &way["rule"], &way["paths"][0]] == ["voice", "udp/5060", "main"])
+        let explanation = json(&office, explain)?;
+        Ok([&explanation["channel"], &explanation["rule"], &explanation["paths"][0]] == ["voice", "udp/5060", "main"])
     })?;
-    refused(&office, "explain tcp 192.168.1.9 203.0.113.1:80", 1, "no peer has a route")?;
-    refused(&office, "explain tcp 172.16.0.1 10.20.0.5:80", 1, "cloud would drop")?;
-    refused(&office, "explain tcp 192.168.1.9 10.20.0.5", 2, "needs a port")?;
-    refused(&office, "top", 2, "terminal")?;
+    exits_with(&office, "explain tcp 192.168.1.9 203.0.113.1:80", 1, "no peer has a route")?;
+    exits_with(&office, "explain tcp 172.16.0.1 10.20.0.5:80", 1, "cloud would drop")?;
+    exits_with(&office, "explain tcp 192.168.1.9 10.20.0.5", 2, "needs a port")?;
+    exits_with(&office, "top", 2, "terminal")?;
 
     office.set("site", "rekey_afer = '1m'")?;
-    refused(&office, "reload", 2, "did you mean `rekey_after`")?;
+    exits_with(&office, "reload", 2, "did you mean `rekey_after`")?;
     office.wait()
 }
 
@@ -111,4 +115,29 @@ fn a_revoked_site_joins_again_in_place_while_it_runs() -> Result<()> {
     assert_eq!(text(&office)?, before);
     cloud.wait()?;
     office.wait()
+}
+
+#[test]
+fn features_are_shown_and_a_table_that_needs_an_unknown_one_is_named() -> Result<()> {
+    let (cloud, mut office) = linked()?;
+    let supported = json!(Features::supported());
+    assert_eq!(json(&office, "status --json")?["peers"][0]["features"], supported);
+    assert_eq!(json(&cloud, "sites --json")?["sites"][1]["features"], supported);
+    cloud.stop()?;
+    office.stop()?;
+
+    // A later release signs a table, and the office is downgraded once it has stored it.
+    let [signer, member] = [&cloud, &office].map(|site| Store::new(site.folder().join("pki")));
+    let (now, teleport, day) = (SystemTime::now(), Features(["teleport".into()].into()), Duration::from_secs(86_400));
+    let policy = Policy { cert_lifetime: day, renew_grace: day, channels: Vec::new() };
+    signer.authority().record_features("office", teleport.clone(), now)?;
+    signer.authority().maintain(&policy, br#"[{"name": "all"}]"#, &teleport, now)?;
+    member.accept_table(signer.load()?.table().unwrap().document(), now)?;
+    office.up()?;
+    let status = json(&office, "status --json")?;
+    assert_eq!(status["missing_features"], json!(["teleport"]));
+    assert_eq!(status["peers"][0]["channels"][0]["name"], "ops", "the earlier table is in force");
+    let finding = &json(&office, "doctor --json")?["findings"][0];
+    assert!(finding["check"] == "table" && finding["cause"].to_string().contains("needs teleport"), "{finding}");
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::{fs, net::Ipv4Addr, process::Command};
 
 use anyhow::Result;
-use plait_lab::{Echo, Host, PORT, Probe, Process, Site, Switch, cable, eventually, lan, needs};
+use plait_lab::{Echo, Host, PORT, Probe, Process, Site, Switch, cable, eventually, lan};
 use tempfile::TempDir;
 
 use crate::{ECHO, PLAIT, ip};
@@ -54,10 +54,8 @@ fn bird(host: &Host, example: &str, number: u8) -> Result<(Process, TempDir)> {
 }
 
 #[test]
+#[ignore = "needs root, bird and ip"]
 fn flows_spread_over_two_gateway_pairs_and_survive_the_loss_of_one() -> Result<()> {
-    if !needs::root() || !needs::program("bird") || !needs::program("ip") {
-        return Ok(());
-    }
     let (mut cloud, mut office) = (Side::new("cloud", 1)?, Side::new("office", 2)?);
     for (listener, dialler) in cloud.gateways.iter_mut().zip(&mut office.gateways) {
         cable("wan0", (&listener.host, "192.0.2.1/24"), (&dialler.host, "192.0.2.2/24"))?;

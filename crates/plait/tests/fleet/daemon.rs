@@ -3,7 +3,7 @@
 use std::{net::Ipv4Addr, os::unix::net::UnixDatagram, process::Command};
 
 use anyhow::Result;
-use plait_lab::{CLOUD_WAN, Echo, Host, Pair, Signal, Site, WAIT_TIMEOUT, eventually, needs};
+use plait_lab::{CLOUD_WAN, Echo, Host, Pair, Signal, Site, WAIT_TIMEOUT, eventually};
 
 use crate::{ECHO, PLAIT, ip, reaches};
 
@@ -42,10 +42,8 @@ fn systemd_hears_of_the_start_the_watchdog_a_reload_and_the_stop() -> Result<()>
 }
 
 #[test]
+#[ignore = "needs root and ip"]
 fn a_killed_site_leaks_nothing_and_its_next_start_tidies_up() -> Result<()> {
-    if !needs::root() || !needs::program("ip") {
-        return Ok(());
-    }
     let mut pair = Pair::cabled(PLAIT)?;
     pair.enrol("--route 10.20.0.0/16 --route 10.21.0.0/16", "")?;
     let office = pair.office.host.clone();
@@ -69,10 +67,8 @@ fn a_killed_site_leaks_nothing_and_its_next_start_tidies_up() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root and ip"]
 fn a_reload_moves_the_sites_address() -> Result<()> {
-    if !needs::root() || !needs::program("ip") {
-        return Ok(());
-    }
     let mut pair = Pair::cabled(PLAIT)?;
     pair.enrol("", "")?;
     pair.up()?;
@@ -86,10 +82,8 @@ fn a_reload_moves_the_sites_address() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn two_sites_share_a_host_and_one_stops_without_harming_the_other() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let mut pair = Pair::cabled(PLAIT)?;
     pair.enrol("", "")?;
     pair.up()?;

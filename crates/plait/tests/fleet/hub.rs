@@ -3,22 +3,20 @@
 use std::{fs, net::Ipv4Addr};
 
 use anyhow::Result;
-use plait_lab::{Echo, PORT, Probe, eventually, lan, needs};
+use plait_lab::{Echo, PORT, Probe, eventually, lan};
 
-use crate::{ECHO, cannot_reach, found, inside, ip, joins, reaches, sees, star, status};
+use crate::{ECHO, admit, cannot_reach, inside, ip, reaches, sees, star, start_authority, status};
 
 #[test]
+#[ignore = "needs root and ip"]
 fn a_new_branch_is_reached_with_no_edit_and_its_route_outlives_a_restart() -> Result<()> {
-    if !needs::root() || !needs::program("ip") {
-        return Ok(());
-    }
     let (_switch, [mut cloud, mut north, mut south]) = star(["cloud", "north", "south"])?;
     let (desk, server) = (lan(&north.host, "192.168.1")?, lan(&south.host, "192.168.2")?);
     let _echo = Echo::start(&server, ECHO)?;
     cloud.host.sysctl("net.ipv4.ip_forward", "1")?;
-    found(&mut cloud, "transit = true")?;
-    joins(&cloud, &mut north, "--route 192.168.1.0/24")?;
-    joins(&cloud, &mut south, "--route 192.168.2.0/24")?;
+    start_authority(&mut cloud, "transit = true")?;
+    admit(&cloud, &mut north, "--route 192.168.1.0/24")?;
+    admit(&cloud, &mut south, "--route 192.168.2.0/24")?;
     reaches(&desk, Ipv4Addr::new(192, 168, 2, 9))?;
     assert_eq!(status(&north)?["peers"][0]["learned"], serde_json::json!(["10.213.0.3/32", "192.168.2.0/24"]));
 
@@ -31,15 +29,13 @@ fn a_new_branch_is_reached_with_no_edit_and_its_route_outlives_a_restart() -> Re
 }
 
 #[test]
+#[ignore = "needs root"]
 fn direct_peers_outlive_the_authority_and_pass_on_its_revocations() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let (_switch, [mut cloud, mut north, mut south, mut west]) = star(["cloud", "north", "south", "west"])?;
     let _echo = Echo::start(&south.host, ECHO)?;
-    found(&mut cloud, "")?;
+    start_authority(&mut cloud, "")?;
     for site in [&mut north, &mut south, &mut west] {
-        joins(&cloud, site, "")?;
+        admit(&cloud, site, "")?;
     }
     south.set("site", &format!("listen = '0.0.0.0:{PORT}'"))?;
     for (site, number) in [(&north, 2), (&west, 4)] {
@@ -64,19 +60,17 @@ fn direct_peers_outlive_the_authority_and_pass_on_its_revocations() -> Result<()
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_standby_gateway_takes_over_and_hands_back_and_the_hook_hears_of_it() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let (_switch, [mut cloud, mut first, mut second]) = star(["cloud", "first", "second"])?;
     let (log, shared) = (cloud.folder().join("changes"), Ipv4Addr::new(10, 30, 0, 1));
     let hook = format!(r#"['sh', '-c', 'echo "$PLAIT_PEER $PLAIT_STATE" >> "$0"', '{}']"#, log.display());
-    found(&mut cloud, &format!("on_change = {hook}\nfailback_after = '1s'"))?;
+    start_authority(&mut cloud, &format!("on_change = {hook}\nfailback_after = '1s'"))?;
     let mut echoes = Vec::new();
     for (preference, site) in [&mut first, &mut second].into_iter().enumerate() {
         site.host.add_address("lo", &format!("{shared}/32"))?;
         echoes.push(Echo::start_at(&site.host, (shared, ECHO))?);
-        joins(&cloud, site, &format!("--route 10.30.0.0/24 --preference {preference}"))?;
+        admit(&cloud, site, &format!("--route 10.30.0.0/24 --preference {preference}"))?;
     }
     let sent = |peer| Ok::<_, anyhow::Error>(cloud.status()?.peer(peer)?.channel("data")?.tx_bytes);
     let serves = |peer| {

@@ -27,13 +27,13 @@ fn star<const N: usize>(names: [&str; N]) -> Result<(Switch, [Site; N])> {
 }
 
 /// Starts the authority, with `keys` in its `[site]` table.
-fn found(cloud: &mut Site, keys: &str) -> Result<()> {
+fn start_authority(cloud: &mut Site, keys: &str) -> Result<()> {
     cloud.init(&format!("{CLOUD_WAN}:{PORT}"), "")?;
     cloud.set("site", keys)?;
     cloud.up()
 }
 
-fn joins(cloud: &Site, site: &mut Site, invite_options: &str) -> Result<()> {
+fn admit(cloud: &Site, site: &mut Site, invite_options: &str) -> Result<()> {
     cloud.admit(site, invite_options, "")?;
     site.up()?;
     site.wait()?;

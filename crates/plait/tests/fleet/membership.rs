@@ -3,19 +3,17 @@
 use std::{fs, process::Command, thread, time::Duration};
 
 use anyhow::Result;
-use plait_lab::{CLOUD, Echo, OFFICE, Probe, eventually, needs};
+use plait_lab::{CLOUD, Echo, OFFICE, Probe, eventually};
 
-use crate::{ECHO, cannot_reach, found, joins, reaches, sees, star, status};
+use crate::{ECHO, admit, cannot_reach, reaches, sees, star, start_authority, status};
 
 #[test]
+#[ignore = "needs root"]
 fn a_revoked_site_is_out_when_the_command_returns_even_with_a_bad_file_and_stays_out() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let (_switch, [mut cloud, mut office]) = star(["cloud", "office"])?;
     let _echoes = [Echo::start(&cloud.host, ECHO)?, Echo::start(&cloud.host, 53)?];
-    found(&mut cloud, "")?;
-    joins(&cloud, &mut office, "")?;
+    start_authority(&mut cloud, "")?;
+    admit(&cloud, &mut office, "")?;
     reaches(&office.host, CLOUD)?;
 
     cloud.run("revoke office --channel data")?;
@@ -35,32 +33,28 @@ fn a_revoked_site_is_out_when_the_command_returns_even_with_a_bad_file_and_stays
     }
     eventually("it is refused", || Ok(office.log().contains("refuses this site's certificate: it is revoked")))?;
     assert!(!office.peer()?.up);
-    Ok(())
+    eventually("it knows why", || Ok(status(&office)?["peers"][0]["last_error_kind"] == "certificate"))
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_gateway_is_replaced_under_its_own_name_and_address() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let (_switch, [mut cloud, mut old, mut new]) = star(["cloud", "office", "office"])?;
     let _echo = Echo::start(&new.host, ECHO)?;
-    found(&mut cloud, "")?;
-    joins(&cloud, &mut old, "")?;
-    joins(&cloud, &mut new, "--replace")?;
+    start_authority(&mut cloud, "")?;
+    admit(&cloud, &mut old, "")?;
+    admit(&cloud, &mut new, "--replace")?;
     reaches(&cloud.host, OFFICE)?;
     sees(&old, "cloud", false)
 }
 
 #[test]
+#[ignore = "needs root"]
 fn certificates_are_renewed_and_a_site_whose_own_have_lapsed_comes_back() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let (_switch, [mut cloud, mut office]) = star(["cloud", "office"])?;
     let _echo = Echo::start(&cloud.host, ECHO)?;
-    found(&mut cloud, "cert_lifetime = '9s'")?;
-    joins(&cloud, &mut office, "")?;
+    start_authority(&mut cloud, "cert_lifetime = '9s'")?;
+    admit(&cloud, &mut office, "")?;
     let first = status(&office)?["cert_expiry"].as_i64();
     eventually("it renews", || Ok(status(&office)?["cert_expiry"].as_i64() > first))?;
 
@@ -74,19 +68,17 @@ fn certificates_are_renewed_and_a_site_whose_own_have_lapsed_comes_back() -> Res
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_copy_of_a_running_authoritys_folder_restores_it() -> Result<()> {
-    if !needs::root() {
-        return Ok(());
-    }
     let (_switch, [mut cloud, mut north, mut south]) = star(["cloud", "north", "south"])?;
     let backup = tempfile::tempdir()?;
     let copy = |from: &std::path::Path, to: &std::path::Path| Command::new("cp").arg("-aT").args([from, to]).status();
     let priority = |site: &plait_lab::Site, wanted| {
         eventually("the table arrives", || Ok(site.peer()?.channel("data")?.priority == wanted))
     };
-    found(&mut cloud, "")?;
-    joins(&cloud, &mut north, "")?;
-    joins(&cloud, &mut south, "")?;
+    start_authority(&mut cloud, "")?;
+    admit(&cloud, &mut north, "")?;
+    admit(&cloud, &mut south, "")?;
     assert!(copy(cloud.folder(), backup.path())?.success());
     cloud.run("revoke south")?;
     cloud.run("set data priority=3")?;

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::bail;
 use plait_core::wire::headers::{ICMP, ICMPV6, TCP, UDP};
 
-use crate::daemon::api::{Client, Way};
+use crate::api::{Client, Explanation};
 use crate::failure::usage;
 use crate::show;
 
@@ -52,30 +52,31 @@ impl Explain {
             Protocol::Icmp if source.is_ipv4() => ICMP,
             Protocol::Icmp => ICMPV6,
         };
-        let Some(way) = client.explain(protocol, source, destination)? else {
+        let Some(explanation) = client.explain(protocol, source, destination)? else {
             bail!("no peer has a route to {}, so this traffic does not enter the tunnel", destination.ip());
         };
         if self.json {
-            show::json(&way)?;
+            show::json(&explanation)?;
         } else {
-            write!(stdout(), "{}", describe(&way))?;
+            write!(stdout(), "{}", describe(&explanation))?;
         }
-        if way.paths.is_empty() {
+        if explanation.paths.is_empty() {
             bail!("this traffic would be dropped: its channel has no keys, or no path that is up; try `plait doctor`");
         }
-        if !way.source_is_ours {
-            bail!("{} would drop this traffic: {source} is not in this site's `address` or `routes`", way.peer);
+        if !explanation.source_is_ours {
+            bail!("{} would drop this traffic: {source} is not in this site's `address` or `routes`", explanation.peer);
         }
         Ok(())
     }
 }
 
-fn describe(way: &Way) -> String {
-    let rule = way.rule.as_deref().unwrap_or("none matches, so the channel is the one that takes the rest");
-    let (channel, paths) = (way.channel.as_deref().unwrap_or(show::NONE), show::plain(&show::list(&way.paths)));
+fn describe(explanation: &Explanation) -> String {
+    let rule = explanation.rule.as_deref().unwrap_or("none matches, so the channel is the one that takes the rest");
+    let (channel, paths) =
+        (explanation.channel.as_deref().unwrap_or(show::NONE), show::plain(&show::list(&explanation.paths)));
     format!(
         "rule     {rule}\nchannel  {channel}\npeer     {}, by its route {}\npath     {paths}\n",
-        way.peer, way.route
+        explanation.peer, explanation.route
     )
 }
 

@@ -9,9 +9,8 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::Context;
-use clap::CommandFactory;
 
-use crate::daemon::api::Client;
+use crate::api::Client;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -32,18 +31,19 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self, global: &crate::Global) -> anyhow::Result<()> {
+    /// `cli` describes the whole program, for completions and man pages.
+    pub fn run(self, global: &crate::Global, cli: fn() -> clap::Command) -> anyhow::Result<()> {
         match self {
             Self::Doctor(doctor) => doctor.run(&global.folder()?),
             Self::Top(top) => top.run(&Client::new(global.folder()?.socket())),
             Self::Explain(explain) => explain.run(&Client::new(global.folder()?.socket())),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
-                clap_complete::generate(shell, &mut crate::Cli::command(), "plait", &mut script);
+                clap_complete::generate(shell, &mut cli(), "plait", &mut script);
                 Ok(stdout().write_all(&script)?)
             }
             Self::Manual { folder } => fs::create_dir_all(&folder)
-                .and_then(|()| clap_mangen::generate_to(crate::Cli::command(), &folder))
+                .and_then(|()| clap_mangen::generate_to(cli(), &folder))
                 .with_context(|| format!("cannot write to {}", folder.display())),
         }
     }

@@ -1,8 +1,11 @@
 //! `plait reload` and `plait set`.
 
-use super::{apply, authority_config, authority_credentials};
+use std::time::SystemTime;
+
+use super::shared::{apply, authority_config, authority_credentials};
+use crate::api;
 use crate::config::edit::FileLock;
-use crate::daemon::api;
+use crate::daemon::settings;
 use crate::folder::Folder;
 
 pub fn reload(folder: &Folder) -> anyhow::Result<()> {
@@ -33,9 +36,9 @@ pub struct Set {
 impl Set {
     pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
         authority_credentials(folder)?;
-        let turn = FileLock::wait(&folder.file())?;
+        let lock = FileLock::wait(&folder.file())?;
         let (_, config) = authority_config(folder)?;
-        let mut draft = turn.draft()?;
+        let mut draft = lock.draft()?;
         let before = draft.text();
         let exists = config.channels().iter().any(|channel| channel.name == self.channel);
         if self.remove {
@@ -47,12 +50,16 @@ impl Set {
             draft.set_channel(&self.channel, key, value)?;
         }
         let after = draft.text();
-        turn.check(&after).map_err(|error| anyhow::Error::from(error).context("nothing was changed"))?;
-        turn.save(&after)?;
+        let changed = lock.check(&after).map_err(|error| anyhow::Error::from(error).context("nothing was changed"))?;
+        // A site that is not running cannot refuse the change, and would then fail to start.
+        if let Some(network) = settings::network(&changed) {
+            folder.store().authority().check_features(&network.requires, SystemTime::now())?;
+        }
+        lock.save(&after)?;
         match apply(folder) {
             Ok(true) => eprintln!("The change is in force here, and on its way to every site."),
             Ok(false) => eprintln!("The file is changed. The site is not running; the network follows when it starts."),
-            Err(refused @ api::Error::BadConfig(_)) => return turn.save(&before).and(Err(refused.into())),
+            Err(refused @ api::Error::BadConfig(_)) => return lock.save(&before).and(Err(refused.into())),
             Err(error) => return Err(anyhow::Error::from(error).context("the file is changed, but not applied")),
         }
         Ok(())

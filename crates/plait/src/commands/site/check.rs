@@ -31,8 +31,8 @@ impl Check {
         }
         if contents.config.is_some() {
             let credentials = folder.store().load().map_err(usage)?;
-            for doubt in doubts(&source.config_for(&credentials)?, &credentials) {
-                eprintln!("warning: {doubt}");
+            for warning in warnings(&source.config_for(&credentials)?, &credentials) {
+                eprintln!("warning: {warning}");
             }
         }
         Ok(writeln!(stdout(), "{} and its keys are valid.", folder.file().display())?)
@@ -40,36 +40,36 @@ impl Check {
 }
 
 /// What a site can start with, but its operator should know.
-fn doubts(config: &Config, credentials: &Credentials) -> Vec<String> {
-    let mut doubts = Vec::new();
+fn warnings(config: &Config, credentials: &Credentials) -> Vec<String> {
+    let mut warnings = Vec::new();
     if let Err(refusal) = credentials.recheck(credentials.certificate(), SystemTime::now()) {
-        doubts.push(refusal.to_string());
+        warnings.push(refusal.to_string());
     }
     for channel in
         config.channels().iter().filter(|channel| channel.cipher.strength() < config.site.min_cipher.strength())
     {
-        doubts.push(format!("channel {} is weaker than `min_cipher`, so it stays down at this site", channel.name));
+        warnings.push(format!("channel {} is weaker than `min_cipher`, so it stays down at this site", channel.name));
     }
     for share in config.shares.iter().filter(|share| !share.dir.is_dir()) {
-        doubts.push(format!("share {}: {} is not a folder", share.name, share.dir.display()));
+        warnings.push(format!("share {}: {} is not a folder", share.name, share.dir.display()));
     }
     let services = config.services.iter().map(|service| ("service", &service.name, service.allow.clone()));
     let shares = config.shares.iter().map(|share| ("share", &share.name, [&share.read[..], &share.write].concat()));
     for (kind, name, users) in services.chain(shares) {
         if users.is_empty() {
-            doubts.push(format!("{kind} {name} lists no site, so nobody may use it"));
+            warnings.push(format!("{kind} {name} lists no site, so nobody may use it"));
         }
         let strangers = users.iter().filter(|user| config.peer(user).is_none());
-        doubts.extend(strangers.map(|user| format!("{kind} {name} lists {user}, which is not a [[peer]]")));
+        warnings.extend(strangers.map(|user| format!("{kind} {name} lists {user}, which is not a [[peer]]")));
     }
     if !credentials.is_authority() {
         let paths = config.peers.iter().flat_map(|peer| &peer.paths).flat_map(|path| path.channels.iter().flatten());
         let services = config.services.iter().flat_map(|service| &service.channel);
         let named = paths.chain(services).chain(config.shares.iter().flat_map(|share| &share.channel));
         let unknown = named.filter(|channel| credentials.channel_certificate(channel).is_none());
-        doubts
+        warnings
             .extend(unknown.map(|channel| format!("the file names channel {channel}, which this site does not have")));
     }
-    doubts.dedup();
-    doubts
+    warnings.dedup();
+    warnings
 }

@@ -7,7 +7,7 @@ use anyhow::Context;
 use ipnet::IpNet;
 use plait_pki::{Name, files};
 
-use super::{Present, template};
+use super::{shared::ExistingFile, template};
 use crate::config::edit::FileLock;
 use crate::config::{Config, Endpoint, parse_address, parse_network};
 use crate::failure::usage;
@@ -37,10 +37,10 @@ pub struct Init {
 impl Init {
     pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
         folder.make()?;
-        let turn = FileLock::wait(&folder.file())?;
+        let lock = FileLock::wait(&folder.file())?;
         let receipt = folder.state().join(RECEIPT);
-        let (config, text) = match Present::read(folder)? {
-            Present::Site(config) => {
+        let (config, text) = match ExistingFile::read(folder)? {
+            ExistingFile::Site(config) => {
                 let earlier = fs::read(&receipt).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
                 if let Some(key) = self.difference(&config).filter(|_| earlier != Some(self.receipt())) {
                     let file = folder.file();
@@ -48,15 +48,15 @@ impl Init {
                 }
                 (*config, None)
             }
-            Present::Other(kept) => {
-                let site = template::Site {
+            ExistingFile::Other(kept) => {
+                let site = template::SiteSection {
                     name: &self.site,
                     address: &self.address,
                     routes: &self.route,
                     no_interface: self.no_interface,
                 };
                 let text = kept + &site.as_authority(&self.endpoint);
-                (turn.check(&text)?, Some(text))
+                (lock.check(&text)?, Some(text))
             }
         };
         let repeated = text.is_none() && folder.store().load().is_ok();
@@ -67,7 +67,7 @@ impl Init {
         }
         files::replace(&receipt, self.receipt().to_string().as_bytes(), 0o600)
             .with_context(|| format!("cannot write {}", receipt.display()))?;
-        text.map_or(Ok(()), |text| turn.save(&text))?;
+        text.map_or(Ok(()), |text| lock.save(&text))?;
         eprintln!("{} is the authority of a new network. Its file is {}.", self.site, folder.file().display());
         eprintln!("Next: open TCP and UDP port {}, run `plait up`, then `plait invite SITE`.", self.endpoint.port());
         Ok(())

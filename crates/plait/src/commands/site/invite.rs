@@ -10,7 +10,7 @@ use plait_core::units::Span;
 use plait_pki::{Invitation, Member, MemberState, Name};
 use serde::{Deserialize, Serialize};
 
-use super::{apply, authority_config, authority_credentials, enforce_revocations};
+use super::shared::{apply, authority_config, authority_credentials, enforce_revocations};
 use crate::config::edit::FileLock;
 use crate::config::{Config, Peer, parse_address, parse_network};
 use crate::failure::usage;
@@ -58,7 +58,7 @@ impl Welcome {
 impl Invite {
     pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
         authority_credentials(folder)?;
-        let turn = FileLock::wait(&folder.file())?;
+        let lock = FileLock::wait(&folder.file())?;
         let (_, config) = authority_config(folder)?;
         let missing = || usage("[site] needs an `endpoint`, which tells the new site where to dial");
         let endpoint = config.site.endpoint.as_ref().ok_or_else(missing)?;
@@ -68,7 +68,7 @@ impl Invite {
 
         let welcome = match config.peer(&self.site) {
             Some(peer) => self.as_declared(peer, &config, &members),
-            None => self.declare(&turn, &config, &members)?,
+            None => self.declare(&lock, &config, &members)?,
         };
         let invitation = Invitation {
             site: self.site.clone(),
@@ -78,7 +78,7 @@ impl Invite {
             welcome: serde_json::to_value(&welcome)?,
         };
         let token = store.authority().invite(&invitation, now)?;
-        drop(turn);
+        drop(lock);
         if self.replace {
             enforce_revocations(folder)?;
         }
@@ -92,7 +92,7 @@ impl Invite {
         Ok(writeln!(stdout(), "{}", *token.reveal())?)
     }
 
-    fn declare(&self, turn: &FileLock, config: &Config, members: &[Member]) -> anyhow::Result<Welcome> {
+    fn declare(&self, lock: &FileLock, config: &Config, members: &[Member]) -> anyhow::Result<Welcome> {
         let taken = Taken::new(&self.site, config, members);
         let address = if self.address.is_empty() {
             config.site.address.iter().map(|own| taken.first_free(*own)).collect::<Result<_, _>>()?
@@ -103,11 +103,11 @@ impl Invite {
         self.route.iter().try_for_each(|route| self.check_overlap(route, config))?;
         let welcome = welcome(address, self.route.clone(), config);
 
-        let mut draft = turn.draft()?;
+        let mut draft = lock.draft()?;
         draft.add_peer(&self.site, &with_hosts(&welcome.address, &welcome.routes), self.preference.unwrap_or(0));
         let text = draft.text();
-        turn.check(&text)?;
-        turn.save(&text)?;
+        lock.check(&text)?;
+        lock.save(&text)?;
         Ok(welcome)
     }
 

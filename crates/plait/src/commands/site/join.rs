@@ -9,7 +9,8 @@ use serde::Deserialize;
 use zeroize::Zeroizing;
 
 use super::invite::Welcome;
-use super::{Present, apply, template};
+use super::shared::{ExistingFile, apply};
+use super::template;
 use crate::config::edit::FileLock;
 use crate::config::{Endpoint, parse_proxy};
 use crate::failure::usage;
@@ -38,11 +39,11 @@ impl Join {
         let proxy = self.proxy.as_deref().map(parse_proxy).transpose().map_err(usage)?;
         let endpoint = self.endpoint.clone().map_or_else(|| token.endpoint.parse(), Ok).map_err(usage)?;
         folder.make()?;
-        let turn = FileLock::wait(&folder.file())?;
-        let (store, present) = (folder.store(), Present::read(folder)?);
+        let lock = FileLock::wait(&folder.file())?;
+        let (store, present) = (folder.store(), ExistingFile::read(folder)?);
         let (site, authority) = (&token.site, &token.authority);
         let earlier = store.load().ok();
-        if let Present::Site(config) = &present {
+        if let ExistingFile::Site(config) = &present {
             if earlier.as_ref().is_some_and(|credentials| credentials.joined_with(&token)) {
                 eprintln!("{site} has already joined with this token.");
                 return Ok(());
@@ -60,12 +61,12 @@ impl Join {
         let grant = enrol(&store, &token, &endpoint, proxy.as_deref())?;
         let welcome = Welcome::deserialize(&grant.welcome).context("the authority's answer is malformed")?;
         store.finish_join(&token, &grant, SystemTime::now())?;
-        if let Present::Other(kept) = present {
+        if let ExistingFile::Other(kept) = present {
             let Welcome { address, routes, authority_routes } = &welcome;
-            let own = template::Site { name: site, address, routes, no_interface: self.no_interface };
-            turn.save(&(kept + &own.as_member(authority, authority_routes, &endpoint, proxy.as_deref())))?;
+            let own = template::SiteSection { name: site, address, routes, no_interface: self.no_interface };
+            lock.save(&(kept + &own.as_member(authority, authority_routes, &endpoint, proxy.as_deref())))?;
         }
-        drop(turn);
+        drop(lock);
         eprintln!("{site} has joined {authority}. Its file is {}.", folder.file().display());
         if earlier.is_none() || !apply(folder)? {
             eprintln!("Next: run `plait up`.");

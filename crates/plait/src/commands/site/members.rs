@@ -4,13 +4,14 @@ use std::io::{Write, stdout};
 use std::time::SystemTime;
 
 use ipnet::IpNet;
+use plait_core::api::Features;
 use plait_pki::{MemberState, Name};
 use serde::Serialize;
 
 use super::invite::Welcome;
-use super::{authority_config, authority_credentials, enforce_revocations};
+use super::shared::{authority_config, authority_credentials, enforce_revocations};
+use crate::api::Client;
 use crate::config::{Config, no_such};
-use crate::daemon::api::Client;
 use crate::failure::usage;
 use crate::folder::Folder;
 use crate::show;
@@ -35,6 +36,8 @@ struct Row {
     /// Unix seconds: of its certificate or, until it joins, of its token.
     expires: Option<i64>,
     revoked_channels: Vec<Name>,
+    /// As it last listed them.
+    features: Features,
 }
 
 impl Sites {
@@ -43,7 +46,7 @@ impl Sites {
         if self.json {
             return show::json(&serde_json::json!({ "sites": rows }));
         }
-        let mut table = show::table(["SITE", "STATE", "LINK", "ADDRESS", "ROUTES", "EXPIRES"]);
+        let mut table = show::table(["SITE", "STATE", "LINK", "ADDRESS", "ROUTES", "EXPIRES", "FEATURES"]);
         for row in rows {
             let mut state = match row.state {
                 _ if row.authority => "authority",
@@ -70,6 +73,7 @@ impl Sites {
                 show::list(row.address.iter().map(IpNet::addr)),
                 routes,
                 expires.map_or(show::NONE.into(), |when| show::from_now(when - show::unix(SystemTime::now()))),
+                show::list(&row.features.0),
             ]);
         }
         Ok(writeln!(stdout(), "{}", table.trim_fmt())?)
@@ -89,6 +93,7 @@ fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
         preference: 0,
         expires: Some(show::unix(credentials.certificate().expires())),
         revoked_channels: Vec::new(),
+        features: Features::supported(),
     }];
     for member in folder.store().authority().members(SystemTime::now())? {
         let (address, peer) = (Welcome::of(&member).address, config.peer(&member.name));
@@ -105,6 +110,7 @@ fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
             preference: peer.map_or(0, |peer| peer.preference),
             expires: member.expires.map(show::unix),
             revoked_channels: member.revoked_channels,
+            features: member.features,
             name: member.name,
         });
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::bail;
 use plait_core::units::Span;
 
-use crate::daemon::api::{self, ChannelStatus, Client, PeerStatus};
+use crate::api::{self, ChannelStatus, Client, PeerStatus};
 use crate::folder::Folder;
 use crate::show;
 
@@ -132,7 +132,7 @@ fn detail(text: &mut String, peer: &PeerStatus) -> fmt::Result {
     }
     let mut channels =
         show::table(["CHANNEL", "STATE", "CIPHER", "PRIORITY", "PATHS", "SENT", "RECEIVED", "QUEUE", "DROPS"]);
-    for ChannelStatus { state, refused } in &peer.channels {
+    for ChannelStatus { state, refused, .. } in &peer.channels {
         let drops = state.drops.iter().filter(|(_, count)| **count > 0);
         channels.add_row([
             state.name.clone(),

@@ -10,14 +10,14 @@ const CHANNELS: &str = include_str!("channels.toml");
 /// RFC 1918, 6598 and 4193.
 const PRIVATE_RANGES: [&str; 5] = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"];
 
-pub struct Site<'a> {
+pub struct SiteSection<'a> {
     pub name: &'a str,
     pub address: &'a [IpNet],
     pub routes: &'a [IpNet],
     pub no_interface: bool,
 }
 
-impl Site<'_> {
+impl SiteSection<'_> {
     pub fn as_authority(&self, endpoint: &Endpoint) -> String {
         let listen = line("listen", format!("[::]:{}", endpoint.port()), "TCP and UDP: open both in the firewall");
         let endpoint = line("endpoint", &**endpoint, "what tokens tell new sites to dial");

@@ -12,7 +12,7 @@ use plait_stream::open::{self, LocalRequest, Purpose, Refusal};
 use tokio::net::UnixStream;
 
 use crate::Global;
-use crate::daemon::api::Client;
+use crate::api::Client;
 use crate::failure::usage;
 
 /// `SITE:SHARE/PATH`. The share is empty in `SITE:`.

@@ -1,4 +1,4 @@
-//! The site's streams: the services and shares that it offers, its forwards, and its commands' errands.
+//! The site's streams: the services and shares that it offers, its forwards, and its commands' streams.
 //!
 //! The control plane supplies authenticated connections, and plait-stream speaks on them. This module decides who may
 //! have what, and on which channel.
@@ -32,8 +32,8 @@ struct Shared {
     /// The channel on which a peer last said that it offers something. It saves a round trip, and lets streams open
     /// while the link is being redialled.
     channels: Mutex<HashMap<(String, Purpose), String>>,
-    /// Room for each peer's streams: forwarded connections, and the far heavier copies and speed tests.
-    room: Mutex<HashMap<String, [Arc<Semaphore>; 2]>>,
+    /// The limits on each peer's streams: forwarded connections, and the far heavier copies and speed tests.
+    permits: Mutex<HashMap<String, [Arc<Semaphore>; 2]>>,
 }
 
 struct Forward {
@@ -43,8 +43,8 @@ struct Forward {
 
 impl Streams {
     pub fn start(control: Control, config: &Config) -> anyhow::Result<Self> {
-        let (offers, forwards, channels, room) = Default::default();
-        let streams = Self(Arc::new(Shared { control, offers, forwards, channels, room }));
+        let (offers, forwards, channels, permits) = Default::default();
+        let streams = Self(Arc::new(Shared { control, offers, forwards, channels, permits }));
         streams.reload(config)?;
         Ok(streams)
     }

@@ -33,14 +33,14 @@ pub struct Offers {
 }
 
 #[derive(PartialEq)]
-pub struct Grant {
+pub struct Permission {
     /// `None` for the channel that takes the rest.
     pub channel: Option<Name>,
-    pub what: Granted,
+    pub what: Resource,
 }
 
 #[derive(Clone, PartialEq)]
-pub enum Granted {
+pub enum Resource {
     Service(Backend),
     Share(PathBuf, Access),
     Speedtest(Role),
@@ -48,32 +48,32 @@ pub enum Granted {
 
 impl Offers {
     /// A peer cannot tell what does not exist from what is not for it.
-    pub fn grant(&self, peer: &str, purpose: &Purpose) -> Result<Grant, Refusal> {
+    pub fn grant(&self, peer: &str, purpose: &Purpose) -> Result<Permission, Refusal> {
         match purpose {
             Purpose::Service(name) => (self.services.iter())
                 .find(|service| service.name == **name && names(&service.allow, peer))
-                .map(|service| Grant {
+                .map(|service| Permission {
                     channel: service.channel.clone(),
-                    what: Granted::Service(service.target.clone()),
+                    what: Resource::Service(service.target.clone()),
                 })
                 .ok_or_else(|| {
                     Refusal::permanent(format_args!("there is no service {name:?} whose `allow` names {peer}"))
                 }),
             Purpose::Share(name) => (self.shares_of(peer))
                 .find(|(share, _)| share.name == **name)
-                .map(|(share, access)| Grant {
+                .map(|(share, access)| Permission {
                     channel: share.channel.clone(),
-                    what: Granted::Share(share.dir.clone(), access),
+                    what: Resource::Share(share.dir.clone(), access),
                 })
                 .ok_or_else(|| {
                     Refusal::permanent(format_args!("there is no share {name:?} whose `read` or `write` names {peer}"))
                 }),
-            Purpose::Speedtest(role) => Ok(Grant { channel: None, what: Granted::Speedtest(*role) }),
+            Purpose::Speedtest(role) => Ok(Permission { channel: None, what: Resource::Speedtest(*role) }),
         }
     }
 
     /// Whether a stream may go on under these offers. A service that has only moved keeps its connections.
-    pub fn upholds(&self, peer: &str, purpose: &Purpose, earlier: &Grant) -> bool {
+    pub fn still_allows(&self, peer: &str, purpose: &Purpose, earlier: &Permission) -> bool {
         self.grant(peer, purpose).is_ok_and(|now| matches!(purpose, Purpose::Service(_)) || now == *earlier)
     }
 

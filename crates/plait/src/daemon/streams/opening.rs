@@ -24,14 +24,14 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 impl Streams {
     pub(super) async fn accept(self, listener: TcpListener, to: watch::Receiver<Target>) {
-        let (room, warned) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(Mutex::new(None::<Instant>)));
+        let (permits, warned) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(Mutex::new(None::<Instant>)));
         loop {
             let (client, _) = net::accept(&listener).await;
             let (streams, to, warned) = (self.clone(), to.borrow().clone(), warned.clone());
-            let place = room.clone().try_acquire_owned();
+            let permit = permits.clone().try_acquire_owned();
             tokio::spawn(async move {
-                let result = match place {
-                    Ok(_place) => streams.forward(client, &to).await,
+                let result = match permit {
+                    Ok(_permit) => streams.forward(client, &to).await,
                     Err(_) => Err(Refusal::temporary(format_args!("it has {MAX_CONNECTIONS} connections already"))),
                 };
                 let mut warned = lock(&warned);
@@ -48,7 +48,7 @@ impl Streams {
     async fn forward(&self, client: TcpStream, to: &Target) -> Result<(), Refusal> {
         let mut client = forward::Client::new(client).map_err(Refusal::temporary)?;
         let purpose = Purpose::Service(to.service.to_string());
-        // Boxed, so that an idle connection does not keep the room that its handshake needed.
+        // Boxed, so that an idle connection does not keep the memory that its handshake needed.
         let mut stream = Box::pin(self.open(&to.peer, &purpose, Some(&mut client))).await?;
         if let Some(Err(error)) = stream.revoked.clone().run_until_cancelled(client.carry(&mut stream)).await {
             tracing::debug!(peer = %to.peer, service = %to.service, %error, "a forwarded connection ended early");
@@ -58,12 +58,12 @@ impl Streams {
 
     /// Takes over a connection to the control socket.
     pub async fn serve_local(&self, command: UnixStream) {
-        if let Err(error) = self.run_errand(command).await {
+        if let Err(error) = self.serve_local_request(command).await {
             tracing::debug!(%error, "a command's stream ended early");
         }
     }
 
-    async fn run_errand(&self, mut command: UnixStream) -> io::Result<()> {
+    async fn serve_local_request(&self, mut command: UnixStream) -> io::Result<()> {
         let refusal = match open::read_request(&mut command).await {
             Ok(LocalRequest::Stream { peer, purpose, channel }) => {
                 let opened = match channel {

@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::metered::Metered;
-use super::offers::{Answer, Grant, Granted, Query};
+use super::offers::{Answer, Permission, Query, Resource};
 use super::{Streams, lock};
 
 /// For each peer.
@@ -31,34 +31,34 @@ impl Streams {
     async fn serve_metered(&self, mut stream: Metered, peer: &str, channel: &str) -> io::Result<()> {
         let mut offers = self.0.offers.subscribe();
         let admit = async {
-            let place = self.take_place(peer, false)?;
+            let permit = self.take_permit(peer, false)?;
             let purpose = open::read_request(&mut stream).await?;
             let grant = offers.borrow().grant(peer, &purpose)?;
             if !matches!(purpose, Purpose::Speedtest(_)) && self.channel_of(&grant)? != channel {
                 return Err(Refusal::temporary(format_args!("that is not offered on channel {channel}")));
             }
-            let place = if matches!(purpose, Purpose::Service(_)) { place } else { self.take_place(peer, true)? };
-            Ok((purpose, grant, place))
+            let permit = if matches!(purpose, Purpose::Service(_)) { permit } else { self.take_permit(peer, true)? };
+            Ok((purpose, grant, permit))
         };
-        let (purpose, grant, _place) = match admit.await {
+        let (purpose, grant, _permit) = match admit.await {
             Ok(admitted) => admitted,
             Err(refusal) => {
                 tracing::debug!(peer, %refusal, "refused a stream");
                 return open::answer(&mut stream, Some(refusal)).await;
             }
         };
-        let withdrawn = async { drop(offers.wait_for(|offers| !offers.upholds(peer, &purpose, &grant)).await) };
+        let withdrawn = async { drop(offers.wait_for(|offers| !offers.still_allows(peer, &purpose, &grant)).await) };
         tokio::select! {
             result = provide(stream, grant.what.clone()) => result,
             () = withdrawn => Err(io::Error::other("the file no longer allows it")),
         }
     }
 
-    fn take_place(&self, peer: &str, bulk: bool) -> Result<OwnedSemaphorePermit, Refusal> {
-        let mut rooms = lock(&self.0.room);
+    fn take_permit(&self, peer: &str, bulk: bool) -> Result<OwnedSemaphorePermit, Refusal> {
+        let mut all = lock(&self.0.permits);
         let empty = || [MAX_STREAMS, MAX_BULK_STREAMS].map(|most| Arc::new(Semaphore::new(most)));
-        let room = rooms.entry(peer.to_owned()).or_insert_with(empty)[usize::from(bulk)].clone();
-        room.try_acquire_owned().map_err(|_| Refusal::temporary(format_args!("{peer} has too many streams open")))
+        let permits = all.entry(peer.to_owned()).or_insert_with(empty)[usize::from(bulk)].clone();
+        permits.try_acquire_owned().map_err(|_| Refusal::temporary(format_args!("{peer} has too many streams open")))
     }
 
     /// Answers a peer's question over the link.
@@ -74,20 +74,20 @@ impl Streams {
         serde_json::json!(answer.unwrap_or_else(Answer::Refused))
     }
 
-    fn channel_of(&self, grant: &Grant) -> Result<String, Refusal> {
+    fn channel_of(&self, grant: &Permission) -> Result<String, Refusal> {
         let channel = grant.channel.as_ref().map(ToString::to_string).or_else(|| self.0.control.rest_channel());
         channel.ok_or_else(|| Refusal::temporary("the site has no channel table yet"))
     }
 }
 
-async fn provide(mut stream: Metered, what: Granted) -> io::Result<()> {
+async fn provide(mut stream: Metered, what: Resource) -> io::Result<()> {
     match what {
-        Granted::Service(target) => forward::serve(&mut stream, &target).await,
-        Granted::Share(dir, access) => {
+        Resource::Service(target) => forward::serve(&mut stream, &target).await,
+        Resource::Share(dir, access) => {
             open::answer(&mut stream, None).await?;
             Box::pin(copy::serve(stream, Folder::share(dir), access)).await
         }
-        Granted::Speedtest(role) => {
+        Resource::Speedtest(role) => {
             open::answer(&mut stream, None).await?;
             Box::pin(speedtest::serve(stream, role)).await
         }

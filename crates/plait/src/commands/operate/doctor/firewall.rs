@@ -8,10 +8,10 @@ use std::io::ErrorKind;
 use ipnet::IpNet;
 use serde_json::Value;
 
-use super::{Report, ask};
+use super::{diagnosis::Diagnosis, tool};
 use crate::config::Config;
 
-pub fn check(report: &mut Report, config: &Config, forwarded: &[IpNet]) {
+pub fn check(diagnosis: &mut Diagnosis, config: &Config, forwarded: &[IpNet]) {
     let tunnel = config.site.interface.as_deref().filter(|_| !forwarded.is_empty()).map(|interface| Tunnel {
         interface,
         routes: config.peers.iter().flat_map(|peer| &peer.routes).chain(forwarded).copied().collect(),
@@ -20,26 +20,30 @@ pub fn check(report: &mut Report, config: &Config, forwarded: &[IpNet]) {
     if tunnel.is_none() && port.is_none() {
         return;
     }
-    let ruleset = ask("nft", &["--json", "list", "ruleset"]).and_then(|text| Ok(serde_json::from_str::<Value>(&text)?));
+    let ruleset =
+        tool::output("nft", &["--json", "list", "ruleset"]).and_then(|text| Ok(serde_json::from_str::<Value>(&text)?));
     if let Ok(ruleset) = &ruleset {
         let objects = ruleset["nftables"].as_array().map_or(&[][..], Vec::as_slice);
         let chains = objects.iter().filter_map(|object| Chain::new(object.get("chain")?, objects));
         for chain in chains.filter(Chain::drops_by_default) {
             match (chain.hook, &tunnel, port) {
                 ("forward", Some(tunnel), _) if forwarded.iter().any(|network| chain.sees(network)) => {
-                    chain.check_forward(report, tunnel);
+                    chain.check_forward(diagnosis, tunnel);
                 }
-                ("input", _, Some(port)) if chain.family != "ip6" => chain.check_input(report, port),
+                ("input", _, Some(port)) if chain.family != "ip6" => chain.check_input(diagnosis, port),
                 _ => {}
             }
         }
     }
     // nft shows iptables' rules too, except for those of its legacy back end.
     let program = if ruleset.is_ok() { "iptables-legacy-save" } else { "iptables-save" };
-    let saved = tunnel.as_ref().map(|tunnel| ask(program, &[]).map(|saved| check_iptables(report, &saved, tunnel)));
+    let saved = tunnel.as_ref().map(|_| tool::output(program, &[]));
+    if let (Some(Ok(saved)), Some(tunnel)) = (&saved, &tunnel) {
+        check_iptables(diagnosis, saved, tunnel);
+    }
     if let (Err(error), None | Some(Err(_))) = (ruleset, saved) {
         let why = if error.kind() == ErrorKind::NotFound { "`nft` is not installed" } else { "reading it needs root" };
-        report.skip(format!("the firewall: {why}"));
+        diagnosis.skip(format!("the firewall: {why}"));
     }
 }
 
@@ -93,7 +97,7 @@ impl<'a> Chain<'a> {
         }
     }
 
-    fn check_forward(&self, report: &mut Report, tunnel: &Tunnel<'_>) {
+    fn check_forward(&self, diagnosis: &mut Diagnosis, tunnel: &Tunnel<'_>) {
         let names_tunnel = |value: &Value| match (value.as_str(), value["addr"].as_str()) {
             (Some(word), _) => tunnel.is_named_by(word),
             (_, Some(address)) => tunnel.is_named_by(&format!("{address}/{}", value["len"])),
@@ -113,7 +117,7 @@ impl<'a> Chain<'a> {
                 .map(|side| format!("nft insert rule {family} {table} {name} {side} {interface} accept"))
                 .join("; "),
         };
-        report.fault(
+        diagnosis.fault(
             "firewall",
             forward_cause(&format!("chain {name} of table {family} {table}"), docker, interface),
             fix,
@@ -121,14 +125,14 @@ impl<'a> Chain<'a> {
     }
 
     /// Only a warning, since a rule may let peers in by their address or interface.
-    fn check_input(&self, report: &mut Report, port: u16) {
+    fn check_input(&self, diagnosis: &mut Diagnosis, port: u16) {
         let names_port = |value: &Value| {
             let range = value["range"][0].as_u64().zip(value["range"][1].as_u64());
             *value == port || range.is_some_and(|(first, last)| (first..=last).contains(&port.into()))
         };
         if !self.exceptions().any(|object| any_part(object, &names_port)) {
             let Self { family, table, name, .. } = self;
-            report.warn(
+            diagnosis.warn(
                 "firewall",
                 format!("chain {name} of table {family} {table} drops input by default, and no rule names port {port}"),
                 format!("nft insert rule {family} {table} {name} meta l4proto '{{ tcp, udp }}' th dport {port} accept"),
@@ -161,14 +165,14 @@ fn any_part(value: &Value, test: &impl Fn(&Value) -> bool) -> bool {
         }
 }
 
-fn check_iptables(report: &mut Report, saved: &str, tunnel: &Tunnel<'_>) {
+fn check_iptables(diagnosis: &mut Diagnosis, saved: &str, tunnel: &Tunnel<'_>) {
     let mut accepting = saved.lines().filter(|rule| rule.ends_with("-j ACCEPT"));
     let open =
         accepting.any(|rule| rule == "-A FORWARD -j ACCEPT" || rule.split(' ').any(|word| tunnel.is_named_by(word)));
     if saved.contains(":FORWARD DROP") && !open {
         let docker = saved.contains(":DOCKER-USER");
         let cause = forward_cause("iptables' FORWARD chain", docker, tunnel.interface);
-        report.fault("firewall", cause, iptables_fix("iptables", docker, tunnel.interface));
+        diagnosis.fault("firewall", cause, iptables_fix("iptables", docker, tunnel.interface));
     }
 }
 
@@ -191,9 +195,9 @@ mod tests {
         let tunnel = Tunnel { interface: "plait0", routes: vec!["10.20.0.0/16".parse().unwrap()] };
         let docker = "*filter\n:FORWARD DROP [0:0]\n:DOCKER-USER - [0:0]\n-A FORWARD -i docker0 -j ACCEPT\n";
         let fixes = |extra: &str| {
-            let mut report = Report::default();
-            check_iptables(&mut report, &format!("{docker}{extra}"), &tunnel);
-            report.findings.into_iter().map(|finding| finding.fix).collect::<Vec<_>>()
+            let mut diagnosis = Diagnosis::default();
+            check_iptables(&mut diagnosis, &format!("{docker}{extra}"), &tunnel);
+            diagnosis.findings.into_iter().map(|finding| finding.fix).collect::<Vec<_>>()
         };
         assert_eq!(
             fixes(""),

@@ -12,44 +12,49 @@ use rustix::fs::Access;
 use rustix::io::Errno;
 use serde_json::Value;
 
-use super::{Report, ask, firewall};
+use super::{diagnosis::Diagnosis, firewall, tool};
+use crate::api::Status;
 use crate::config::{Config, Peer, PeerPath};
-use crate::daemon::api::Status;
 
 const TUN: &str = "/dev/net/tun";
 
 /// What stops traffic.
-pub fn obstacles(report: &mut Report, config: &Config, status: Option<&Status>) {
+pub fn blockers(diagnosis: &mut Diagnosis, config: &Config, status: Option<&Status>) {
     match rustix::fs::access(TUN, Access::READ_OK | Access::WRITE_OK) {
         // A site that runs has its interface, whoever is asking.
         _ if config.site.interface.is_none() || status.is_some() => {}
         Ok(()) => {}
         Err(Errno::NOENT) => {
-            report.fault("tun", format!("there is no {TUN}"), format!("modprobe tun; give a container --device {TUN}"));
+            diagnosis.fault(
+                "tun",
+                format!("there is no {TUN}"),
+                format!("modprobe tun; give a container --device {TUN}"),
+            );
         }
         Err(_) => {
-            report.fault("tun", format!("this user may not open {TUN}"), format!("chmod 666 {TUN}, as udev does"))
+            diagnosis.fault("tun", format!("this user may not open {TUN}"), format!("chmod 666 {TUN}, as udev does"))
         }
     }
     let forwarded = forwarded(config);
     if let Some(network) = forwarded.iter().find(|network| network.addr().is_ipv4()) {
-        forwarding(report, network, "net.ipv4.ip_forward", "");
+        forwarding(diagnosis, network, "net.ipv4.ip_forward", "");
     }
     if let Some(network) = forwarded.iter().find(|network| network.addr().is_ipv6()) {
         let caveat = "; an uplink that is set up by router advertisements then needs accept_ra=2";
-        forwarding(report, network, "net.ipv6.conf.all.forwarding", caveat);
+        forwarding(diagnosis, network, "net.ipv6.conf.all.forwarding", caveat);
     }
-    firewall::check(report, config, &forwarded);
+    firewall::check(diagnosis, config, &forwarded);
     for peer in &config.peers {
         for path in &peer.paths {
-            way_out(
-                report,
+            let in_use = || {
+                let running = status?.peers.iter().find(|running| peer.name == *running.name)?;
+                running.paths.iter().find(|running| path.name == *running.name)?.remote
+            };
+            egress(
+                diagnosis,
                 peer,
                 path,
-                path.endpoint.address().map(|address| address.ip()).or_else(|| {
-                    let running = status?.peers.iter().find(|running| peer.name == *running.name)?;
-                    Some(running.paths.iter().find(|running| path.name == *running.name)?.remote?.ip().to_canonical())
-                }),
+                path.endpoint.address().or_else(in_use).map(|remote| remote.ip().to_canonical()),
             );
         }
     }
@@ -67,9 +72,9 @@ fn is_local(address: IpAddr) -> bool {
     UdpSocket::bind((address, 0)).is_ok()
 }
 
-fn forwarding(report: &mut Report, network: &IpNet, key: &str, caveat: &str) {
+fn forwarding(diagnosis: &mut Diagnosis, network: &IpNet, key: &str, caveat: &str) {
     if sysctl(&key.replace('.', "/")) == Some(0) {
-        report.fault(
+        diagnosis.fault(
             "forwarding",
             format!("{key} is 0, so this host passes nothing on to {network}"),
             format!("sysctl -w {key}=1, and put {key}=1 in /etc/sysctl.d/90-plait.conf{caveat}"),
@@ -78,38 +83,38 @@ fn forwarding(report: &mut Report, network: &IpNet, key: &str, caveat: &str) {
 }
 
 /// Whether a path's packets can leave, and their answers come in. `remote` is unknown until a name has been resolved.
-fn way_out(report: &mut Report, peer: &Peer, path: &PeerPath, remote: Option<IpAddr>) {
+fn egress(diagnosis: &mut Diagnosis, peer: &Peer, path: &PeerPath, remote: Option<IpAddr>) {
     let name = format!("path {} to {}", path.name, peer.name);
     let interface = match &path.bind {
         None => return,
         Some(Bind::Address(address)) if is_local(*address) => return,
         Some(Bind::Address(address)) => {
             let cause = format!("{name} is bound to {address}, which is not an address of this host");
-            return report.fault("bind", cause, "correct `bind`; if the address changes, name the interface there");
+            return diagnosis.fault("bind", cause, "correct `bind`; if the address changes, name the interface there");
         }
         Some(Bind::Interface(interface)) => interface,
     };
     let link = match ip(&["link", "show", "dev", interface]) {
         Ok(link) => link,
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            return report.skip("routes: `ip` is not installed".into());
+            return diagnosis.skip("routes: `ip` is not installed".into());
         }
         Err(_) => {
             let cause = format!("{name} is bound to {interface}, and there is no such interface");
-            return report.fault("bind", cause, "correct `bind`; `ip -brief link` lists the interfaces");
+            return diagnosis.fault("bind", cause, "correct `bind`; `ip -brief link` lists the interfaces");
         }
     };
     let has = |flag: &str| link["flags"].as_array().is_some_and(|flags| flags.iter().any(|found| found == flag));
     if !has("UP") || has("NO-CARRIER") {
         let cause = format!("{name} is bound to {interface}, which is down");
-        return report.fault("bind", cause, format!("ip link set {interface} up, and check its cable or modem"));
+        return diagnosis.fault("bind", cause, format!("ip link set {interface} up, and check its cable or modem"));
     }
     let Some(remote) = remote.filter(|_| path.proxy.is_none()) else { return };
     let (target, mark) = (remote.to_string(), MARK.to_string());
     // With no route, Linux takes the peer for a neighbour, which is right only on a link that has no addressing.
     if !has("NOARP") && ip(&["route", "get", "fibmatch", &target, "oif", interface, "mark", &mark]).is_err() {
         let default = if remote.is_ipv4() { "ip route add default" } else { "ip -6 route add default" };
-        return report.fault(
+        return diagnosis.fault(
             "route",
             format!("{name} is bound to {interface}, which has no route to {remote}"),
             format!("{default} via GATEWAY dev {interface} metric 2000, with that uplink's gateway"),
@@ -122,7 +127,7 @@ fn way_out(report: &mut Report, peer: &Peer, path: &PeerPath, remote: Option<IpA
         && remote.is_ipv4()
         && is_strict(interface)
     {
-        report.fault(
+        diagnosis.fault(
             "rp_filter",
             format!(
                 "{name}: strict rp_filter drops answers on {interface}, as the route to {remote} is by {preferred}"
@@ -138,11 +143,11 @@ fn is_strict(interface: &str) -> bool {
 }
 
 /// What the kernel and the network cards have counted since boot.
-pub fn counters(report: &mut Report) {
+pub fn counters(diagnosis: &mut Diagnosis) {
     let filtered = fs::read_to_string("/proc/net/netstat").ok().and_then(|text| netstat(&text, "IPReversePathFilter"));
     let strict: Vec<_> = names("/proc/sys/net/ipv4/conf").filter(|name| is_strict(name)).collect();
     if let Some(count) = filtered.filter(|count| *count > 0 && !strict.is_empty()) {
-        report.warn(
+        diagnosis.warn(
             "rp_filter",
             format!(
                 "strict rp_filter has dropped {count} packets since boot; it breaks traffic that returns another way"
@@ -151,10 +156,10 @@ pub fn counters(report: &mut Report) {
         );
     }
     for card in names("/sys/class/net").filter(|name| Path::new(&format!("/sys/class/net/{name}/device")).exists()) {
-        match ask("ethtool", &["-S", &card]) {
-            Ok(statistics) => allowances(report, &card, &statistics),
+        match tool::output("ethtool", &["-S", &card]) {
+            Ok(statistics) => allowances(diagnosis, &card, &statistics),
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                report.skip("a cloud's allowance counters: `ethtool` is not installed".into());
+                diagnosis.skip("a cloud's allowance counters: `ethtool` is not installed".into());
             }
             Err(_) => {}
         }
@@ -162,7 +167,7 @@ pub fn counters(report: &mut Report) {
 }
 
 /// Amazon's ENA driver counts the packets that the cloud delayed or dropped for exceeding the instance's limits.
-fn allowances(report: &mut Report, card: &str, statistics: &str) {
+fn allowances(diagnosis: &mut Diagnosis, card: &str, statistics: &str) {
     for (counter, count) in statistics.lines().filter_map(|line| line.trim().split_once(": ")) {
         let Some(limit) = counter.strip_suffix("_allowance_exceeded").filter(|_| count != "0") else { continue };
         let fix = match limit {
@@ -172,7 +177,7 @@ fn allowances(report: &mut Report, card: &str, statistics: &str) {
             "linklocal" => "cache DNS on this host: the limit is on its queries to the cloud's own services",
             _ => "use a larger instance type",
         };
-        report.warn(
+        diagnosis.warn(
             "allowance",
             format!("the cloud has held back {count} packets on {card} since boot ({counter})"),
             fix,
@@ -188,7 +193,7 @@ fn netstat(text: &str, counter: &str) -> Option<u64> {
 }
 
 fn ip(arguments: &[&str]) -> std::io::Result<Value> {
-    let mut answers: Value = serde_json::from_str(&ask("ip", &[&["-json"], arguments].concat())?)?;
+    let mut answers: Value = serde_json::from_str(&tool::output("ip", &[&["-json"], arguments].concat())?)?;
     Ok(answers.get_mut(0).map(Value::take).unwrap_or_default())
 }
 
@@ -206,11 +211,11 @@ mod tests {
 
     #[test]
     fn only_an_allowance_that_was_exceeded_is_reported() {
-        let mut report = Report::default();
+        let mut diagnosis = Diagnosis::default();
         let statistics = "NIC statistics:\n     tx_timeout: 3\n     bw_in_allowance_exceeded: 0\n     \
                           bw_out_allowance_exceeded: 812\n     conntrack_allowance_available: 136812\n";
-        allowances(&mut report, "ens5", statistics);
-        let [finding] = &report.findings[..] else { panic!("{report:?}") };
+        allowances(&mut diagnosis, "ens5", statistics);
+        let [finding] = &diagnosis.findings[..] else { panic!("{diagnosis:?}") };
         assert!(finding.cause.contains("812 packets on ens5") && finding.fix.contains("`rate` in [site]"));
     }
 

@@ -1,18 +1,18 @@
 //! Checks of the site's certificates, and of what it reports while it runs.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
+use plait_control::failure::{LinkFailureKind, RefusalKind};
 use plait_core::api::{Encapsulation, Limit, PathSnapshot, Transport};
 use plait_core::drops::Dropped;
 use plait_data::SOCKET_BUFFER;
 use plait_pki::{Credentials, Member, MemberState, Refusal};
 
-use super::{Report, Severity};
+use super::diagnosis::{Diagnosis, Severity};
+use crate::api::{CA_NOTICE, ChannelStatus, PeerStatus, Status, WarningKind};
 use crate::config::{Config, PeerPath};
-use crate::daemon::api::{ChannelStatus, PeerStatus, Status};
 use crate::show;
 
-const CA_NOTICE: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 /// IPv6's minimum: below it, ordinary packets travel in parts.
 const SMALL_MTU: usize = 1280;
 const HIGH_LOSS: f64 = 0.02;
@@ -21,7 +21,7 @@ const SKEW_WARNING: f64 = 60.0;
 const SKEW_FAULT: f64 = 300.0;
 const SET_CLOCK: &str = "timedatectl set-ntp true, on whichever host is wrong";
 
-pub fn certificates(report: &mut Report, credentials: &Credentials, now: SystemTime) {
+pub fn certificates(diagnosis: &mut Diagnosis, credentials: &Credentials, now: SystemTime) {
     let (own, site, authority) = (credentials.certificate(), credentials.site(), credentials.authority());
     let again = format!("on {authority}, run `plait invite {site} --replace`, and here `plait join` with its token");
     let renew = if credentials.is_authority() {
@@ -32,16 +32,16 @@ pub fn certificates(report: &mut Report, credentials: &Credentials, now: SystemT
     let left = |until: SystemTime| until.duration_since(now).unwrap_or_default();
     match credentials.recheck(own, now) {
         Err(refusal @ Refusal::Expired(_)) if credentials.is_authority() => {
-            report.fault("expiry", refusal.to_string(), &renew)
+            diagnosis.fault("expiry", refusal.to_string(), &renew)
         }
         Err(refusal @ Refusal::Expired(_)) => {
-            report.fault("expiry", refusal.to_string(), format!("{renew}; if `renew_grace` has passed: {again}"));
+            diagnosis.fault("expiry", refusal.to_string(), format!("{renew}; if `renew_grace` has passed: {again}"));
         }
-        Err(refusal @ Refusal::NotYetValid(_)) => report.fault("clock", refusal.to_string(), SET_CLOCK),
-        Err(refusal) => report.fault("revoked", refusal.to_string(), again),
+        Err(refusal @ Refusal::NotYetValid(_)) => diagnosis.fault("clock", refusal.to_string(), SET_CLOCK),
+        Err(refusal) => diagnosis.fault("revoked", refusal.to_string(), again),
         Ok(()) if left(own.expires()) < own.lifetime() / 2 => {
             let when = show::span(left(own.expires()).as_secs());
-            report.warn("expiry", format!("the certificate has not been renewed, and expires in {when}"), &renew);
+            diagnosis.warn("expiry", format!("the certificate has not been renewed, and expires in {when}"), &renew);
         }
         Ok(()) => {}
     }
@@ -49,11 +49,11 @@ pub fn certificates(report: &mut Report, credentials: &Credentials, now: SystemT
         let when = show::from_now(show::unix(credentials.ca_expires()) - show::unix(now));
         let severity = if left(credentials.ca_expires()).is_zero() { Severity::Fault } else { Severity::Warning };
         let fix = "make a new network with `plait init` in another folder, and move the sites to it";
-        report.add(severity, "expiry", format!("the CA's expiry is {when}"), fix);
+        diagnosis.add(severity, "expiry", format!("the CA's expiry is {when}"), fix);
     }
     if credentials.revocations_are_stale(now) {
         let age = show::span(now.duration_since(credentials.revocations_issued()).unwrap_or_default().as_secs());
-        report.warn(
+        diagnosis.warn(
             "crl",
             format!("the revocation list is {age} old, so a site revoked since is still trusted"),
             format!("bring up a link with {authority}, or with a site that has one"),
@@ -61,20 +61,24 @@ pub fn certificates(report: &mut Report, credentials: &Credentials, now: SystemT
     }
 }
 
-pub fn running(report: &mut Report, status: &Status, config: Option<&Config>, members: &[Member]) {
+pub fn running(diagnosis: &mut Diagnosis, status: &Status, config: Option<&Config>, members: &[Member]) {
     for warning in &status.warnings {
-        match warning.kind.as_str() {
-            "route" => report.warn("route", &warning.message, "correct the `routes` in question, then `plait reload`"),
-            "restart" => report.warn("restart", &warning.message, "systemctl restart plait"),
-            "table" => {
-                report.fault("table", &warning.message, format!("install the release that {} runs", status.authority))
+        match warning.kind {
+            WarningKind::Route => {
+                diagnosis.warn("route", &warning.message, "correct the `routes` in question, then `plait reload`")
             }
+            WarningKind::Restart => diagnosis.warn("restart", &warning.message, "systemctl restart plait"),
+            WarningKind::Table => diagnosis.fault(
+                "table",
+                &warning.message,
+                format!("install the release that {} runs", status.authority),
+            ),
             // The rest are found here too, with more detail.
             _ => {}
         }
     }
     if let Some(granted) = status.plane.socket_buffer.filter(|granted| *granted < SOCKET_BUFFER) {
-        report.warn(
+        diagnosis.warn(
             "buffers",
             format!(
                 "UDP sockets have buffers of only {}, so bursts are lost at high rates",
@@ -87,76 +91,84 @@ pub fn running(report: &mut Report, status: &Status, config: Option<&Config>, me
     }
     if status.interface.is_some() && !status.plane.tun_offload && config.is_some_and(|config| config.site.offload) {
         let cause = "the kernel refused offloads on the tunnel's interface, which costs much of its speed";
-        report.warn("offload", cause, "use Linux 6.2 or later; `offload = false` in [site] accepts it as it is");
+        diagnosis.warn("offload", cause, "use Linux 6.2 or later; `offload = false` in [site] accepts it as it is");
     }
     if let Some(fault) = status.card.as_ref().and_then(|card| card["fault"].as_str()) {
         let cause = format!("the crypto card is out of service, and the CPU does its work: {fault}");
-        report.warn("card", cause, "check the card's driver, and try it with `plait engine --provider NAME`");
+        diagnosis.warn("card", cause, "check the card's driver, and try it with `plait engine --provider NAME`");
     }
     for running in status.peers.iter().filter(|peer| !peer.revoked) {
-        peer(report, running, config, members.iter().find(|member| member.name == *running.name));
+        peer(diagnosis, running, config, members.iter().find(|member| member.name == *running.name));
     }
 }
 
-fn peer(report: &mut Report, peer: &PeerStatus, config: Option<&Config>, member: Option<&Member>) {
+fn peer(diagnosis: &mut Diagnosis, peer: &PeerStatus, config: Option<&Config>, member: Option<&Member>) {
     let name = &peer.name;
     if member.is_some_and(|member| matches!(member.state, MemberState::Invited | MemberState::InvitationExpired)) {
         let fix = format!("run `plait join` there; `plait invite {name}` prints a new token");
-        return report.warn("peer", format!("{name} is invited, and has not joined"), fix);
+        return diagnosis.warn("peer", format!("{name} is invited, and has not joined"), fix);
     }
     let declared = config.and_then(|config| config.peer(name)).map_or(&[][..], |peer| &peer.paths);
     if !peer.linked {
         let why = peer.last_error.as_deref().unwrap_or("it has not dialled");
-        let fix = match (declared.first(), config.and_then(|config| config.site.listen)) {
-            _ if why.contains("certificate") => format!("run `plait doctor` on {name} too, and compare the two clocks"),
-            (Some(path), _) => {
+        let fix = match (peer.last_error_kind, declared.first(), config.and_then(|config| config.site.listen)) {
+            (Some(LinkFailureKind::Certificate), ..) => {
+                format!("run `plait doctor` on {name} too, and compare the two clocks")
+            }
+            (Some(LinkFailureKind::Dns), ..) => "correct the name in the path, or this host's resolver".into(),
+            (Some(LinkFailureKind::Refused), ..) => format!(
+                "run `plait doctor` on {name}, and check that its file lists this site, and that any proxy allows the port"
+            ),
+            (_, Some(path), _) => {
                 format!("start {name}, and open {} to TCP and UDP in every firewall on the way", path.endpoint)
             }
-            (None, Some(listen)) => {
+            (_, None, Some(listen)) => {
                 format!("run `plait doctor` on {name}, and open TCP and UDP port {} here", listen.port())
             }
-            (None, None) => format!("run `plait doctor` on {name}"),
+            (_, None, None) => format!("run `plait doctor` on {name}"),
         };
-        return report.fault("peer", format!("there is no link to {name}: {why}"), fix);
+        return diagnosis.fault("peer", format!("there is no link to {name}: {why}"), fix);
     }
     if let Some(skew) = peer.clock_skew_s.filter(|skew| skew.abs() > SKEW_WARNING) {
         let severity = if skew.abs() > SKEW_FAULT { Severity::Fault } else { Severity::Warning };
         let (amount, way) = (show::span(skew.abs() as u64), if skew > 0.0 { "ahead of" } else { "behind" });
         let cause = format!("{name}'s clock is {amount} {way} this one; past 5 minutes, new certificates are refused");
-        report.add(severity, "clock", cause, SET_CLOCK);
+        diagnosis.add(severity, "clock", cause, SET_CLOCK);
     }
     for running in &peer.paths {
-        path(report, peer, running, declared.iter().find(|path| peer.dials && path.name == *running.name));
+        path(diagnosis, peer, running, declared.iter().find(|path| peer.dials && path.name == *running.name));
     }
-    peer.channels.iter().for_each(|running| channel(report, peer, running));
+    peer.channels.iter().for_each(|running| channel(diagnosis, peer, running));
 }
 
 /// Only the side that dials has `declared`, and so knows whether TCP was asked for.
-fn path(report: &mut Report, peer: &PeerStatus, path: &PathSnapshot, declared: Option<&PeerPath>) {
+fn path(diagnosis: &mut Diagnosis, peer: &PeerStatus, path: &PathSnapshot, declared: Option<&PeerPath>) {
     let name = format!("path {} to {}", path.name, peer.name);
     let port = declared.map_or("the listening port".into(), |declared| declared.endpoint.to_string());
     let open_udp = format!("let UDP pass to and from {port} in every firewall and security group on the way");
     if !path.up {
         let why = path.last_error.as_deref().unwrap_or("its probes get no answer");
-        return report.fault("path", format!("{name} is down: {why}"), format!("check that uplink, and {open_udp}"));
+        return diagnosis.fault("path", format!("{name} is down: {why}"), format!("check that uplink, and {open_udp}"));
     }
     if path.transport == Encapsulation::Tcp {
         match declared.map(|declared| declared.transport) {
             Some(Transport::Tcp) => {}
-            Some(_) => report.fault(
+            Some(_) => diagnosis.fault(
                 "udp",
                 format!("UDP is blocked on {name}, so it runs over TCP, which is slower and stalls on loss"),
                 format!("{open_udp}; or accept it, with `transport = \"tcp\"`"),
             ),
-            None => report.warn("udp", format!("{name} runs over TCP: UDP is blocked, or the peer chose so"), open_udp),
+            None => {
+                diagnosis.warn("udp", format!("{name} runs over TCP: UDP is blocked, or the peer chose so"), open_udp)
+            }
         }
     } else if (1..SMALL_MTU).contains(&path.mtu) {
         let cause = format!("{name} carries only {} bytes whole, and larger packets in parts", path.mtu);
-        report.warn("mtu", cause, "find the narrow link, often another tunnel, with `tracepath`, and raise its MTU");
+        diagnosis.warn("mtu", cause, "find the narrow link, often another tunnel, with `tracepath`, and raise its MTU");
     }
     if path.offload_fallback {
         let cause = format!("UDP offload failed on {name}, which now sends packet by packet");
-        report.warn(
+        diagnosis.warn(
             "offload",
             cause,
             "ethtool -K UPLINK tx-checksumming on tx-udp-segmentation off, then restart the site",
@@ -165,35 +177,42 @@ fn path(report: &mut Report, peer: &PeerStatus, path: &PathSnapshot, declared: O
     if path.loss > HIGH_LOSS {
         let (out, back) = (show::percent(path.tx_loss), show::percent(path.rx_loss));
         let fix = "if the loss comes with load, set the path's `rate` lower; else look for it with `mtr`";
-        report.warn("loss", format!("{name} loses {out} of packets out and {back} in"), fix);
+        diagnosis.warn("loss", format!("{name} loses {out} of packets out and {back} in"), fix);
     }
 }
 
-fn channel(report: &mut Report, peer: &PeerStatus, ChannelStatus { state, refused }: &ChannelStatus) {
+fn channel(diagnosis: &mut Diagnosis, peer: &PeerStatus, channel: &ChannelStatus) {
+    let ChannelStatus { state, refused, refused_kind } = channel;
     let name = format!("channel {} to {}", state.name, peer.name);
     match refused {
-        Some(why) if why.contains("revoked") => {
-            report.warn("channel", format!("{name} carries nothing: {why}"), "nothing, if that is meant");
+        Some(why) if *refused_kind == Some(RefusalKind::Revoked) => {
+            diagnosis.warn("channel", format!("{name} carries nothing: {why}"), "nothing, if that is meant");
         }
         Some(why) => {
-            let fix =
-                format!("`plait set {} cipher=aes-256-gcm` on the authority, or a lower `min_cipher`", state.name);
-            report.fault("channel", format!("{name} carries nothing: {why}"), fix);
+            let fix = match refused_kind {
+                Some(RefusalKind::BelowMinCipher) => {
+                    format!("`plait set {} cipher=aes-256-gcm` on the authority, or a lower `min_cipher`", state.name)
+                }
+                Some(RefusalKind::NoPath) => "make the channel's `paths` and the paths' `channels` agree".into(),
+                Some(_) => format!("run `plait doctor` on {}", peer.name),
+                None => "restart the site: it runs an earlier release, which does not give the cause".into(),
+            };
+            diagnosis.fault("channel", format!("{name} carries nothing: {why}"), fix);
         }
         None if state.up || !peer.paths.iter().any(|path| path.up) => {}
         None if state.keyed => {
             let fix = "bring up a path that it may use; compare the channel's `paths` with the paths' `channels`";
-            report.fault("channel", format!("{name} has no path that is up"), fix);
+            diagnosis.fault("channel", format!("{name} has no path that is up"), fix);
         }
         None => {
             let fix = "bring up both sites' links to the authority, which issues the channel's certificates";
-            report.fault("channel", format!("{name} has no keys"), fix);
+            diagnosis.fault("channel", format!("{name} has no keys"), fix);
         }
     }
     let dropped = |reason| state.drops.get(&reason).filter(|count| **count > 0);
     if let Some(count) = dropped(Dropped::Source) {
         let cause = format!("{name} has dropped {count} packets that came from outside that peer's `routes`");
-        report.warn(
+        diagnosis.warn(
             "source",
             cause,
             format!("add their network to {}'s `routes` here, or masquerade there", peer.name),
@@ -201,10 +220,10 @@ fn channel(report: &mut Report, peer: &PeerStatus, ChannelStatus { state, refuse
     }
     if let Some(count) = dropped(Dropped::Destination) {
         let cause = format!("{name} has dropped {count} packets for addresses outside this site's `routes`");
-        report.warn("destination", cause, "add their network to `routes` in [site]; a hub needs `transit = true`");
+        diagnosis.warn("destination", cause, "add their network to `routes` in [site]; a hub needs `transit = true`");
     }
     if state.limited_by == Limit::Cpu {
-        report.warn(
+        diagnosis.warn(
             "cpu",
             format!("{name} is limited by this host's CPU"),
             "give the host more cores, or raise `workers`",
@@ -218,18 +237,42 @@ mod tests {
 
     use super::*;
 
-    fn found(changes: Value) -> Vec<(&'static str, Severity)> {
+    /// The status has the keys of the first release alone, until `changes` adds more.
+    fn diagnose(changes: &Value) -> Diagnosis {
         let mut status = json!({"plane": {"socket_buffer": SOCKET_BUFFER}, "peers": [{
             "name": "cloud", "up": true, "linked": true, "revoked": false, "clock_skew_s": 0.2,
             "paths": [{"name": "main", "up": true, "transport": "udp", "mtu": 1438, "loss": 0.0, "offload_fallback": false}],
             "channels": [{"name": "data", "up": true, "keyed": true, "refused": null, "drops": {"queue": 9}}],
         }]});
         for (pointer, value) in changes.as_object().unwrap() {
-            *status.pointer_mut(pointer).unwrap() = value.clone();
+            let (parent, key) = pointer.rsplit_once('/').unwrap();
+            status.pointer_mut(parent).unwrap()[key] = value.clone();
         }
-        let mut report = Report::default();
-        running(&mut report, &serde_json::from_value(status).unwrap(), None, &[]);
-        report.findings.iter().map(|finding| (finding.check, finding.severity)).collect()
+        let mut diagnosis = Diagnosis::default();
+        running(&mut diagnosis, &serde_json::from_value(status).unwrap(), None, &[]);
+        diagnosis
+    }
+
+    fn found(changes: Value) -> Vec<(&'static str, Severity)> {
+        diagnose(&changes).findings.iter().map(|finding| (finding.check, finding.severity)).collect()
+    }
+
+    #[test]
+    fn advice_follows_the_kind_and_never_the_text() {
+        let refused =
+            |kind| json!({"/peers/0/channels/0/refused": "revoked", "/peers/0/channels/0/refused_kind": kind});
+        let failed = |kind| json!({"/peers/0/linked": false, "/peers/0/last_error": "certificate", "/peers/0/last_error_kind": kind});
+        for (changes, advice) in [
+            (refused("revoked"), "if that is meant"),
+            (refused("below_min_cipher"), "lower `min_cipher`"),
+            (refused("no_path"), "`paths`"),
+            (refused("from_a_later_release"), "doctor` on cloud"),
+            (failed("certificate"), "clocks"),
+            (failed("dns"), "resolver"),
+            (json!({"/warnings": [{"kind": "from_a_later_release"}, {"kind": "restart"}]}), "systemctl restart"),
+        ] {
+            assert!(diagnose(&changes).findings[0].fix.contains(advice), "{changes}");
+        }
     }
 
     #[test]

@@ -1,21 +1,18 @@
 //! `plait top`.
 
+mod model;
 mod view;
 
-use std::collections::{HashMap, VecDeque};
 use std::io::{IsTerminal, stdout};
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use plait_core::{api::FlowSnapshot, units::Span};
+use plait_core::units::Span;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 
-use crate::daemon::api::{self, Client, Status};
+use self::model::Model;
+use crate::api::Client;
 use crate::failure::usage;
-
-/// Samples kept for the graphs: more than a terminal has columns.
-const HISTORY: usize = 500;
 
 #[derive(clap::Args)]
 pub struct Top {
@@ -44,7 +41,7 @@ fn watch(terminal: &mut DefaultTerminal, client: &Client, mut model: Model, inte
         if !event::poll(due.saturating_duration_since(Instant::now()))? {
             match client.status().and_then(|status| Ok((status, client.flows()?))) {
                 Ok((status, flows)) => model.handle_sample(status, flows, Instant::now()),
-                Err(error) => model.trouble = Some(error),
+                Err(error) => model.error = Some(error),
             }
             due = Instant::now() + interval;
         } else if let Some(key) = event::read()?.as_key_press_event() {
@@ -59,89 +56,6 @@ fn watch(terminal: &mut DefaultTerminal, client: &Client, mut model: Model, inte
             }
         }
     }
-}
-
-#[derive(Default)]
-struct Model {
-    status: Status,
-    /// Fastest first.
-    flows: Vec<FlowSnapshot>,
-    /// The latest reading of each byte counter, and the bits per second that led to it.
-    meters: HashMap<Meter, (u64, f64)>,
-    sampled: Option<Instant>,
-    /// The site's bits per second out and in, newest first.
-    history: VecDeque<[f64; 2]>,
-    selected: usize,
-    /// Why the figures have stopped.
-    trouble: Option<api::Error>,
-}
-
-#[derive(PartialEq, Eq, Hash)]
-enum Meter {
-    Sent { peer: String, channel: String },
-    Received { peer: String, channel: String },
-    Flow(u8, SocketAddr, SocketAddr),
-}
-
-impl Model {
-    fn handle_sample(&mut self, status: Status, mut flows: Vec<FlowSnapshot>, now: Instant) {
-        let elapsed = self.sampled.replace(now).map(|before| (now - before).as_secs_f64());
-        let mut readings: Vec<_> = flows.iter().map(|flow| (flow_meter(flow), flow.bytes)).collect();
-        for peer in &status.peers {
-            for channel in peer.channels.iter().map(|channel| &channel.state) {
-                readings.extend(
-                    channel_meters(&peer.name, &channel.name).into_iter().zip([channel.tx_bytes, channel.rx_bytes]),
-                );
-            }
-        }
-        // A counter that is new, or that a restart has set back, has no rate yet.
-        let rate =
-            |meter: &Meter, bytes: u64| Some(bytes.checked_sub(self.meters.get(meter)?.0)? as f64 * 8.0 / elapsed?);
-        let meters = readings.into_iter().map(|(meter, bytes)| (rate(&meter, bytes).unwrap_or(0.0), meter, bytes));
-        self.meters = meters.map(|(rate, meter, bytes)| (meter, (bytes, rate))).collect();
-
-        flows.sort_by(|a, b| self.flow_rate(b).total_cmp(&self.flow_rate(a)));
-        let total = add(status.peers.iter().map(|peer| self.peer_rates(peer)));
-        self.history.push_front(total);
-        self.history.truncate(HISTORY);
-        (self.status, self.flows, self.trouble) = (status, flows, None);
-        self.select(0);
-    }
-
-    fn select(&mut self, step: isize) {
-        self.selected = self.selected.saturating_add_signed(step).min(self.status.peers.len().saturating_sub(1));
-    }
-
-    fn peer_rates(&self, peer: &api::PeerStatus) -> [f64; 2] {
-        add(peer.channels.iter().map(|channel| self.channel_rates(&peer.name, &channel.state.name)))
-    }
-
-    fn channel_rates(&self, peer: &str, channel: &str) -> [f64; 2] {
-        channel_meters(peer, channel).map(|meter| self.rate(&meter))
-    }
-
-    fn flow_rate(&self, flow: &FlowSnapshot) -> f64 {
-        self.rate(&flow_meter(flow))
-    }
-
-    fn rate(&self, meter: &Meter) -> f64 {
-        self.meters.get(meter).map_or(0.0, |(_, rate)| *rate)
-    }
-}
-
-fn channel_meters(peer: &str, channel: &str) -> [Meter; 2] {
-    [
-        Meter::Sent { peer: peer.into(), channel: channel.into() },
-        Meter::Received { peer: peer.into(), channel: channel.into() },
-    ]
-}
-
-fn flow_meter(flow: &FlowSnapshot) -> Meter {
-    Meter::Flow(flow.protocol, flow.source, flow.destination)
-}
-
-fn add(rates: impl Iterator<Item = [f64; 2]>) -> [f64; 2] {
-    rates.fold([0.0; 2], |[out, back], [more_out, more_back]| [out + more_out, back + more_back])
 }
 
 #[cfg(test)]

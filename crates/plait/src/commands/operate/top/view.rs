@@ -8,8 +8,8 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Block, RenderDirection, Row, Sparkline, Table, TableState};
 
-use super::Model;
-use crate::daemon::api::PeerStatus;
+use super::model::Model;
+use crate::api::PeerStatus;
 use crate::show;
 
 const MAX_PEER_ROWS: usize = 8;
@@ -48,7 +48,7 @@ pub fn draw(frame: &mut Frame, model: &Model) {
 fn headline(model: &Model) -> Line<'static> {
     let status = &model.status;
     let up = status.peers.iter().filter(|peer| peer.up).count();
-    let note = match (&model.trouble, status.warnings.first()) {
+    let note = match (&model.error, status.warnings.first()) {
         (Some(error), _) => error.to_string().red().bold(),
         (None, Some(warning)) => show::plain(&warning.message).yellow(),
         (None, None) if status.peers.len() > 1 => "arrows choose a peer, q quits".dim(),

@@ -1,0 +1,141 @@
+//! The parts of a running site: how they are started, and how a changed file reaches them.
+
+use std::{
+    io::ErrorKind,
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
+
+use anyhow::{Context, Result, anyhow};
+use plait_control::{Control, Incoming, KeyLog, store::StoreWorker};
+use plait_core::api::Event;
+use plait_crypto::Engine;
+use plait_data::{Plane, auto_workers};
+use plait_sys::{netlink, tun::Tun};
+use tokio::{
+    sync::{Mutex, mpsc, watch},
+    task::spawn_blocking,
+};
+
+use super::{
+    router::{self, Router},
+    settings,
+    streams::Streams,
+    systemd,
+};
+use crate::{api::Reloaded, config::Config, failure, folder::Folder};
+
+pub struct Daemon {
+    folder: Folder,
+    pub control: Control,
+    pub plane: Plane,
+    pub engine: Engine,
+    pub router: Router,
+    pub streams: Streams,
+    pub started: Instant,
+    /// The file as it was at the start, which rules the keys that need a restart.
+    pub first: Config,
+    /// The file in force. Locked for the whole of a reload.
+    config: Mutex<Config>,
+    pub needs_restart: watch::Sender<Vec<String>>,
+}
+
+impl Daemon {
+    pub async fn start(
+        folder: Folder,
+        config: Config,
+        engine: Engine,
+        key_log: Option<KeyLog>,
+    ) -> Result<(Arc<Self>, mpsc::Receiver<Event>)> {
+        let (site, settings) = (&config.site, settings::settings(&config)?);
+        let worker = StoreWorker::new(folder.store(), settings::network(&config));
+        let snapshot = worker.maintain(SystemTime::now()).map_err(|error| failure::classify(error.into()))?;
+        let tun = site.interface.as_deref().map(|name| create_tun(name, site.offload)).transpose()?;
+        let mark = tun.is_some().then_some(netlink::MARK);
+
+        let listen = |at| plait_control::listen(at, mark).with_context(|| format!("cannot listen on {at}"));
+        let listener = site.listen.map(listen).transpose()?;
+        let workers = site.workers.unwrap_or_else(|| auto_workers(engine.workers()));
+        let (listen, offload, index) = (site.listen, site.offload, tun.as_deref().map(Tun::index));
+        let setup = plait_data::Setup { tun, listen, workers, offload, mark, engine: engine.clone() };
+        let (plane, events) = Plane::start(setup).context("cannot start the data plane")?;
+
+        let learned = router::load_learned(folder.state());
+        let setup =
+            plait_control::Setup { settings, worker, snapshot, learned, plane: plane.clone(), listener, mark, key_log };
+        let (control, incoming) = Control::start(setup);
+        let streams = Streams::start(control.clone(), &config)?;
+        tokio::spawn(dispatch_incoming(incoming, streams.clone()));
+        // Last, so that a start that fails leaves no routes behind.
+        let router = Router::start(control.clone(), &config, index, folder.state()).await?;
+
+        let daemon = Arc::new(Self {
+            folder,
+            control,
+            plane,
+            engine,
+            router,
+            streams,
+            started: Instant::now(),
+            first: config.clone(),
+            config: Mutex::new(config),
+            needs_restart: watch::Sender::default(),
+        });
+
+        Ok((daemon, events))
+    }
+
+    pub async fn reload(&self) -> Result<Reloaded> {
+        let mut config = self.config.lock().await;
+        systemd::reloading();
+        let outcome = self.apply(&mut config).await;
+        systemd::ready();
+        match &outcome {
+            Ok(Reloaded { needs_restart }) if needs_restart.is_empty() => tracing::info!("the file is applied"),
+            Ok(Reloaded { needs_restart }) => tracing::warn!("{}", settings::restart_warning(needs_restart)),
+            Err(error) => tracing::error!("the file is refused, and the old one keeps serving: {error:#}"),
+        }
+        outcome
+    }
+
+    /// Whatever can fail comes first, or is undone.
+    async fn apply(&self, config: &mut Config) -> Result<Reloaded> {
+        let folder = self.folder.clone();
+        let new = spawn_blocking(move || settings::load(&folder)).await??;
+        let settings = settings::settings(&new)?;
+        self.streams.reload(&new).map_err(failure::usage)?;
+        if let Err(error) = self.control.reload(settings, settings::network(&new)).await {
+            self.streams.reload(config)?;
+            return Err(failure::classify(error.into()));
+        }
+        self.router.reload(&new).await;
+        let needs_restart = settings::needs_restart(&self.first, &new);
+        self.needs_restart.send_replace(needs_restart.clone());
+        *config = new;
+        Ok(Reloaded { needs_restart })
+    }
+}
+
+fn create_tun(name: &str, offload: bool) -> Result<Arc<Tun>> {
+    Tun::create(name, offload).map(Arc::new).map_err(|error| {
+        let remedy = match error.kind() {
+            ErrorKind::PermissionDenied => {
+                "; run as root or with CAP_NET_ADMIN, or set `interface = false` for forwards and copies alone"
+            }
+            ErrorKind::NotFound => "; load the tun module, or give the container /dev/net/tun",
+            ErrorKind::ResourceBusy => "; another site uses it, so give this one an `interface` of its own",
+            _ => "",
+        };
+        anyhow!("cannot make the interface {name}: {error}{remedy}")
+    })
+}
+
+async fn dispatch_incoming(mut incoming: mpsc::Receiver<Incoming>, streams: Streams) {
+    while let Some(next) = incoming.recv().await {
+        let streams = streams.clone();
+        match next {
+            Incoming::Stream(stream) => drop(tokio::spawn(async move { streams.serve(*stream).await })),
+            Incoming::Request { peer, body, reply } => drop(reply.send(streams.answer(&peer, body))),
+        }
+    }
+}

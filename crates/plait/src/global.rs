@@ -1,0 +1,57 @@
+//! The options that every command takes.
+
+use std::env;
+use std::io::{IsTerminal, stderr};
+use std::path::{self, PathBuf};
+
+use clap::{Args, ValueEnum};
+use tracing_subscriber::EnvFilter;
+
+use crate::failure;
+use crate::folder::Folder;
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// Keep the site's file, keys, state and control socket in this one folder
+    #[arg(long, env = "PLAIT_DIR", global = true, value_name = "DIR")]
+    pub dir: Option<PathBuf>,
+    /// Use /etc/plait, /var/lib/plait and /run/plait even when not root, as the service does
+    #[arg(long, global = true)]
+    system: bool,
+    /// What to log: error, warn, info, debug or trace, or a list such as info,plait_data=debug
+    #[arg(long, env = "PLAIT_LOG", global = true, value_name = "LEVEL", default_value = "info", value_parser = log_filter)]
+    log: String,
+    /// How to write the log
+    #[arg(long, env = "PLAIT_LOG_FORMAT", global = true, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+impl Global {
+    pub fn folder(&self) -> anyhow::Result<Folder> {
+        match &self.dir {
+            Some(dir) => Ok(Folder::single(&path::absolute(dir).map_err(failure::usage)?)),
+            None if self.system || rustix::process::geteuid().is_root() => Ok(Folder::system()),
+            None => Folder::personal(|name| env::var_os(name).map(PathBuf::from))
+                .ok_or_else(|| failure::usage("HOME is not set: name a folder with --dir")),
+        }
+    }
+
+    pub fn start_log(&self) {
+        let log = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(&self.log)).with_writer(stderr);
+        match self.log_format {
+            LogFormat::Text => log.with_ansi(stderr().is_terminal()).with_target(false).init(),
+            LogFormat::Json => log.json().flatten_event(true).init(),
+        }
+    }
+}
+
+fn log_filter(text: &str) -> Result<String, tracing_subscriber::filter::ParseError> {
+    EnvFilter::try_new(text).map(|_| text.to_owned())
+}
