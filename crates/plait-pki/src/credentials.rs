@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use plait_core::api::Features;
 use rustls::sign::CertifiedKey;
@@ -15,7 +15,7 @@ use crate::encoding::{seconds, time};
 use crate::error::Refusal;
 use crate::name::{Identity, Name};
 use crate::registry::Registry;
-use crate::revocation::Revocations;
+use crate::revocation::{Revocations, STALE_AFTER};
 use crate::token::Token;
 use crate::trust::{Trust, check_time};
 
@@ -124,9 +124,9 @@ impl Credentials {
         time(self.0.revocations.issued())
     }
 
-    /// Whether nothing has come from the authority for a week. That deserves a warning, and stops nothing.
-    pub fn revocations_are_stale(&self, now: SystemTime) -> bool {
-        self.0.revocations.is_stale(seconds(now))
+    /// When nothing will have come from the authority for a week. That deserves a warning, and stops nothing.
+    pub fn revocations_stale_at(&self) -> SystemTime {
+        self.revocations_issued() + Duration::from_secs(STALE_AFTER)
     }
 
     pub fn joined_with(&self, token: &Token) -> bool {

@@ -18,7 +18,7 @@ use crate::trust::Trust;
 
 const DAY: u64 = 24 * 60 * 60;
 const REFRESH_AFTER: u64 = DAY;
-const STALE_AFTER: u64 = 7 * DAY;
+pub(crate) const STALE_AFTER: u64 = 7 * DAY;
 /// Lapsed entries are dropped only from a list this long, so that a clock that jumps ahead undoes no revocation.
 const PRUNE_ABOVE: usize = 1000;
 const MAX_LISTS: usize = 16;
@@ -145,10 +145,6 @@ impl Revocations {
 
     pub fn needs_signing(&self, now: u64) -> bool {
         self.lists.len() != 1 || now.abs_diff(self.issued()) >= REFRESH_AFTER
-    }
-
-    pub fn is_stale(&self, now: u64) -> bool {
-        now.saturating_sub(self.issued()) > STALE_AFTER
     }
 
     fn newest(&self) -> Option<&List> {

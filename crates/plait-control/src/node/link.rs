@@ -92,6 +92,11 @@ impl Link {
         self.attempt.is_some()
     }
 
+    /// The path that this site dialled it on.
+    pub fn path(&self) -> Option<&str> {
+        self.attempt.as_ref().map(|attempt| attempt.path.name.as_str())
+    }
+
     pub fn is_unresponsive(&self, site: &LocalSite) -> bool {
         self.answer_due.is_some_and(|at| at <= site.now.mono)
     }

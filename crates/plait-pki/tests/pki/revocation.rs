@@ -74,10 +74,10 @@ fn a_stale_list_warns_and_serves() {
     let mut network = Network::new();
     let (office, north) = (network.admit("office"), network.admit("north"));
     network.pass(8 * DAY);
-    assert!(north.load().unwrap().revocations_are_stale(network.now));
+    assert!(north.load().unwrap().revocations_stale_at() < network.now);
     network.link(&office, "north", &north).unwrap();
     network.gossip(&network.cloud, &north);
-    assert!(!north.load().unwrap().revocations_are_stale(network.now));
+    assert!(north.load().unwrap().revocations_stale_at() > network.now);
 }
 
 #[test]

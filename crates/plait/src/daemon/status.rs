@@ -18,8 +18,6 @@ use crate::{
 };
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
-
-const STALE_AFTER: Duration = DAY.saturating_mul(7);
 /// Certificates are backdated five minutes, so this leaves some margin.
 const MAX_SKEW_MS: u64 = 60_000;
 
@@ -51,7 +49,7 @@ impl Daemon {
             ca_expiry: unix(credentials.ca_expires()),
             table_number: credentials.table().map_or(0, |table| table.number()),
             crl_number: credentials.revocations().first().map_or(0, |list| list.number()),
-            crl_next_update: unix(credentials.revocations_issued() + STALE_AFTER),
+            crl_next_update: unix(credentials.revocations_stale_at()),
             warnings,
             card: self.engine.card().and_then(|card| serde_json::to_value(card).ok()),
             peers: described,
@@ -158,7 +156,7 @@ fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
         let expires = date(credentials.ca_expires());
         warn(WarningKind::CaExpiry, format!("the network's CA expires at {expires}; make a new network before then"));
     }
-    if credentials.revocations_are_stale(now) {
+    if now > credentials.revocations_stale_at() {
         let issued = date(credentials.revocations_issued());
         warn(
             WarningKind::CrlStale,

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use plait_core::api::{Command, Event};
+use plait_core::api::{Command, Event, PathConfig};
 
 pub(super) use self::state::Peer;
 use super::{
@@ -99,8 +99,11 @@ impl Peer {
             if for_good && link.certificate.is_some() {
                 self.keys.drop_all(site);
             }
+            // The reason is only text, so judge this site's certificate by the peer's clock.
+            let their_time = Duration::from_millis(site.now.unix_ms().saturating_add_signed(self.skew_ms.unwrap_or(0)));
+            let own = site.credentials().recheck(site.credentials().certificate(), UNIX_EPOCH + their_time);
             let kind = match for_good {
-                _ if !self.accepts_own_certificate(site) => LinkFailureKind::Certificate,
+                _ if own.is_err() => LinkFailureKind::Certificate,
                 true => LinkFailureKind::Closed,
                 false => LinkFailureKind::Refused,
             };
@@ -137,12 +140,13 @@ impl Peer {
         match event {
             Event::Reachable { up, .. } => {
                 self.reachable = up;
-                self.link.iter_mut().filter(|_| !up).for_each(|link| link.ping(site));
+                if let (false, Some(link)) = (up, &mut self.link) {
+                    link.ping(site);
+                }
             }
             Event::RekeyDue { channel, .. } => self.keys.rekey_by(Some(&channel), site.now.mono),
             Event::Silent { path, .. } => {
-                let on_path = |link: &&mut Link| link.attempt.as_ref().is_some_and(|attempt| attempt.path.name == path);
-                let link = self.link.as_mut().filter(on_path);
+                let link = self.link.as_mut().filter(|link| link.path() == Some(&path));
                 self.dialler.handle_silence(&path, link.is_none(), site);
                 link.into_iter().for_each(|link| link.ping(site));
             }
@@ -192,9 +196,7 @@ impl Peer {
                 self.close(failure, site);
             }
         }
-        let unresponsive =
-            self.link.as_ref().filter(|link| link.is_unresponsive(site)).and_then(|link| link.attempt.as_ref());
-        let unresponsive = unresponsive.map(|attempt| attempt.path.name.as_str());
+        let unresponsive = self.link.as_ref().filter(|link| link.is_unresponsive(site)).and_then(Link::path);
         self.dialler.advance((self.id, &self.settings.name), self.want(site), unresponsive, site, &mut alarm);
         if let Some(table) = site.table.clone().filter(|table| self.keys.table.as_ref() != Some(table))
             && !self.keys.can_send()
@@ -212,10 +214,8 @@ impl Peer {
             return;
         }
         let (paths, known) = (self.dialler.for_plane(), &self.config.paths);
-        let same_lanes = paths
-            .iter()
-            .map(|path| (&path.name, &path.channels))
-            .eq(known.iter().map(|path| (&path.name, &path.channels)));
+        let same = |(new, old): (&PathConfig, &PathConfig)| new.name == old.name && new.channels == old.channels;
+        let same_lanes = paths.len() == known.len() && paths.iter().zip(known).all(same);
         if same_lanes || !self.link.as_ref().is_some_and(|link| link.rounds.is_busy()) {
             self.configure(true, paths, site);
         }
@@ -252,14 +252,6 @@ impl Peer {
     /// Whether this site's link wins if both dial.
     fn wins_tie(&self, site: &LocalSite) -> bool {
         site.name() < self.name()
-    }
-
-    /// Whether this site's certificate is good by the peer's clock.
-    fn accepts_own_certificate(&self, site: &LocalSite) -> bool {
-        let their_ms = site.now.unix_ms().saturating_add_signed(self.skew_ms.unwrap_or(0));
-        site.credentials()
-            .recheck(site.credentials().certificate(), UNIX_EPOCH + Duration::from_millis(their_ms))
-            .is_ok()
     }
 
     /// Closes the link, and takes the peer and its keys out of the data plane.

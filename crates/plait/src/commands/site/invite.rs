@@ -158,9 +158,10 @@ fn welcome(address: Vec<IpNet>, routes: Vec<IpNet>, config: &Config) -> Welcome 
 
 /// The routes that lead to a site with these addresses and networks.
 fn with_hosts(addresses: &[IpNet], routes: &[IpNet]) -> Vec<IpNet> {
-    let mut seen = HashSet::new();
     let hosts = addresses.iter().map(|address| IpNet::from(address.addr()));
-    hosts.chain(routes.iter().copied()).filter(|route| seen.insert(*route)).collect()
+    let (mut all, mut seen): (Vec<_>, _) = (hosts.chain(routes.iter().copied()).collect(), HashSet::new());
+    all.retain(|route| seen.insert(*route));
+    all
 }
 
 /// A single host inside the tunnel's network, with that network's length.

@@ -51,7 +51,7 @@ pub fn certificates(diagnosis: &mut Diagnosis, credentials: &Credentials, now: S
         let fix = "make a new network with `plait init` in another folder, and move the sites to it";
         diagnosis.add(severity, "expiry", format!("the CA's expiry is {when}"), fix);
     }
-    if credentials.revocations_are_stale(now) {
+    if now > credentials.revocations_stale_at() {
         let age = show::span(now.duration_since(credentials.revocations_issued()).unwrap_or_default().as_secs());
         diagnosis.warn(
             "crl",
