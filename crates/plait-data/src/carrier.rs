@@ -4,14 +4,15 @@ use std::{
     io::{self, ErrorKind::WouldBlock, Read, Write},
     net::TcpStream,
     ops::Range,
-    time::Instant,
+    sync::Arc,
 };
 
-use plait_core::policy::route::{PeerId, Routes};
+use plait_core::io::{Io, SocketId};
+use rustc_hash::FxHashMap;
 
 use crate::{
     poller::{Poller, Ready},
-    receive::Line,
+    receive::Receiver,
 };
 
 /// What the kernel may hold unsent. The rest of the queue stays in the scheduler, where priority applies.
@@ -29,49 +30,85 @@ pub struct Carrier {
     pub tls: rustls::Connection,
 }
 
-pub struct Connection {
+/// The carriers that the tunnel's ids stand for. Methods return what the tunnel must hear of.
+pub struct Carriers {
+    poller: Arc<Poller>,
+    /// By serial.
+    open: FxHashMap<u64, Connection>,
+}
+
+struct Connection {
+    id: SocketId,
     carrier: Box<Carrier>,
-    peer: PeerId,
-    pub since: Instant,
     inbox: Vec<u8>,
     filled: usize,
     backlog: usize,
     blocked: bool,
 }
 
-impl Connection {
-    pub fn new(mut carrier: Box<Carrier>, peer: PeerId, poller: &Poller, now: Instant) -> io::Result<Self> {
+impl Carriers {
+    pub fn new(poller: Arc<Poller>) -> Self {
+        Self { poller, open: FxHashMap::default() }
+    }
+
+    pub fn open(&mut self, id: SocketId, mut carrier: Box<Carrier>) -> io::Result<()> {
         carrier.socket.set_nonblocking(true)?;
         carrier.socket.set_nodelay(true)?;
         socket2::SockRef::from(&carrier.socket).set_tcp_notsent_lowat(NOT_SENT)?;
         carrier.tls.set_buffer_limit(None);
         // As if blocked, so that it is served at once: the handshake may have left bytes in either direction.
-        poller.watch(&carrier.socket, Ready::Carrier(peer), true)?;
-        Ok(Self { carrier, peer, since: now, inbox: vec![0; INBOX], filled: 0, backlog: 0, blocked: true })
+        self.poller.watch(&carrier.socket, Ready::Carrier(id.serial), true)?;
+        self.open
+            .insert(id.serial, Connection { id, carrier, inbox: vec![0; INBOX], filled: 0, backlog: 0, blocked: true });
+        Ok(())
     }
 
-    pub fn is_ready(&self) -> bool {
-        !self.blocked
+    pub fn is_open(&self, id: SocketId) -> bool {
+        self.open.contains_key(&id.serial)
     }
 
+    pub fn close(&mut self, id: SocketId) {
+        self.open.remove(&id.serial);
+    }
+
+    pub fn write(&mut self, id: SocketId, framed: &[u8]) -> Option<Io> {
+        self.work_on(id.serial, |connection| connection.write(framed))
+    }
+
+    /// Reads and writes what the socket allows.
+    pub fn serve(&mut self, serial: u64, receiver: &mut Receiver) -> Option<Io> {
+        self.work_on(serial, |connection| connection.read(receiver))
+    }
+
+    fn work_on(&mut self, serial: u64, work: impl FnOnce(&mut Connection) -> io::Result<()>) -> Option<Io> {
+        let connection = self.open.get_mut(&serial)?;
+        let (socket, was_blocked) = (connection.id, connection.blocked);
+        if work(connection).and_then(|()| connection.flush(&self.poller)).is_ok() {
+            return (connection.blocked != was_blocked).then_some(Io::Writable { socket, writable: was_blocked });
+        }
+        self.close(socket);
+        Some(Io::Closed(socket))
+    }
+}
+
+impl Connection {
     /// Takes packets, each after its length.
-    pub fn write(&mut self, framed: &[u8], poller: &Poller) -> io::Result<()> {
+    fn write(&mut self, framed: &[u8]) -> io::Result<()> {
         if self.backlog < MAX_BACKLOG {
             self.backlog += framed.len();
             self.carrier.tls.writer().write_all(framed)?;
         }
-        self.flush(poller)
+        Ok(())
     }
 
-    /// Reads and writes what the socket allows. An error ends the connection.
-    pub fn serve(&mut self, line: &mut Line, routes: &Routes, poller: &Poller) -> io::Result<()> {
+    fn read(&mut self, receiver: &mut Receiver) -> io::Result<()> {
         let mut result = self.read_plaintext();
         for _ in 0..READS {
             if result.is_err() {
                 break;
             }
             if self.filled > INBOX / 2 {
-                self.deliver(line, routes);
+                self.deliver(receiver);
             }
             result = match self.carrier.tls.read_tls(&mut self.carrier.socket) {
                 Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
@@ -80,8 +117,8 @@ impl Connection {
                 Err(error) => Err(error),
             };
         }
-        self.deliver(line, routes);
-        result.and_then(|()| self.flush(poller))
+        self.deliver(receiver);
+        result
     }
 
     fn read_plaintext(&mut self) -> io::Result<()> {
@@ -97,7 +134,7 @@ impl Connection {
         Ok(())
     }
 
-    fn deliver(&mut self, line: &mut Line, routes: &Routes) {
+    fn deliver(&mut self, receiver: &mut Receiver) {
         let mut used = 0;
         loop {
             let (mut packets, mut count) = ([const { 0..0 }; 64], 0);
@@ -108,7 +145,7 @@ impl Connection {
             if count == 0 {
                 break;
             }
-            line.handle(&mut self.inbox, packets.into_iter().take(count), None, 0, routes, Instant::now());
+            receiver.handle_carried(&mut self.inbox, packets.into_iter().take(count));
         }
         self.inbox.copy_within(used..self.filled, 0);
         self.filled -= used;
@@ -124,7 +161,7 @@ impl Connection {
             }
         }
         if std::mem::replace(&mut self.blocked, tls.wants_write()) != self.blocked {
-            poller.watch(socket, Ready::Carrier(self.peer), self.blocked)?;
+            poller.watch(socket, Ready::Carrier(self.id.serial), self.blocked)?;
         }
         Ok(())
     }

@@ -28,3 +28,6 @@ pub struct Setup {
 pub fn auto_workers(cores: usize) -> usize {
     if cores < 6 { 1 } else { (cores / 3).min(8) }
 }
+
+/// The size asked for each UDP socket's buffers.
+pub const SOCKET_BUFFER: usize = 4 << 20;

@@ -1,28 +1,26 @@
-//! The data plane: plain threads that move packets in batches.
+//! The data plane's I/O: plain threads that move packets in batches. Every decision is [`plait_core::Tunnel`]'s.
 //!
 //! ```text
-//! out:  TUN read -> classify -> queue -> schedule | segment -> seal -> UDP send
-//!       `------------- dispatcher -------------'  `-------- send ----------'
-//! in:   UDP receive -> open -> police -> reorder -> coalesce -> TUN write
-//!       `---------------------------- receive ---------------------------'
+//! out:  TUN read -> Tunnel -> Encoder -> UDP send
+//!       `-- dispatcher --'    `----- send ------'
+//! in:   UDP receive -> Pipeline -> TUN write
+//!       `------------- receive ------------'
 //! ```
 //!
-//! The dispatcher is one thread, and alone owns the peers: their queues, schedulers, sequence numbers and probes.
-//! With one worker it also sends and receives. With more, each worker is a sending and a receiving thread.
+//! The dispatcher is one thread, and alone owns the tunnel. With one worker it also sends and receives. With more,
+//! each worker is a sending and a receiving thread.
 
 #![forbid(unsafe_code)]
 
 mod carrier;
 mod config;
-mod context;
 mod dispatcher;
-mod path;
-mod peer;
+mod mailbox;
 mod plane;
 mod poller;
 mod receive;
 mod send;
-mod shared;
+mod sockets;
 mod stream;
 mod workers;
 
@@ -30,6 +28,3 @@ pub use carrier::Carrier;
 pub use config::*;
 pub use plane::Plane;
 pub use stream::StreamFlow;
-
-/// The size asked for each UDP socket's buffers.
-pub const SOCKET_BUFFER: usize = 4 << 20;

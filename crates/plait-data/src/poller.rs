@@ -1,13 +1,13 @@
-//! One thread's epoll set.
+//! One thread's epoll set, and the files that wake it.
 
 use std::{
     io,
     os::fd::{AsFd, AsRawFd, OwnedFd},
     sync::{Arc, Mutex, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use plait_core::policy::route::PeerId;
+use plait_core::rx::shared::lock;
 use plait_sys::udp::Udp;
 use rustc_hash::FxHashMap;
 use rustix::{
@@ -17,9 +17,8 @@ use rustix::{
         epoll::{self, CreateFlags, Event, EventData, EventFlags},
     },
     io::Errno,
+    time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime},
 };
-
-use crate::shared::lock;
 
 /// What is ready. These sort in the order in which they should be served.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,29 +26,33 @@ pub enum Ready {
     Stop,
     Wake,
     Timer,
-    Udp { priority: u8, fd: u32 },
-    Carrier(PeerId),
+    Udp {
+        priority: u8,
+        fd: u32,
+    },
+    /// By its serial.
+    Carrier(u64),
     Tun,
 }
 
 impl Ready {
     fn encode(self) -> EventData {
         let (kind, number) = match self {
-            Self::Udp { priority, fd } => (priority, fd),
-            Self::Carrier(peer) => (8, peer.0),
+            Self::Udp { priority, fd } => (priority, fd.into()),
+            Self::Carrier(serial) => (8, serial),
             Self::Tun => (9, 0),
             Self::Timer => (10, 0),
             Self::Wake => (11, 0),
             Self::Stop => (12, 0),
         };
-        EventData::new_u64(u64::from(kind) << 32 | u64::from(number))
+        EventData::new_u64(number << 8 | u64::from(kind))
     }
 
     fn decode(data: EventData) -> Self {
-        let number = data.u64() as u32;
-        match (data.u64() >> 32) as u8 {
-            priority @ 0..8 => Self::Udp { priority, fd: number },
-            8 => Self::Carrier(PeerId(number)),
+        let number = data.u64() >> 8;
+        match data.u64() as u8 {
+            priority @ 0..8 => Self::Udp { priority, fd: number as u32 },
+            8 => Self::Carrier(number),
             9 => Self::Tun,
             10 => Self::Timer,
             11 => Self::Wake,
@@ -110,4 +113,49 @@ impl Poller {
         ready.sort_unstable();
         Ok(())
     }
+}
+
+/// A timer in the set, because epoll's own timeout counts in milliseconds.
+pub struct Timer {
+    file: OwnedFd,
+    due: Option<Instant>,
+}
+
+impl Timer {
+    pub fn new(poller: &Poller) -> io::Result<Self> {
+        let file = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
+        poller.watch(&file, Ready::Timer, false)?;
+        Ok(Self { file, due: None })
+    }
+
+    /// Makes sure of waking by `due`. Returns whether that has already passed.
+    pub fn set(&mut self, due: Instant) -> io::Result<bool> {
+        let wait = due.saturating_duration_since(Instant::now());
+        // Setting a timer costs more than waking early once.
+        if !wait.is_zero() && self.due.is_none_or(|set| due < set) {
+            let it_value = Timespec { tv_sec: wait.as_secs() as _, tv_nsec: wait.subsec_nanos().into() };
+            timerfd_settime(
+                &self.file,
+                TimerfdTimerFlags::empty(),
+                &Itimerspec { it_interval: Timespec::default(), it_value },
+            )?;
+            self.due = Some(due);
+        }
+        Ok(wait.is_zero())
+    }
+
+    pub fn handle_expiry(&mut self) {
+        clear(&self.file);
+        self.due = None;
+    }
+}
+
+/// Makes an eventfd readable. That fails only if it already is.
+pub fn signal(event: &OwnedFd) {
+    let _ = rustix::io::write(event, &1u64.to_ne_bytes());
+}
+
+/// Reads an eventfd or a timerfd. That fails only if it is already clear.
+pub fn clear(signal: &OwnedFd) {
+    let _ = rustix::io::read(signal, &mut [0; 8]);
 }

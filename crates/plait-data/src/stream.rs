@@ -7,18 +7,20 @@ use std::{
 };
 
 use plait_core::{
+    io::StreamRequest,
     policy::route::PeerId,
+    rx::shared::{ChannelShared, PathShared, Shared, lock},
     tx::queue::{Credit, Stream},
 };
 
-use crate::shared::{ChannelShared, Input, PathShared, Shared, lock};
+use crate::mailbox::{Input, Mailbox};
 
 /// The most that a stream may have waiting in the scheduler.
 const MAX_REQUEST: usize = 256 << 10;
 
 /// One stream's account with the scheduler. Both halves of the stream may share it.
 pub struct StreamFlow {
-    shared: Arc<Shared>,
+    mailbox: Arc<Mailbox>,
     peer: PeerId,
     channel: Arc<ChannelShared>,
     path: Arc<PathShared>,
@@ -37,9 +39,9 @@ struct Balance {
 }
 
 impl StreamFlow {
-    pub(crate) fn new(shared: Arc<Shared>, peer: PeerId, channel: &str, path: &str) -> Self {
+    pub(crate) fn new(mailbox: Arc<Mailbox>, shared: &Shared, peer: PeerId, channel: &str, path: &str) -> Self {
         let (channel, path) = (shared.channel(peer, channel), shared.path(peer, path));
-        Self { shared, peer, channel, path, flow: fastrand::u32(..), account: Arc::default() }
+        Self { mailbox, peer, channel, path, flow: shared.random(), account: Arc::default() }
     }
 
     /// Waits for the scheduler, then returns how many of `want` bytes may be written, and counts them as sent.
@@ -50,7 +52,7 @@ impl StreamFlow {
 
     pub fn poll_credit(&self, cx: &mut Context<'_>, mut want: usize) -> Poll<usize> {
         if !self.path.busy.load(Relaxed) && !self.path.busy.swap(true, Relaxed) {
-            self.shared.send(Input::Busy(self.peer));
+            self.mailbox.send(Input::Stream(StreamRequest::Busy(self.peer)));
         }
         if want > 0 && self.channel.throttled.load(Relaxed) {
             let mut balance = lock(&self.account.0);
@@ -61,7 +63,7 @@ impl StreamFlow {
                     let credit = Credit { bytes: balance.asked, flow: self.flow, stream: self.account.clone() };
                     drop(balance);
                     let (channel, path) = (self.channel.clone(), self.path.clone());
-                    self.shared.send(Input::Credit { peer: self.peer, channel, path, credit });
+                    self.mailbox.send(Input::Stream(StreamRequest::Credit { peer: self.peer, channel, path, credit }));
                 }
                 return Poll::Pending;
             }

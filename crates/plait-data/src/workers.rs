@@ -5,83 +5,87 @@
 
 use std::{
     io,
-    sync::{Arc, PoisonError},
+    sync::{Arc, Condvar, Mutex, PoisonError},
     thread::JoinHandle,
     time::{Duration, Instant},
 };
 
 use crossbeam_channel::{Receiver as Queue, Sender, bounded};
-use plait_core::tx::segment::Packet;
-use plait_sys::tun::Tun;
+use plait_core::{
+    io::{Io, Transmit},
+    rx::shared::lock,
+    tx::encode::Encoder,
+};
+use plait_sys::udp::Udp;
 
 use crate::{
-    poller::{Poller, Readiness, Ready},
+    mailbox::Mailbox,
+    poller::{Poller, Readiness, Ready, signal},
     receive::Receiver,
-    send::{Batch, Outbox, Target},
-    shared::{Input, LaneShared, Shared, lock, signal},
+    send::send,
 };
 
 /// Batches beyond one for each worker that may be under way. More would be a queue that priority cannot pass.
 const SPARE_BATCHES: usize = 2;
 /// A worker that waits this long for its turn goes ahead, since the one before it must have died.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TURN_TIMEOUT: Duration = Duration::from_secs(2);
+/// Lanes share this many ticket locks. Two that meet on one only wait for each other's sends.
+const TICKET_LOCKS: usize = 251;
 
-pub struct Job {
-    pub batch: Batch,
-    pub target: Target,
-    pub lane: Arc<LaneShared>,
-    pub ticket: u64,
+/// The ticket that may be sent next, on each lock.
+type Turns = [(Mutex<u64>, Condvar); TICKET_LOCKS];
+
+struct SendJob {
+    transmit: Transmit,
+    socket: Arc<Udp>,
+    ticket: u64,
 }
 
-pub struct Workers {
-    jobs: Sender<Job>,
-    sent: Queue<Vec<Packet>>,
-    under_way: usize,
-    pub pollers: Vec<Arc<Poller>>,
+pub struct Senders {
+    jobs: Sender<SendJob>,
+    sent: Queue<Io>,
+    tickets: [u64; TICKET_LOCKS],
+    /// The batches that may yet be submitted. One turn can make a batch for each lane, and so take it below zero.
+    room: isize,
 }
 
-impl Workers {
-    pub fn start(
-        count: usize,
-        shared: &Arc<Shared>,
-        tun: Option<&Arc<Tun>>,
-        threads: &mut Vec<JoinHandle<()>>,
-    ) -> io::Result<Self> {
-        // One turn can make a batch for each lane of each path, so the queues have room beyond `has_room`.
+impl Senders {
+    pub fn start(count: usize, mailbox: &Arc<Mailbox>, threads: &mut Vec<JoinHandle<()>>) -> io::Result<Self> {
         let ((jobs, queue), (done, sent)) = (bounded(1024), bounded(2048));
-        let mut pollers = Vec::new();
+        let turns = Arc::new(std::array::from_fn(|_| Default::default()));
         for index in 0..count {
-            let (queue, done, poller) = (queue.clone(), done.clone(), Arc::new(Poller::new(&shared.stop)?));
-            let receiver = Receiver::new(shared.clone(), tun.cloned(), true);
-            pollers.push(poller.clone());
-            threads.push(spawn(format!("plait-send-{index}"), shared, move |shared| send(&queue, &done, shared))?);
-            threads
-                .push(spawn(format!("plait-recv-{index}"), shared, move |shared| receive(receiver, &poller, shared))?);
+            let (queue, done, turns) = (queue.clone(), done.clone(), turns.clone());
+            threads.push(spawn(format!("plait-send-{index}"), mailbox, move |mailbox| {
+                run_sender(&queue, &done, &turns, mailbox)
+            })?);
         }
-        Ok(Self { jobs, sent, under_way: 0, pollers })
+        Ok(Self { jobs, sent, tickets: [0; TICKET_LOCKS], room: (count + SPARE_BATCHES) as isize })
     }
 
     pub fn has_room(&self) -> bool {
-        self.under_way < self.pollers.len() + SPARE_BATCHES
+        self.room > 0
     }
 
-    pub fn submit(&mut self, job: Job) {
-        self.under_way += usize::from(self.jobs.send(job).is_ok());
+    pub fn submit(&mut self, transmit: Transmit, socket: Arc<Udp>) {
+        let next = &mut self.tickets[ticket_lock(&transmit)];
+        let ticket = std::mem::replace(next, *next + 1);
+        self.room -= isize::from(self.jobs.send(SendJob { transmit, socket, ticket }).is_ok());
     }
 
-    /// The packets of a batch that has been sent.
-    pub fn take_sent(&mut self) -> Option<Vec<Packet>> {
-        self.sent.try_recv().ok().inspect(|_| self.under_way -= 1)
+    pub fn poll_sent(&mut self) -> Option<Io> {
+        let sent = self.sent.try_recv().ok()?;
+        self.room += 1;
+        Some(sent)
     }
 }
 
 /// However the thread ends, it stops the others, so that the site never runs on with a part missing.
 pub fn spawn(
     name: String,
-    shared: &Arc<Shared>,
-    work: impl FnOnce(&Shared) -> io::Result<()> + Send + 'static,
+    mailbox: &Arc<Mailbox>,
+    work: impl FnOnce(&Mailbox) -> io::Result<()> + Send + 'static,
 ) -> io::Result<JoinHandle<()>> {
-    struct StopAll(Arc<Shared>);
+    struct StopAll(Arc<Mailbox>);
 
     impl Drop for StopAll {
         fn drop(&mut self) {
@@ -89,7 +93,7 @@ pub fn spawn(
         }
     }
 
-    let guard = StopAll(shared.clone());
+    let guard = StopAll(mailbox.clone());
     std::thread::Builder::new().name(name).spawn(move || {
         if let Err(error) = work(&guard.0) {
             tracing::error!("the data plane has stopped: {error}");
@@ -97,39 +101,38 @@ pub fn spawn(
     })
 }
 
-fn send(jobs: &Queue<Job>, done: &Sender<Vec<Packet>>, shared: &Shared) -> io::Result<()> {
-    let mut outbox = Outbox::default();
-    for Job { mut batch, target, lane, ticket } in jobs {
-        outbox.seal_batch(&mut batch, false);
-        let (turn, changed) = &lane.turn;
-        let waited = changed.wait_timeout_while(lock(turn), PATIENCE, |turn| *turn < ticket);
+fn ticket_lock(transmit: &Transmit) -> usize {
+    (transmit.lane.serial % TICKET_LOCKS as u64) as usize
+}
+
+fn run_sender(jobs: &Queue<SendJob>, done: &Sender<Io>, turns: &Turns, mailbox: &Mailbox) -> io::Result<()> {
+    let mut encoder = Encoder::default();
+    for SendJob { mut transmit, socket, ticket } in jobs {
+        let runs = encoder.datagrams(&mut transmit.batch);
+        let (turn, changed) = &turns[ticket_lock(&transmit)];
+        let waited = changed.wait_timeout_while(lock(turn), TURN_TIMEOUT, |turn| *turn < ticket);
         let (mut turn, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        outbox.send(&target, &lane, |reason, packets| lane.channel.drops.add(reason, packets));
+        let errors = send(runs, &transmit, &socket);
         *turn = turn.max(ticket + 1);
         drop(turn);
         changed.notify_all();
-        if done.send(batch.packets).is_ok() {
-            signal(&shared.wake);
+        if done.send(Io::Sent(transmit, errors)).is_ok() {
+            signal(&mailbox.wake);
         }
     }
     Ok(())
 }
 
-fn receive(mut receiver: Receiver, poller: &Poller, shared: &Shared) -> io::Result<()> {
+pub fn run_receiver(mut receiver: Receiver, poller: &Poller, mailbox: &Mailbox) -> io::Result<()> {
     let mut readiness = Readiness::default();
     loop {
-        let timeout = receiver.line.poll_timeout().map(|due| due.saturating_duration_since(Instant::now()));
+        let timeout = receiver.pipeline.poll_timeout().map(|due| due.saturating_duration_since(Instant::now()));
         poller.wait(&mut readiness, timeout)?;
         if readiness.ready.contains(&Ready::Stop) {
             return Ok(());
         }
         receiver.receive_ready(&readiness.ready, poller);
-        receiver.line.finish(Instant::now());
-        for notice in receiver.line.notices.drain(..) {
-            // A notice that finds no room is a lost probe.
-            if shared.inputs.try_send(Input::Notice(notice)).is_ok() {
-                signal(&shared.wake);
-            }
-        }
+        receiver.flush(Instant::now());
+        receiver.pipeline.poll_notices().for_each(|notice| mailbox.notify(notice));
     }
 }

@@ -8,15 +8,15 @@ use std::{
 use plait_core::{
     path::{
         congestion::RateFinder,
-        monitor::{Arrival, BUSY_INTERVAL, Monitor, Watch},
-        mtu::{FLOOR, MtuProber},
+        monitor::{BUSY_INTERVAL, Monitor, Timing},
+        mtu::{FLOOR, MtuProber, Step},
     },
     policy::{
+        classify::{Classifier, Connections},
         filter::IngressFilter,
         route::{PeerId, Route, Routes},
-        table::Table,
     },
-    rx::{coalesce::Coalescer, reassemble::Reassembler, reorder::Reorder},
+    rx::{coalesce::Coalescer, reassemble::Reassembler, reorder::Reorder, shared::Arrival},
     tx::{pool::Pool, segment::Packet},
     wire::{
         esp::{Opener, Opening},
@@ -26,8 +26,7 @@ use plait_core::{
 };
 use plait_crypto::{Cipher, Engine};
 
-pub const TABLE: &str =
-    r#"[{"name": "ops", "match": ["icmp", "tcp/22 10.0.0.0/8", "dscp/46"], "min_rate": "10%"}, {"name": "data"}]"#;
+pub const TABLE: &str = r#"[{"name": "ops", "match": ["icmp", "tcp/22 10.0.0.0/8", "tcp/2-9", "dscp/46"], "min_rate": "10%"}, {"name": "data"}]"#;
 
 /// The input as a series, each item after a byte that gives its length.
 fn items(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -45,23 +44,24 @@ fn series<T: AsRef<[u8]>>(items: impl IntoIterator<Item = T>) -> Vec<u8> {
 
 /// Each item as an outer packet, as an inner one from a peer, and as one from the LAN.
 pub fn packet(input: &[u8]) {
-    static SITE: LazyLock<(Table, Routes, Opener)> = LazyLock::new(|| {
+    static SITE: LazyLock<(Classifier, Routes, Opener)> = LazyLock::new(|| {
         let all = ["0.0.0.0/0", "::/0"].map(|network| network.parse().unwrap());
         let routes = Routes::new(&all, &all.map(|network| Route { network, peer: PeerId(0), preference: 0 }), false);
         (
-            serde_json::from_str(TABLE).unwrap(),
+            Classifier { table: serde_json::from_str(TABLE).unwrap(), port_ranges: true },
             routes,
             Opener::new(&Engine::software(), Cipher::Aes128Gcm, 256, &[0; 20]).unwrap(),
         )
     });
     let ((table, routes, opener), now, fragments) = (&*SITE, Instant::now(), Mutex::default());
     let (mut coalescer, mut pool, mut admitted, mut written) = (Coalescer::new(true, true), Pool::new(0), 0, 0);
+    let mut connections = Connections::default();
     let mut write = |frame: &[u8], _| Packet::unjoin(frame, |_| written += 1);
     for item in items(input) {
         opener.open(&mut item.to_vec(), std::iter::once(0..item.len()), &mut Opening::default(), |_| ());
         let (mut inner, peer) = (item.to_vec(), PeerId(0));
-        let mut police = IngressFilter { routes, peer, table, channel: 1, fragments: &fragments, admitted: None };
-        if let Ok(headers) = police.check(&mut inner, item.len() as u8, now) {
+        let mut filter = IngressFilter::new(peer, table, 1, &fragments);
+        if let Ok(headers) = filter.check(&mut inner, item.len() as u8, routes, now) {
             coalescer.push(&inner, &headers, &mut write);
             admitted += 1;
         }
@@ -69,6 +69,8 @@ pub fn packet(input: &[u8]) {
         frame[..virtio::LEN].fill(0);
         frame[virtio::LEN..][..item.len()].copy_from_slice(item);
         if let Ok((mut packet, headers)) = Packet::read(&mut frame, virtio::LEN + item.len(), 0, &mut pool) {
+            let channel = table.outbound(packet.bytes(), &headers, &mut connections);
+            assert_eq!(table.inbound(packet.bytes(), &headers, channel), channel);
             packet.clamp_mss(&headers, FLOOR);
             packet.fit(100);
             assert_eq!(packet.headers().map(|headers| headers.ports), Ok(headers.ports));
@@ -96,7 +98,7 @@ pub fn packet_seeds() -> Vec<Vec<u8>> {
 /// Each item is a pause and a frame, for all that acts on frames.
 pub fn probes(input: &[u8]) {
     let (mut now, second) = (Instant::now(), Duration::from_secs(1));
-    let watch = Watch { interval: BUSY_INTERVAL, retry: second, timeout: second, passive: false };
+    let timing = Timing { interval: BUSY_INTERVAL, retry: second, timeout: second, passive: false };
     let (mut monitor, mut prober, mut finder, mut reassembler) =
         (Monitor::new(0, now), MtuProber::new(now), RateFinder::new(), Reassembler::default());
     for (index, (pause, frame)) in items(input).filter_map(<[u8]>::split_first).enumerate() {
@@ -111,7 +113,7 @@ pub fn probes(input: &[u8]) {
                 monitor
                     .handle_frame(&Probe { id, ..probe }, arrival)
                     .into_iter()
-                    .for_each(|report| finder.handle_report(report, now));
+                    .for_each(|report| finder.handle_feedback(report, now));
             }
             Some(Frame::Part(part, bytes)) => {
                 assert!(
@@ -120,11 +122,20 @@ pub fn probes(input: &[u8]) {
             }
             _ => prober.handle_loss(),
         }
-        monitor.handle_timeout(&watch, now);
-        let round = prober.poll_round(|| 1438, BUSY_INTERVAL, second, now);
-        let sizes = round.into_iter().flat_map(|round| round.sizes).flatten();
-        assert!(sizes.chain([prober.mtu(), prober.hoped_mtu()]).all(|size| (FLOOR..=1438).contains(&size)));
-        assert!((0.0..=1.0).contains(&monitor.outward.loss()) && monitor.next_probe(&watch) <= now + second);
+        monitor.handle_timeout(&timing, now);
+        prober.handle_ceiling(1438);
+        let sizes = match prober.poll(BUSY_INTERVAL, second, now) {
+            Some(Step::Probe(round)) => round.sizes,
+            _ => [None; 4],
+        };
+        assert!(
+            sizes
+                .into_iter()
+                .flatten()
+                .chain([prober.mtu(), prober.hoped_mtu()])
+                .all(|size| (FLOOR..=1438).contains(&size))
+        );
+        assert!((0.0..=1.0).contains(&monitor.outward.loss()) && monitor.next_probe(&timing) <= now + second);
         assert!(finder.rate() != Some(0) && finder.probe_interval() >= Duration::from_millis(1));
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use tun_rs::{DeviceBuilder, SyncDevice};
@@ -21,6 +22,7 @@ const QUEUE: u32 = 4096;
 pub struct Tun {
     device: SyncDevice,
     index: u32,
+    refuses_joined: AtomicBool,
 }
 
 impl Tun {
@@ -31,7 +33,7 @@ impl Tun {
         // Only the initial user namespace may ask for this; elsewhere the default does.
         let _ = device.set_tx_queue_len(QUEUE);
         device.set_nonblocking(true)?;
-        Ok(Self { index: device.if_index()?, device })
+        Ok(Self { index: device.if_index()?, device, refuses_joined: AtomicBool::new(false) })
     }
 
     pub fn index(&self) -> u32 {
@@ -46,6 +48,16 @@ impl Tun {
     /// Whether UDP datagrams may come and go joined (Linux 6.2).
     pub fn udp_offload(&self) -> bool {
         self.device.udp_gso()
+    }
+
+    /// Whether the kernel has refused a joined packet whose parts it took singly.
+    pub fn refuses_joined(&self) -> bool {
+        self.refuses_joined.load(Relaxed)
+    }
+
+    /// Returns whether that was already known.
+    pub fn note_refused_joined(&self) -> bool {
+        self.refuses_joined.swap(true, Relaxed)
     }
 
     /// Reads a virtio header, blank without offloads, and one packet.

@@ -14,7 +14,7 @@ pub enum Command {
     /// Adds a peer or changes it. Paths that keep their name keep their keys; a new path needs a new handshake.
     SetPeer(PeerId, PeerConfig),
     RemovePeer(PeerId),
-    /// Accepts packets under these keys from now on, beside any earlier ones, and polices them by `table`.
+    /// Accepts packets under these keys from now on, beside any earlier ones, and filters them by `table`.
     ReceiveWith {
         peer: PeerId,
         table: Arc<Table>,
@@ -77,6 +77,16 @@ pub enum Event {
     Silent { peer: PeerId, path: String },
     /// To the dialler: open a TCP carrier. Repeated, ever less often, while one is missing; failures need no answer.
     WantCarrier { peer: PeerId, path: String, channel: String },
+}
+
+impl Event {
+    pub fn peer(&self) -> PeerId {
+        let (Self::Reachable { peer, .. }
+        | Self::RekeyDue { peer, .. }
+        | Self::Silent { peer, .. }
+        | Self::WantCarrier { peer, .. }) = self;
+        *peer
+    }
 }
 
 /// Hands out the SPIs under which this site receives.

@@ -26,7 +26,7 @@ pub struct SiteConfig {
 }
 
 /// A peer, and the ways to reach it.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct PeerConfig {
     /// For the log.
     pub name: String,

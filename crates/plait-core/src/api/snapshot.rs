@@ -23,6 +23,8 @@ pub struct SiteSnapshot {
     pub tun_offload: bool,
     /// What the kernel granted of the buffers that were asked for, once there is a socket.
     pub socket_buffer: Option<usize>,
+    /// The memory of queued packets, reorder buffers and flow tables.
+    pub buffer_bytes: usize,
     /// Drops that belong to no channel, by reason.
     pub drops: BTreeMap<Dropped, u64>,
 }

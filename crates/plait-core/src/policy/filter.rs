@@ -2,33 +2,42 @@
 
 use std::{net::IpAddr, sync::Mutex, time::Instant};
 
+use super::{
+    classify::Classifier,
+    fragments::Fragments,
+    route::{PeerId, Routes},
+};
 use crate::{
     drops::Dropped,
-    policy::{
-        classify::{Fragments, classify},
-        route::{PeerId, Routes},
-        table::Table,
-    },
     wire::{headers::Headers, rewrite::decapsulate_ecn},
 };
 
-/// Polices one batch of packets that came under one key.
+/// Checks one batch of packets that came under one key.
 pub struct IngressFilter<'a> {
-    pub routes: &'a Routes,
-    pub peer: PeerId,
-    /// The table that the key was made under, and its channel there.
-    pub table: &'a Table,
-    pub channel: usize,
-    pub fragments: &'a Mutex<Fragments>,
+    peer: PeerId,
+    classifier: &'a Classifier,
+    channel: usize,
+    fragments: &'a Mutex<Fragments>,
     /// The addresses that were last admitted; a batch is mostly one flow.
-    pub admitted: Option<(IpAddr, IpAddr)>,
+    admitted: Option<(IpAddr, IpAddr)>,
 }
 
-impl IngressFilter<'_> {
-    pub fn check(&mut self, packet: &mut [u8], outer_class: u8, now: Instant) -> Result<Headers, Dropped> {
+impl<'a> IngressFilter<'a> {
+    /// `classifier` has the table that the key was made under, and `channel` is the key's place in it.
+    pub fn new(peer: PeerId, classifier: &'a Classifier, channel: usize, fragments: &'a Mutex<Fragments>) -> Self {
+        Self { peer, classifier, channel, fragments, admitted: None }
+    }
+
+    pub fn check(
+        &mut self,
+        packet: &mut [u8],
+        outer_class: u8,
+        routes: &Routes,
+        now: Instant,
+    ) -> Result<Headers, Dropped> {
         let headers = Headers::parse(packet)?;
         if self.admitted != Some((headers.source, headers.destination)) {
-            self.routes.admit(self.peer, headers.source, headers.destination)?;
+            routes.admit(self.peer, headers.source, headers.destination)?;
             self.admitted = Some((headers.source, headers.destination));
         }
         self.check_channel(packet, &headers, now)?;
@@ -37,9 +46,10 @@ impl IngressFilter<'_> {
     }
 
     pub fn check_channel(&self, packet: &[u8], headers: &Headers, now: Instant) -> Result<(), Dropped> {
+        let classify = || self.classifier.inbound(packet, headers, self.channel);
         let channel = match headers.fragment {
-            None => classify(self.table, packet, headers),
-            Some(_) => self.fragments.lock().or(Err(Dropped::Fragment))?.classify(self.table, packet, headers, now)?,
+            None => classify(),
+            Some(_) => self.fragments.lock().or(Err(Dropped::Fragment))?.classify(headers, now, classify)?,
         };
         if channel == self.channel { Ok(()) } else { Err(Dropped::Channel) }
     }

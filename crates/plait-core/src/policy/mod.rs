@@ -2,6 +2,7 @@
 
 pub mod classify;
 pub mod filter;
+pub mod fragments;
 pub mod route;
 pub mod rule;
 pub mod table;

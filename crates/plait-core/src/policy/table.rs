@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     policy::rule::Rule,
     units::{Invalid, Share, serde_as_text},
-    wire::headers::{TCP, UDP},
+    wire::headers::UDP,
 };
 
 pub const MAX_CHANNELS: usize = 32;
@@ -103,8 +103,9 @@ serde_as_text!(Multipath);
 pub struct Table {
     channels: Vec<Channel>,
     rest: usize,
-    /// A bit for each TCP port that some rule names, then for each UDP port.
+    /// A bit for each TCP port that some rule names, then for each UDP port; and the same for those named singly.
     named: Vec<u64>,
+    single: Vec<u64>,
 }
 
 /// What is wrong with a table, and where.
@@ -134,14 +135,15 @@ impl Table {
         }
         let rest = channels.iter().position(|channel| channel.rules.is_empty());
         let rest = rest.ok_or_else(|| whole("one channel must have no `match`, to take the rest".to_owned()))?;
-        let mut named = vec![0; 2 * 65_536 / 64];
-        for rule in rules() {
-            for port in rule.ports.clone().into_iter().flatten() {
-                let bit = port_bit(rule.protocol.unwrap_or(TCP), port);
+        let (mut named, mut single) = (vec![0; 2 * 65_536 / 64], vec![0; 2 * 65_536 / 64]);
+        for (protocol, ports) in rules().filter_map(|rule| rule.protocol.zip(rule.ports.clone())) {
+            let is_single = ports.len() == 1;
+            for bit in ports.map(|port| port_bit(protocol, port)) {
                 named[bit / 64] |= 1 << (bit % 64);
+                single[bit / 64] |= u64::from(is_single) << (bit % 64);
             }
         }
-        Ok(Self { channels, rest, named })
+        Ok(Self { channels, rest, named, single })
     }
 
     pub fn channels(&self) -> &[Channel] {
@@ -161,10 +163,20 @@ impl Table {
         self.rest
     }
 
-    /// Whether some rule names this TCP or UDP port.
-    pub fn names_port(&self, protocol: u8, port: u16) -> bool {
+    /// If rules name this TCP or UDP port, the fewest ports that one of them names.
+    pub fn narrowest_range(&self, protocol: u8, port: u16) -> Option<usize> {
         let bit = port_bit(protocol, port);
-        self.named[bit / 64] >> (bit % 64) & 1 == 1
+        let has = |set: &[u64]| set[bit / 64] >> (bit % 64) & 1 == 1;
+        if !has(&self.named) || has(&self.single) {
+            return has(&self.single).then_some(1);
+        }
+        let rules =
+            self.channels.iter().flat_map(|channel| &channel.rules).filter(|rule| rule.protocol == Some(protocol));
+        rules
+            .filter_map(|rule| rule.ports.as_ref())
+            .filter(|ports| ports.contains(&port))
+            .map(|ports| ports.len())
+            .min()
     }
 }
 
@@ -218,6 +230,7 @@ impl From<Table> for Vec<Channel> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::headers::TCP;
 
     fn table(json: &str) -> Result<Table, TableError> {
         Table::new(serde_json::from_str(json).unwrap())
@@ -226,7 +239,7 @@ mod tests {
     #[test]
     fn a_table_from_a_later_release_reads() {
         let table = table(r#"[{"name": "a", "match": ["udp/53"], "colour": "red"}, {"name": "b"}]"#).unwrap();
-        assert_eq!((table.rest(), table.names_port(UDP, 53), table.names_port(TCP, 53)), (1, true, false));
+        assert_eq!((table.rest(), table.narrowest_range(UDP, 53), table.narrowest_range(TCP, 53)), (1, Some(1), None));
         assert_eq!(serde_json::from_str::<Table>(&serde_json::to_string(&table).unwrap()).unwrap(), table);
     }
 

@@ -1,28 +1,9 @@
-//! Carries a packet that is too large for its path in parts, and joins them again.
-//!
-//! The parts are as equal as can be, so that they go out in one batch.
-
-use std::ops::Range;
+//! Joins the parts of a packet that was too large for its path.
 
 use crate::{drops::Dropped, wire::frame::Part};
 
 /// The packets of one channel that can be half joined at once. One more pushes the oldest out.
 pub const MAX_PENDING: usize = 16;
-
-/// The parts of a packet of `len` bytes, each of which fits `mtu` with its header.
-pub fn split(len: usize, mtu: usize, id: u32) -> impl ExactSizeIterator<Item = (Part, Range<usize>)> {
-    let count = len.div_ceil(mtu - Part::LEN) as u8;
-    (0..count).map(move |index| {
-        let part = Part { index, count, id, total: len as u16 };
-        (part, range(part))
-    })
-}
-
-fn range(part: Part) -> Range<usize> {
-    let total = usize::from(part.total);
-    let size = total.div_ceil(part.count.into());
-    (size * usize::from(part.index)).min(total)..(size * (usize::from(part.index) + 1)).min(total)
-}
 
 #[derive(Default)]
 pub struct Reassembler {
@@ -42,7 +23,7 @@ struct Pending {
 impl Reassembler {
     /// Returns the packet once it is whole.
     pub fn push(&mut self, part: Part, bytes: &[u8], mut drop: impl FnMut(Dropped)) -> Option<&mut [u8]> {
-        if part.index >= part.count || range(part).len() != bytes.len() {
+        if part.index >= part.count || part.range().len() != bytes.len() {
             drop(Dropped::Malformed);
             return None;
         }
@@ -66,7 +47,7 @@ impl Reassembler {
         if *word & bit == 0 {
             *word |= bit;
             pending.missing -= 1;
-            pending.packet[range(part)].copy_from_slice(bytes);
+            pending.packet[part.range()].copy_from_slice(bytes);
         }
         (pending.missing == 0).then_some(&mut pending.packet)
     }
@@ -85,7 +66,7 @@ mod tests {
         fn parts_fit_and_join_in_any_order(len in 1usize..=65_535, mtu in crate::path::mtu::FLOOR..9000, seed: u64) {
             let mut random = fastrand::Rng::with_seed(seed);
             let packet: Vec<u8> = (0..len).map(|_| random.u8(..)).collect();
-            let mut parts: Vec<_> = split(len, mtu, 7).collect();
+            let mut parts: Vec<_> = Part::split(len, mtu).map(|part| (part, part.range())).collect();
             random.shuffle(&mut parts);
             let (mut reassembler, mut joined) = (Reassembler::default(), Vec::new());
             for (part, range) in parts {

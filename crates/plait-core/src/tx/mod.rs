@@ -1,8 +1,11 @@
-//! The way out.
+//! The way out: a packet waits in a [`queue`] until the [`schedule`] gives its channel a turn. Its [`layout`] as ESP
+//! payloads is then fixed, and any thread may [`encode`] it.
 
-pub mod balance;
+pub(crate) mod balance;
+pub mod encode;
+pub(crate) mod layout;
 pub mod pool;
 pub mod queue;
-pub mod ready;
-pub mod schedule;
+pub(crate) mod ready;
+pub(crate) mod schedule;
 pub mod segment;

@@ -7,6 +7,8 @@ const SIZES: [usize; 4] = [256, 2048, 16_384, MAX_FRAME];
 /// Allocates only while the traffic's working set grows. Its owner drops packets while it [`is_full`](Self::is_full).
 pub struct Pool {
     idle: [Vec<Box<[u8]>>; SIZES.len()],
+    /// For each size, the fewest that have been idle since the last trim.
+    unused: [usize; SIZES.len()],
     held: usize,
     lent: usize,
     limit: usize,
@@ -14,7 +16,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(limit: usize) -> Self {
-        Self { idle: Default::default(), held: 0, lent: 0, limit }
+        Self { idle: Default::default(), unused: Default::default(), held: 0, lent: 0, limit }
     }
 
     /// The size of the buffer that would be lent for `len` bytes, at most [`MAX_FRAME`].
@@ -25,6 +27,7 @@ impl Pool {
     pub fn take(&mut self, len: usize) -> Box<[u8]> {
         let size = Self::size_for(len);
         self.lent += size;
+        self.unused[class(len)] = self.unused[class(len)].min(self.idle[class(len)].len().saturating_sub(1));
         self.idle[class(len)].pop().unwrap_or_else(|| {
             self.held += size;
             while self.held > self.limit {
@@ -38,6 +41,20 @@ impl Pool {
     pub fn give(&mut self, buffer: Box<[u8]>) {
         self.lent -= buffer.len();
         self.idle[class(buffer.len())].push(buffer);
+    }
+
+    /// Frees the buffers that have not been needed since this was last called.
+    pub fn trim(&mut self) {
+        for (idle, unused) in self.idle.iter_mut().zip(&mut self.unused) {
+            self.held -= idle.drain(..idle.len().min(*unused)).map(|buffer| buffer.len()).sum::<usize>();
+            idle.shrink_to(2 * idle.len());
+            *unused = idle.len();
+        }
+    }
+
+    /// The bytes of all buffers, lent or idle.
+    pub fn footprint(&self) -> usize {
+        self.held
     }
 
     pub fn is_full(&self) -> bool {

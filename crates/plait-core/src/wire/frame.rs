@@ -1,6 +1,9 @@
 //! Plait's own frames, which travel in ESP under next header 253.
 //!
-//! The first byte is the kind. A receiver ignores kinds, flags and trailing bytes that it does not know.
+//! The first byte is the kind. A receiver ignores flags and trailing bytes that it does not know, and counts a frame of
+//! an unknown kind as a drop. So a new kind is sent only to a peer that lists its [`Feature`](crate::api::Feature).
+
+use std::ops::Range;
 
 const PROBE: u8 = 1;
 const ECHO: u8 = 2;
@@ -131,6 +134,20 @@ pub struct Part {
 
 impl Part {
     pub const LEN: usize = 9;
+
+    /// The parts of a packet of `len` bytes, with no id yet. Each fits `mtu` with its header, and they are as equal as
+    /// can be, so that they go out in one GSO send.
+    pub fn split(len: usize, mtu: usize) -> impl Iterator<Item = Self> {
+        let count = len.div_ceil(mtu - Self::LEN) as u8;
+        (0..count).map(move |index| Self { index, count, id: 0, total: len as u16 })
+    }
+
+    /// The bytes of the packet that this part holds. `count` must not be zero.
+    pub fn range(self) -> Range<usize> {
+        let (total, index) = (usize::from(self.total), usize::from(self.index));
+        let size = total.div_ceil(self.count.into());
+        (size * index).min(total)..(size * (index + 1)).min(total)
+    }
 
     pub fn write(&self, out: &mut [u8]) {
         put(

@@ -4,6 +4,7 @@ pub(crate) mod checksum;
 pub mod esp;
 pub mod frame;
 pub mod headers;
+pub mod outer;
 pub mod replay;
 pub mod rewrite;
 pub mod virtio;

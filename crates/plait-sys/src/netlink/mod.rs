@@ -24,7 +24,7 @@ use rtnetlink::{
     packet_route::{
         AddressFamily, RouteNetlinkMessage,
         address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
-        link::LinkAttribute,
+        route::{RouteAttribute, RouteMessage},
     },
 };
 
@@ -38,8 +38,6 @@ pub const PROTOCOL: u8 = 112;
 /// The firewall mark of outer packets. It has none of the bits that Kubernetes, Calico, Cilium or Tailscale test.
 pub const MARK: u32 = 0x70;
 const FIRST_TABLE: u32 = 7443;
-/// So many full-sized segments fit one UDP send, once each has its ESP header.
-const GSO_SEGMENTS: u32 = 44;
 
 /// The routing table of an interface: 7443 for plait0, 7444 for plait1, and a hash of any other name.
 pub fn table_of(interface: &str) -> u32 {
@@ -87,7 +85,7 @@ impl Netlink {
         Ok(messages.filter_map(move |(message, _)| {
             let matters = match message.payload {
                 NetlinkPayload::InnerMessage(message) => match message {
-                    RouteNetlinkMessage::DelRoute(route) => route::table(&route) == table,
+                    RouteNetlinkMessage::DelRoute(route) => route_table(&route) == table,
                     RouteNetlinkMessage::NewLink(link) => link.header.index == index,
                     RouteNetlinkMessage::DelRule(_)
                     | RouteNetlinkMessage::NewAddress(_)
@@ -102,7 +100,9 @@ impl Netlink {
     }
 
     /// Sets the interface up for a tunnel: no redirects, and no IPv6 chatter of the kernel's own.
-    pub async fn prepare(&self) -> io::Result<()> {
+    ///
+    /// `gso_max_segs` must stay at its default: the kernel cuts a forwarded frame that exceeds it into single packets.
+    pub fn prepare(&self) {
         for (family, key) in [
             ("ipv4", "send_redirects"),
             ("ipv4", "accept_redirects"),
@@ -114,9 +114,6 @@ impl Netlink {
             self.set(family, key, "0");
         }
         self.set("ipv6", "addr_gen_mode", "1");
-        let link =
-            LinkUnspec::new_with_index(self.index).append_extra_attribute(LinkAttribute::GsoMaxSegs(GSO_SEGMENTS));
-        self.handle.link().set(link.build()).execute().await.map_err(to_io)
     }
 
     /// A host may lack IPv6, and a container may not write these; the tunnel works without them.
@@ -163,6 +160,14 @@ impl Netlink {
         message.attributes = vec![AddressAttribute::Local(address.addr()), AddressAttribute::Address(address.addr())];
         message
     }
+}
+
+fn route_table(message: &RouteMessage) -> u32 {
+    let wide = message.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Table(table) => Some(*table),
+        _ => None,
+    });
+    wide.unwrap_or(message.header.table.into())
 }
 
 fn family(address: IpAddr) -> AddressFamily {

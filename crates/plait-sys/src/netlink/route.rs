@@ -13,7 +13,7 @@ use rtnetlink::packet_route::{
     route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType},
 };
 
-use super::{Netlink, PROTOCOL, family, to_io, unless};
+use super::{Netlink, PROTOCOL, family, route_table, to_io, unless};
 
 /// Sorted by target first, which is the order to add them in: no moment then captures or leaks anything.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,7 +81,7 @@ impl Netlink {
     fn parse(&self, message: &RouteMessage) -> Option<Route> {
         let header = &message.header;
         let target = match header.kind {
-            _ if table(message) != self.table || u8::from(header.protocol) != PROTOCOL => return None,
+            _ if route_table(message) != self.table || u8::from(header.protocol) != PROTOCOL => return None,
             RouteType::Throw => Target::Throw,
             RouteType::Unreachable => Target::Unreachable,
             RouteType::Unicast => Target::Tunnel,
@@ -99,12 +99,4 @@ impl Netlink {
         let network = IpNet::new(destination.unwrap_or(everything), header.destination_prefix_length).ok()?;
         Some(Route { target, network })
     }
-}
-
-pub(super) fn table(message: &RouteMessage) -> u32 {
-    let wide = message.attributes.iter().find_map(|attribute| match attribute {
-        RouteAttribute::Table(table) => Some(*table),
-        _ => None,
-    });
-    wide.unwrap_or(message.header.table.into())
 }

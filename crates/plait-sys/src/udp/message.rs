@@ -12,19 +12,7 @@ use socket2::SockAddr;
 
 use super::Udp;
 
-/// The limits of one send.
-pub const MAX_GSO_SEGMENTS: usize = 64;
-pub const MAX_GSO_BYTES: usize = 65_507;
-
 const SLOT: usize = 65_536;
-
-/// The two ends of a datagram. IPv4 addresses are never in their IPv6 form.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Origin {
-    pub remote: SocketAddr,
-    /// Known on a listening socket.
-    pub local: Option<IpAddr>,
-}
 
 /// Room for every control message that is asked for or sent, aligned for their headers.
 #[derive(Clone, Copy)]
@@ -34,7 +22,8 @@ struct Control([u8; 160]);
 /// Buffers for one [`Udp::receive`]. Their pages cost nothing until datagrams reach them.
 pub struct Inbox {
     bytes: Vec<u8>,
-    received: Vec<Option<(usize, usize, Origin, u8)>>,
+    /// Each datagram's length and that of its control messages, unless it was cut short.
+    received: Vec<Option<(usize, usize)>>,
     names: [libc::sockaddr_in6; Self::SLOTS],
     controls: [Control; Self::SLOTS],
 }
@@ -44,7 +33,10 @@ pub struct Datagram<'a> {
     pub bytes: &'a mut [u8],
     /// The length of each but the last; never zero.
     pub segment: usize,
-    pub origin: Origin,
+    /// IPv4 addresses are never in their IPv6 form.
+    pub remote: SocketAddr,
+    /// Known on a listening socket.
+    pub local: Option<IpAddr>,
     /// DSCP and ECN.
     pub class: u8,
 }
@@ -66,24 +58,34 @@ impl Inbox {
     pub const SLOTS: usize = 16;
 
     pub fn get(&mut self, index: usize) -> Option<Datagram<'_>> {
-        let (len, segment, origin, class) = (*self.received.get(index)?)?;
-        Some(Datagram { bytes: &mut self.bytes[index * SLOT..][..len], segment, origin, class })
+        let (len, control_len) = (*self.received.get(index)?)?;
+        let (bytes, remote) = (&mut self.bytes[index * SLOT..][..len], address(&self.names[index]));
+        let mut datagram = Datagram { bytes, segment: len.max(1), remote, local: None, class: 0 };
+        self.controls[index].read(control_len, &mut datagram);
+        Some(datagram)
     }
 }
 
 impl Udp {
     /// Sends `bytes` as datagrams of `segment` bytes each, but for the last. A connected socket needs no `to`.
-    pub fn send(&self, bytes: &[u8], segment: usize, class: u8, to: Option<&Origin>) -> io::Result<()> {
+    pub fn send(
+        &self,
+        bytes: &[u8],
+        segment: usize,
+        class: u8,
+        to: Option<SocketAddr>,
+        from: Option<IpAddr>,
+    ) -> io::Result<()> {
         let (mut control, mut used) = (Control([0; 160]), 0);
         if segment < bytes.len() {
             control.put(&mut used, SOL_UDP, libc::UDP_SEGMENT, segment as u16);
         }
-        if class != 0 && to.map_or(self.is_v6, |to| to.remote.is_ipv6()) {
+        if class != 0 && to.map_or(self.is_v6, |to| to.is_ipv6()) {
             control.put(&mut used, IPPROTO_IPV6, libc::IPV6_TCLASS, c_int::from(class));
         } else if class != 0 {
             control.put(&mut used, IPPROTO_IP, libc::IP_TOS, c_int::from(class));
         }
-        match to.and_then(|to| to.local) {
+        match from {
             Some(IpAddr::V4(local)) => {
                 let (ipi_spec_dst, ipi_addr) =
                     (libc::in_addr { s_addr: local.to_bits().to_be() }, libc::in_addr { s_addr: 0 });
@@ -101,7 +103,7 @@ impl Udp {
             None => {}
         }
         // Linux takes an IPv4 address on a socket of both families.
-        let name = to.map(|to| SockAddr::from(to.remote));
+        let name = to.map(SockAddr::from);
         let mut vector = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
         // SAFETY: a header of zeros is valid.
         let mut header: libc::msghdr = unsafe { mem::zeroed() };
@@ -134,11 +136,9 @@ impl Udp {
         let count = unsafe { libc::recvmmsg(self.socket.as_raw_fd(), headers.as_mut_ptr(), most, 0, ptr::null_mut()) };
         let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
         inbox.received.clear();
-        for ((header, name), control) in headers.iter().zip(&inbox.names).zip(&inbox.controls).take(count) {
-            let (len, whole) = (header.msg_len as usize, header.msg_hdr.msg_flags & libc::MSG_TRUNC == 0);
-            let (segment, local, class) = control.read(header.msg_hdr.msg_controllen as _);
-            let segment = segment.unwrap_or(len).max(1);
-            inbox.received.push(whole.then_some((len, segment, Origin { remote: address(name), local }, class)));
+        for header in &headers[..count] {
+            let whole = header.msg_hdr.msg_flags & libc::MSG_TRUNC == 0;
+            inbox.received.push(whole.then_some((header.msg_len as usize, header.msg_hdr.msg_controllen as _)));
         }
         Ok(count)
     }
@@ -159,9 +159,8 @@ impl Control {
         *used += room.len().next_multiple_of(size_of::<usize>());
     }
 
-    /// The segment length, the local address and the traffic class.
-    fn read(&self, used: usize) -> (Option<usize>, Option<IpAddr>, u8) {
-        let (mut segment, mut local, mut class) = (None, None, 0);
+    /// Fills in the segment length, the local address and the traffic class.
+    fn read(&self, used: usize, Datagram { segment, local, class, .. }: &mut Datagram<'_>) {
         let mut rest = &self.0[..used.min(self.0.len())];
         while rest.len() >= HEADER {
             // SAFETY: `rest` has a header's size, and any bytes make a valid one.
@@ -170,18 +169,17 @@ impl Control {
             let Some(data) = rest.get(HEADER..len) else { break };
             let number = data.first_chunk().map(|bytes| c_int::from_ne_bytes(*bytes));
             match (header.cmsg_level, header.cmsg_type) {
-                (SOL_UDP, libc::UDP_GRO) => segment = number.map(|number| number as usize),
-                (IPPROTO_IP, libc::IP_TOS) => class = data.first().copied().unwrap_or(0),
-                (IPPROTO_IPV6, libc::IPV6_TCLASS) => class = number.unwrap_or(0) as u8,
-                (IPPROTO_IP, libc::IP_PKTINFO) => local = data.last_chunk::<4>().map(|bytes| IpAddr::from(*bytes)),
+                (SOL_UDP, libc::UDP_GRO) => *segment = number.map_or(*segment, |number| (number as usize).max(1)),
+                (IPPROTO_IP, libc::IP_TOS) => *class = data.first().copied().unwrap_or(0),
+                (IPPROTO_IPV6, libc::IPV6_TCLASS) => *class = number.unwrap_or(0) as u8,
+                (IPPROTO_IP, libc::IP_PKTINFO) => *local = data.last_chunk::<4>().map(|bytes| IpAddr::from(*bytes)),
                 (IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
-                    local = data.first_chunk::<16>().map(|bytes| IpAddr::from(*bytes).to_canonical())
+                    *local = data.first_chunk::<16>().map(|bytes| IpAddr::from(*bytes).to_canonical())
                 }
                 _ => {}
             }
             rest = rest.get(len.next_multiple_of(size_of::<usize>())..).unwrap_or_default();
         }
-        (segment, local, class)
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd},
 };
 
-pub use message::{Datagram, Inbox, MAX_GSO_BYTES, MAX_GSO_SEGMENTS, Origin};
+pub use message::{Datagram, Inbox};
 use rustix::{io::Errno, net::sockopt};
 use socket2::{Domain, Socket, Type};
 
@@ -150,7 +150,7 @@ mod tests {
     use super::*;
 
     /// Each segment's bytes, and what came with them.
-    fn receive(socket: &Udp, segments: usize) -> Vec<(Vec<u8>, Origin, u8)> {
+    fn receive(socket: &Udp, segments: usize) -> Vec<(Vec<u8>, SocketAddr, Option<IpAddr>, u8)> {
         let (mut inbox, mut all) = (Inbox::default(), Vec::new());
         while all.len() < segments {
             assert_eq!(
@@ -158,8 +158,8 @@ mod tests {
                 Ok(1)
             );
             for index in 0..socket.receive(&mut inbox, 4).unwrap() {
-                let Datagram { bytes, segment, origin, class } = inbox.get(index).unwrap();
-                all.extend(bytes.chunks(segment).map(|bytes| (bytes.to_vec(), origin, class)));
+                let Datagram { bytes, segment, remote, local, class } = inbox.get(index).unwrap();
+                all.extend(bytes.chunks(segment).map(|bytes| (bytes.to_vec(), remote, local, class)));
             }
         }
         all
@@ -172,11 +172,11 @@ mod tests {
             let group = Udp::listen(listen.parse().unwrap(), 4, &options).unwrap();
             let remote = SocketAddr::from(([127, 0, 0, 9], group[0].local_address().unwrap().port()));
             let dialler = Udp::dial(remote, None, None, &options).unwrap();
-            dialler.send(&[6; 250], 100, 0xba, None).unwrap();
+            dialler.send(&[6; 250], 100, 0xba, None, None).unwrap();
             let heard = receive(&group[2], 3);
-            let origin = Origin { remote: dialler.local_address().unwrap(), local: Some(remote.ip()) };
-            assert_eq!(heard, [100, 100, 50].map(|len| (vec![6; len], origin, 0xba)));
-            group[0].send(b"back", 4, 0, Some(&origin)).unwrap();
+            let (from, local) = (dialler.local_address().unwrap(), Some(remote.ip()));
+            assert_eq!(heard, [100, 100, 50].map(|len| (vec![6; len], from, local, 0xba)));
+            group[0].send(b"back", 4, 0, Some(from), local).unwrap();
             assert_eq!(receive(&dialler, 1)[0].0, b"back");
         }
     }

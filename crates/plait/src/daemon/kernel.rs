@@ -25,7 +25,7 @@ pub struct Kernel {
 impl Kernel {
     pub async fn open(interface: &str, index: u32, port: Option<u16>) -> io::Result<Self> {
         let netlink = Netlink::open(interface, index)?;
-        netlink.prepare().await?;
+        netlink.prepare();
         // The kernel has given it a link-local address, which is not wanted.
         let addresses = netlink.addresses().await?.tunnel;
         let (routes, rules) = Default::default();

@@ -1,7 +1,7 @@
 //! While another host keeps the bottleneck's queue full, the path is unpaced, and its traffic's own congestion control
 //! wins its share. A brief dip in the pace, too short to cost a packet, tells how much of the queue is ours.
 
-use super::history::History;
+use super::history::{History, probe_interval};
 
 const DIP_INTERVAL: f64 = 1.0;
 /// Shorter than CoDel's interval.
@@ -71,7 +71,7 @@ impl Contest {
 
     fn begin_dip(&mut self, history: &History, now: f64) {
         if let Some(rate) = history.standing_queue(true) {
-            let length = DIP_LENGTH.max(DIP_PROBES * super::probe_interval(rate));
+            let length = DIP_LENGTH.max(DIP_PROBES * probe_interval(rate));
             self.pace = Some(rate * DEEPEST.max(1.0 - MOST_OF_QUEUE * history.queue() / length));
             self.dip = Some(Dip { start: now, end: now + length });
         }

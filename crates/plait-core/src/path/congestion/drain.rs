@@ -71,7 +71,7 @@ impl Drain {
         if history.latest() <= self.began {
             // Probes from before the pace fell still measure the bottleneck, over a longer time than the first ones.
             self.capacity = history.busy_rate(self.capacity).unwrap_or(self.capacity);
-        } else if let Some(outcome) = self.judge(history, now) {
+        } else if let Some(outcome) = self.evaluate(history, now) {
             return Some(outcome);
         }
         self.steer(history);
@@ -83,7 +83,7 @@ impl Drain {
         self.share = (RESTING - history.queue() / time).clamp(DEEPEST, self.most);
     }
 
-    fn judge(&mut self, history: &History, now: f64) -> Option<Outcome> {
+    fn evaluate(&mut self, history: &History, now: f64) -> Option<Outcome> {
         let trial = history.since(self.trial_began).filter(|trial| trial.duration() >= WINDOW)?;
         let tolerance = history.tolerance(self.capacity);
         let sent = trial.send_rate().min(self.pace() / RESTING);

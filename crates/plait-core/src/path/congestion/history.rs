@@ -4,8 +4,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::Report;
-
+/// Probes are this far apart, in bits of traffic, so that they take a small share of a slow path.
+const PROBE_SPACING: f64 = 64e3;
+const SHORTEST_PROBE_INTERVAL: f64 = 0.010;
+const LONGEST_PROBE_INTERVAL: f64 = 0.050;
 /// Between this many samples and twice as many are kept.
 const KEPT: usize = 256;
 /// The base delay may rise this fast: twice the drift that two clocks are allowed.
@@ -43,6 +45,21 @@ const MOST_OVERCOUNT: f64 = 1.1;
 /// The share of bytes that arrives is averaged over about this many seconds without a queue.
 const ARRIVAL_MEMORY: f64 = 2.0;
 
+/// The answer to one probe. Probes bypass Plait's queues and share the bottleneck's.
+#[derive(Clone, Copy, Debug)]
+pub struct Feedback {
+    /// When the probe left.
+    pub sent: Instant,
+    /// When it arrived, by the peer's clock, which may have any offset and drift by 100 ppm.
+    pub received: Duration,
+    /// Outer bytes that we had sent on this path before the probe, in all.
+    pub sent_bytes: u64,
+    /// Outer bytes that the peer had received on it when the probe arrived, in all.
+    pub received_bytes: u64,
+    /// Whether the pace delayed any traffic since the previous probe.
+    pub held_back: bool,
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Sample {
     sent: f64,
@@ -53,7 +70,7 @@ struct Sample {
 
 #[derive(Debug, Default)]
 pub struct History {
-    /// Both clocks at the first report. Times count from there.
+    /// Both clocks at the first feedback. Times count from there.
     epoch: Option<(Instant, Duration)>,
     samples: Vec<Sample>,
     base: f64,
@@ -69,12 +86,12 @@ pub struct History {
 }
 
 impl History {
-    /// Returns the time now, unless the report was overtaken by a later one.
-    pub fn record(&mut self, report: Report, now: Instant) -> Option<f64> {
-        let (our_epoch, peer_epoch) = *self.epoch.get_or_insert((report.sent, report.received));
-        let sent = report.sent.checked_duration_since(our_epoch)?.as_secs_f64();
-        let delay = report.received.as_secs_f64() - peer_epoch.as_secs_f64() - sent;
-        let sample = Sample { sent, delay, sent_bytes: report.sent_bytes, received_bytes: report.received_bytes };
+    /// Returns the time now, unless the feedback was overtaken by a later one.
+    pub fn record(&mut self, feedback: Feedback, now: Instant) -> Option<f64> {
+        let (our_epoch, peer_epoch) = *self.epoch.get_or_insert((feedback.sent, feedback.received));
+        let sent = feedback.sent.checked_duration_since(our_epoch)?.as_secs_f64();
+        let delay = feedback.received.as_secs_f64() - peer_epoch.as_secs_f64() - sent;
+        let sample = Sample { sent, delay, sent_bytes: feedback.sent_bytes, received_bytes: feedback.received_bytes };
         if let Some(&previous) = self.samples.last() {
             if sent <= previous.sent {
                 return None;
@@ -90,7 +107,7 @@ impl History {
         self.samples.push(sample);
         self.base = self.base.min(delay);
 
-        let round_trip = (now.saturating_duration_since(report.sent).as_secs_f64() - (delay - self.base)).max(0.0);
+        let round_trip = (now.saturating_duration_since(feedback.sent).as_secs_f64() - (delay - self.base)).max(0.0);
         self.round_trip += (round_trip - self.round_trip) / self.samples.len().min(8) as f64;
         self.track_jitter();
         self.track_arrivals();
@@ -291,4 +308,8 @@ impl<'a> Span<'a> {
         let near = (self.0.len() / 3).max(1);
         (quickest(&self.0[..near]), quickest(&self.0[self.0.len() - near..]))
     }
+}
+
+pub fn probe_interval(rate: f64) -> f64 {
+    (PROBE_SPACING / rate).clamp(SHORTEST_PROBE_INTERVAL, LONGEST_PROBE_INTERVAL)
 }

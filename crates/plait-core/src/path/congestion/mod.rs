@@ -28,14 +28,11 @@ use std::time::{Duration, Instant};
 use contest::{Contest, End};
 use cruise::Cruise;
 use drain::{Drain, Outcome};
-use history::History;
+pub use history::Feedback;
+use history::{History, probe_interval};
 
 /// No pace is slower than this.
 const LEAST_RATE: f64 = 100e3;
-/// Probes are this far apart, in bits of traffic, so that they take a small share of a slow path.
-const PROBE_SPACING: f64 = 64e3;
-const SHORTEST_PROBE_INTERVAL: f64 = 0.010;
-const LONGEST_PROBE_INTERVAL: f64 = 0.050;
 
 /// Two measurements this close confirm each other.
 const AGREEMENT: f64 = 0.1;
@@ -49,21 +46,6 @@ const ROUTE_LIFE: f64 = 10.0;
 /// A contest lasts no longer than a time that doubles between these bounds.
 const SHORTEST_CONTEST: f64 = 15.0;
 const LONGEST_CONTEST: f64 = 120.0;
-
-/// The answer to one probe. Probes bypass Plait's queues and share the bottleneck's.
-#[derive(Clone, Copy, Debug)]
-pub struct Report {
-    /// When the probe left.
-    pub sent: Instant,
-    /// When it arrived, by the peer's clock, which may have any offset and drift by 100 ppm.
-    pub received: Duration,
-    /// Outer bytes that we had sent on this path before the probe, in all.
-    pub sent_bytes: u64,
-    /// Outer bytes that the peer had received on it when the probe arrived, in all.
-    pub received_bytes: u64,
-    /// Whether the pace delayed any traffic since the previous probe.
-    pub held_back: bool,
-}
 
 #[derive(Debug, Default)]
 pub struct RateFinder {
@@ -108,25 +90,20 @@ impl RateFinder {
         Duration::from_secs_f64(probe_interval(rate))
     }
 
-    /// How long the latest probes waited at the bottleneck.
-    pub fn queue_delay(&self) -> Duration {
-        Duration::try_from_secs_f64(self.history.queue()).unwrap_or_default()
-    }
-
-    /// Reports may be lost, repeated or out of order, and the peer may restart its clock and its count.
-    pub fn handle_report(&mut self, report: Report, now: Instant) {
-        let Some(now) = self.history.record(report, now) else { return };
+    /// Answers may be lost, repeated or out of order, and the peer may restart its clock and its count.
+    pub fn handle_feedback(&mut self, feedback: Feedback, now: Instant) {
+        let Some(now) = self.history.record(feedback, now) else { return };
         let history = &self.history;
         match &mut self.state {
             State::Unpaced => match history.standing_queue(false) {
-                Some(_) if history.was_crowded() => self.stand_firm(now),
+                Some(_) if history.was_crowded() => self.compete(now),
                 Some(capacity) => self.state = State::Draining(Drain::new(capacity, None, history, now)),
                 None => {}
             },
             State::Cruising(cruise) => {
                 if let Some(capacity) = history.standing_queue(true) {
                     self.state = State::Draining(Drain::new(capacity, Some(*cruise), history, now));
-                } else if !cruise.advance(history, report.held_back, now) {
+                } else if !cruise.advance(history, feedback.held_back, now) {
                     self.start_over(State::Unpaced);
                 }
             }
@@ -135,7 +112,7 @@ impl RateFinder {
                 match drain.advance(history, now) {
                     Some(Outcome::Drained { capacity }) => self.handle_capacity(capacity, interrupted, now),
                     Some(Outcome::Level) => self.handle_longer_route(interrupted, now),
-                    Some(Outcome::Contested) => self.stand_firm(now),
+                    Some(Outcome::Contested) => self.compete(now),
                     None => {}
                 }
             }
@@ -155,7 +132,7 @@ impl RateFinder {
             self.retreats += 1;
         }
         if self.retreats > MOST_RETREATS {
-            self.stand_firm(now);
+            self.compete(now);
         } else {
             self.state = State::Cruising(Cruise::new(capacity, (change - 1.0).abs() < AGREEMENT, now));
         }
@@ -163,13 +140,13 @@ impl RateFinder {
 
     fn handle_longer_route(&mut self, interrupted: Option<Cruise>, now: f64) {
         if self.route_changed.is_some_and(|then| now - then < ROUTE_LIFE) {
-            return self.stand_firm(now);
+            return self.compete(now);
         }
         self.history.accept_delay();
         (self.state, self.route_changed) = (interrupted.map_or(State::Unpaced, State::Cruising), Some(now));
     }
 
-    fn stand_firm(&mut self, now: f64) {
+    fn compete(&mut self, now: f64) {
         self.contest_length = (2.0 * self.contest_length).clamp(SHORTEST_CONTEST, LONGEST_CONTEST);
         self.start_over(State::Contested(Contest::new(self.contest_length, now)));
     }
@@ -177,8 +154,4 @@ impl RateFinder {
     fn start_over(&mut self, state: State) {
         (self.state, self.capacity, self.retreats) = (state, None, 0);
     }
-}
-
-fn probe_interval(rate: f64) -> f64 {
-    (PROBE_SPACING / rate).clamp(SHORTEST_PROBE_INTERVAL, LONGEST_PROBE_INTERVAL)
 }

@@ -9,7 +9,8 @@ use std::{
 };
 
 use crate::{
-    path::congestion::Report,
+    path::congestion::Feedback,
+    rx::shared::Arrival,
     wire::frame::{Probe, Purpose},
 };
 
@@ -22,9 +23,9 @@ const MAX_PENDING: usize = 256;
 /// A least delay is forgotten after two of these, so that a longer route becomes the base.
 const BASE_WINDOW: Duration = Duration::from_secs(30);
 
-/// How closely the path is watched just now.
+/// How often a path is probed just now, and how soon it is given up.
 #[derive(Debug, Clone, Copy)]
-pub struct Watch {
+pub struct Timing {
     /// Between probes while it is up.
     pub interval: Duration,
     /// The most between probes while it is down.
@@ -33,14 +34,6 @@ pub struct Watch {
     pub timeout: Duration,
     /// Whether the peer's probes stand in for this site's.
     pub passive: bool,
-}
-
-/// What had been received on the path when a frame arrived.
-#[derive(Debug, Clone, Copy)]
-pub struct Arrival {
-    pub at: Instant,
-    pub packets: u64,
-    pub bytes: u64,
 }
 
 pub struct Monitor {
@@ -170,7 +163,7 @@ impl Monitor {
     }
 
     /// Takes any probe or echo. The echo of a path probe gives a report for the rate finder.
-    pub fn handle_frame(&mut self, frame: &Probe, arrival: Arrival) -> Option<Report> {
+    pub fn handle_frame(&mut self, frame: &Probe, arrival: Arrival) -> Option<Feedback> {
         let now = arrival.at;
         self.last_frame = now;
         let known = self.peer.filter(|(epoch, _)| *epoch == frame.epoch);
@@ -205,37 +198,41 @@ impl Monitor {
         self.outward.delay.add((frame.clock as i64).wrapping_sub(self.micros(probe.sent)), now);
         self.outward.count(probe.packets as u32, frame.received_packets, now);
         let (received, received_bytes) = (Duration::from_micros(frame.clock), frame.received_bytes);
-        Some(Report { sent: probe.sent, received, sent_bytes: probe.bytes, received_bytes, held_back })
+        Some(Feedback { sent: probe.sent, received, sent_bytes: probe.bytes, received_bytes, held_back })
     }
 
-    pub fn handle_timeout(&mut self, watch: &Watch, now: Instant) {
-        if self.deadline(watch).is_some_and(|deadline| now >= deadline) {
+    pub fn handle_timeout(&mut self, timing: &Timing, now: Instant) {
+        if self.deadline(timing).is_some_and(|deadline| now >= deadline) {
             self.declare_down(now);
         }
     }
 
     /// When the next probe is due.
-    pub fn next_probe(&self, watch: &Watch) -> Instant {
+    pub fn next_probe(&self, timing: &Timing) -> Instant {
         let Some(last) = self.last_probe else { return self.since };
         match self.unanswered {
-            _ if !self.up => last + (last.saturating_duration_since(self.since) / 4).clamp(BUSY_INTERVAL, watch.retry),
-            Some((first, _)) => (last + watch.interval).min((last + BUSY_INTERVAL).max(first + self.answer_time())),
-            None if watch.passive => last.max(self.last_proof) + watch.interval,
-            None => last + watch.interval,
+            _ if !self.up => last + (last.saturating_duration_since(self.since) / 4).clamp(BUSY_INTERVAL, timing.retry),
+            Some((first, _)) => (last + timing.interval).min((last + BUSY_INTERVAL).max(first + self.answer_time())),
+            None if timing.passive => last.max(self.last_proof) + timing.interval,
+            None => last + timing.interval,
         }
     }
 
     /// When the path dies, unless something is heard.
-    pub fn deadline(&self, watch: &Watch) -> Option<Instant> {
+    pub fn deadline(&self, timing: &Timing) -> Option<Instant> {
         let (first, _) = self.unanswered.filter(|(_, count)| self.up && *count >= MIN_UNANSWERED)?;
         // While proofs came in a stream, more were on their way. After a pause, the first takes a round trip.
-        let streaming = first < self.last_proof + 2 * BUSY_INTERVAL && watch.interval <= BUSY_INTERVAL;
-        let deadline = first + watch.timeout + if streaming { Duration::ZERO } else { self.answer_time() };
-        // Jitter grows with the queue, and so must patience.
+        let streaming = first < self.last_proof + 2 * BUSY_INTERVAL && timing.interval <= BUSY_INTERVAL;
+        let deadline = first + timing.timeout + if streaming { Duration::ZERO } else { self.answer_time() };
+        // Jitter grows with the queue, and so must the timeout.
         let queue = self.rtt.zip(self.base_rtt()).map_or(Duration::ZERO, |(rtt, base)| rtt.saturating_sub(base));
         let deadline = (deadline + queue / 2).max(self.last_proof + self.answer_time());
-        let only_data = self.last_data > self.last_frame + watch.timeout / 2;
-        Some(if only_data { deadline.max(self.last_data + watch.timeout).min(deadline + DATA_GRACE) } else { deadline })
+        let only_data = self.last_data > self.last_frame + timing.timeout / 2;
+        Some(if only_data {
+            deadline.max(self.last_data + timing.timeout).min(deadline + DATA_GRACE)
+        } else {
+            deadline
+        })
     }
 
     /// After this, an answer is overdue.

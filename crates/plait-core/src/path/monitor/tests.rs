@@ -1,6 +1,6 @@
 use super::*;
 
-const WATCH: Watch = Watch {
+const WATCH: Timing = Timing {
     interval: BUSY_INTERVAL,
     retry: Duration::from_secs(1),
     timeout: Duration::from_millis(250),

@@ -17,6 +17,12 @@ const BATCH_TRIES: u8 = 8;
 const LINGER: Duration = Duration::from_millis(10);
 const VERIFY_INTERVAL: Duration = Duration::from_secs(1);
 
+pub enum Step {
+    /// Find the MTU of the local route, and pass it to [`MtuProber::handle_ceiling`].
+    QueryCeiling,
+    Probe(Round),
+}
+
 /// The probes to send now, in this order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Round {
@@ -29,9 +35,13 @@ pub struct Round {
 pub struct MtuProber {
     mtu: usize,
     ceiling: usize,
+    /// The answer to [`Step::QueryCeiling`], until a search uses it.
+    new_ceiling: Option<usize>,
     state: State,
     tries: u8,
     batches: bool,
+    /// Whether their failure has been taken.
+    failure_taken: bool,
     /// The rounds in which a batch has gone unanswered, while one is on trial.
     batch_tries: Option<u8>,
     marker: u32,
@@ -63,9 +73,11 @@ impl MtuProber {
         Self {
             mtu: SAFE,
             ceiling: SAFE,
+            new_ceiling: None,
             state: State::Start,
             tries: 0,
             batches: true,
+            failure_taken: false,
             batch_tries: Some(0),
             marker: 0,
             round: None,
@@ -88,9 +100,23 @@ impl MtuProber {
         }
     }
 
-    /// False once GSO batches have vanished where single packets did not.
+    /// False while GSO batches are refused, or vanish where single packets do not. Each try for more tries them again.
     pub fn batches_work(&self) -> bool {
         self.batches
+    }
+
+    /// Whether batches have failed, the first time that this is asked afterwards.
+    pub fn take_batch_failure(&mut self) -> bool {
+        !std::mem::replace(&mut self.failure_taken, !self.batches) && !self.batches
+    }
+
+    pub fn handle_ceiling(&mut self, ceiling: usize) {
+        self.new_ceiling = Some(align(ceiling).max(FLOOR));
+    }
+
+    /// The kernel would not send a batch.
+    pub fn handle_batch_refused(&mut self) {
+        (self.batches, self.batch_tries) = (false, None);
     }
 
     pub fn handle_loss(&mut self) {
@@ -120,21 +146,15 @@ impl MtuProber {
         }
     }
 
-    /// `ceiling` gives the MTU of the local route. `patience` is how long an answer may take, and `raise_every` how
-    /// often to try for more.
-    pub fn poll_round(
-        &mut self,
-        ceiling: impl FnOnce() -> usize,
-        patience: Duration,
-        raise_every: Duration,
-        now: Instant,
-    ) -> Option<Round> {
+    /// `timeout` is how long an answer may take, and `raise_every` how often to try for more.
+    pub fn poll(&mut self, timeout: Duration, raise_every: Duration, now: Instant) -> Option<Step> {
         if now < self.poll_timeout(raise_every) {
             return None;
         }
-        match self.round.take() {
-            Some((_, answered)) => self.finish_round(answered, now),
-            None => self.begin(align(ceiling()).max(FLOOR), raise_every, now),
+        match (self.round.take(), self.new_ceiling.take()) {
+            (Some((_, answered)), _) => self.finish_round(answered, now),
+            (None, Some(ceiling)) => self.begin(ceiling, raise_every, now),
+            (None, None) => return Some(Step::QueryCeiling),
         }
         let sizes = match self.state {
             State::Search { low, sizes, .. } => sizes.map(|size| size.filter(|size| *size > low)),
@@ -147,8 +167,8 @@ impl MtuProber {
             }
         };
         self.marker = self.marker.wrapping_add(1);
-        self.round = Some((now + 2 * patience, false));
-        Some(Round { sizes, batch: self.batch_tries.is_some(), marker: self.marker })
+        self.round = Some((now + 2 * timeout, false));
+        Some(Step::Probe(Round { sizes, batch: self.batch_tries.is_some(), marker: self.marker }))
     }
 
     pub fn poll_timeout(&self, raise_every: Duration) -> Instant {
@@ -187,12 +207,12 @@ impl MtuProber {
         }
         self.tries = self.tries.saturating_add(1);
         match self.state {
-            State::Search { low, high, .. } if low >= high => self.settle(low, now),
+            State::Search { low, high, .. } if low >= high => self.finish_search(low, now),
             State::Search { low, high, sizes } if self.tries >= SEARCH_TRIES => {
                 let failed = sizes.into_iter().flatten().filter(|size| *size > low).min();
                 let high = failed.map_or(high, |failed| failed - 4);
                 self.mtu = self.mtu.min(high).max(FLOOR);
-                if high <= low.max(FLOOR) { self.settle(low, now) } else { self.search(low, high) }
+                if high <= low.max(FLOOR) { self.finish_search(low, now) } else { self.search(low, high) }
             }
             State::Verify if self.tries >= VERIFY_TRIES => {
                 self.mtu = if self.mtu > SAFE { SAFE } else { FLOOR };
@@ -209,7 +229,7 @@ impl MtuProber {
         (self.state, self.tries) = (State::Search { low, high, sizes }, 0);
     }
 
-    fn settle(&mut self, mtu: usize, now: Instant) {
+    fn finish_search(&mut self, mtu: usize, now: Instant) {
         (self.state, self.mtu, self.raised_at) = (State::Rest, mtu.max(FLOOR), now);
     }
 }

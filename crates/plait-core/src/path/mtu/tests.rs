@@ -23,9 +23,10 @@ impl Bench {
     /// Returns the MTU afterwards.
     fn run(&mut self, seconds: u64) -> usize {
         for _ in 0..seconds * 50 {
-            let round = self.prober.poll_round(|| self.ceiling, Duration::from_millis(75), RAISE, self.now);
+            self.prober.handle_ceiling(self.ceiling);
+            let step = self.prober.poll(Duration::from_millis(75), RAISE, self.now);
             self.now += Duration::from_millis(20);
-            let Some(round) = round else { continue };
+            let Some(Step::Probe(round)) = step else { continue };
             for size in round.sizes.into_iter().flatten() {
                 self.trials += 1;
                 if size <= self.largest && self.random.f64() >= self.loss {

@@ -1,86 +1,142 @@
-//! Finds a packet's channel. Sender and receiver both use this, so they always agree.
+//! Finds a packet's channel. The sender chooses it by these rules, and the receiver checks it by them.
+//!
+//! A rule's ports are the service's, so the first question is which of a packet's two ports that is.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    net::IpAddr,
-    time::{Duration, Instant},
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+
+use super::{
+    rule::{Facts, Rule},
+    table::Table,
 };
+use crate::wire::headers::{ACK, Headers, SYN, TCP, UDP};
 
-use crate::{
-    drops::Dropped,
-    policy::{
-        rule::{Facts, Rule},
-        table::Table,
-    },
-    wire::headers::{ACK, Headers, SYN, TCP, UDP},
-};
+/// Clients do not send from ports below this one (RFC 6335 section 6).
+const FIRST_USER_PORT: u16 = 1024;
+/// [`Connections`] holds at least so many, and at most twice as many. One that it forgets is classified by its ports.
+pub const MAX_CONNECTIONS: usize = 16_384;
 
-/// The fragmented packets that are remembered. Past this, the oldest is forgotten.
-pub const MAX_FRAGMENTED: usize = 1024;
-const FRAGMENT_LIFETIME: Duration = Duration::from_secs(30);
-
-/// The index of the channel of a packet that is whole or a first fragment. An ICMP error follows what it quotes.
-pub fn classify(table: &Table, packet: &[u8], headers: &Headers) -> usize {
-    first_match(table, headers.quoted(packet).as_ref().unwrap_or(headers)).0
+/// A table, as it is used with one peer.
+#[derive(Clone, PartialEq)]
+pub struct Classifier {
+    pub table: Arc<Table>,
+    /// Whether the peer has [`Feature::PortRanges`](crate::api::Feature::PortRanges). If not, a range counts as
+    /// surely as a single port.
+    pub port_ranges: bool,
 }
 
-/// The channel's index, and the rule that chose it, if one did.
-pub fn first_match<'a>(table: &'a Table, headers: &Headers) -> (usize, Option<&'a Rule>) {
-    let Headers { source, destination, protocol, ports: (from, to), .. } = *headers;
-    // So a reply takes its request's channel, and a chosen source port opens no TCP connection.
-    let opens = headers.tcp_flags & (SYN | ACK) == SYN;
-    let by_destination = matches!(protocol, TCP | UDP) && (opens || table.names_port(protocol, to));
-    let service_port = if by_destination { to } else { from };
-    let facts = Facts { source, destination, protocol, service_port, dscp: headers.traffic_class >> 2 };
-    let mut channels = table.channels().iter().enumerate();
-    let found =
-        channels.find_map(|(index, channel)| Some((index, channel.rules.iter().find(|rule| rule.holds(&facts))?)));
-    found.map_or((table.rest(), None), |(index, rule)| (index, Some(rule)))
+/// The end of a packet at which the service is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum End {
+    Source,
+    Destination,
 }
 
-/// The channels of recent first fragments, which the later ones follow.
+struct Guess {
+    service: End,
+    /// Whether it rests on a range of ports, in which a TCP client's own port may have fallen.
+    unsure: bool,
+}
+
+/// The TCP connections, as this site sends on them, whose handshake showed that their ports mislead.
 #[derive(Default)]
-pub struct Fragments {
-    firsts: HashMap<Key, First>,
-    by_age: VecDeque<Key>,
+pub struct Connections {
+    recent: BTreeMap<(SocketAddr, SocketAddr), End>,
+    older: BTreeMap<(SocketAddr, SocketAddr), End>,
 }
 
-type Key = (IpAddr, IpAddr, u8, u32);
+impl Classifier {
+    /// The channel of a packet to send, which is whole or a first fragment. An ICMP error follows what it quotes.
+    pub fn outbound(&self, packet: &[u8], headers: &Headers, connections: &mut Connections) -> usize {
+        let quoted = headers.quoted(packet);
+        let headers = quoted.as_ref().unwrap_or(headers);
+        let Guess { mut service, unsure } = self.guess(headers);
+        if unsure && quoted.is_none() {
+            service = connections.service(headers, service);
+        }
+        self.first_match(headers, handshake(headers, unsure).unwrap_or(service)).0
+    }
 
-struct First {
-    channel: usize,
-    header_len: usize,
-    at: Instant,
+    /// The channel of such a packet that `came_on` a channel. The sender may know more than the ports show.
+    pub fn inbound(&self, packet: &[u8], headers: &Headers, came_on: usize) -> usize {
+        let quoted = headers.quoted(packet);
+        let headers = quoted.as_ref().unwrap_or(headers);
+        let Guess { service, unsure } = self.guess(headers);
+        let certain = handshake(headers, unsure);
+        let (channel, _) = self.first_match(headers, certain.unwrap_or(service));
+        if channel == came_on || !unsure || certain.is_some() {
+            return channel;
+        }
+        self.first_match(headers, if service == End::Source { End::Destination } else { End::Source }).0
+    }
+
+    /// The channel of a request, and the rule that chose it, if one did.
+    pub fn explain(&self, headers: &Headers) -> (usize, Option<&Rule>) {
+        self.first_match(headers, End::Destination)
+    }
+
+    /// The service's port is the one that a rule names the more narrowly. So a reply takes its request's channel.
+    fn guess(&self, headers: &Headers) -> Guess {
+        let (protocol, (from, to)) = (headers.protocol, headers.ports);
+        let sure = |service| Guess { service, unsure: false };
+        if !matches!(protocol, TCP | UDP) {
+            return sure(End::Source);
+        }
+        match (self.table.narrowest_range(protocol, from), self.table.narrowest_range(protocol, to)) {
+            (_, Some(width)) if width == 1 || !self.port_ranges => sure(End::Destination),
+            (Some(1), _) | (None, None) => sure(End::Source),
+            _ if !self.port_ranges => sure(End::Source),
+            (source, destination) => {
+                let unnamed = |port| if port < FIRST_USER_PORT { 0 } else { usize::MAX };
+                let by_destination = destination.unwrap_or(unnamed(to)) <= source.unwrap_or(unnamed(from));
+                Guess { service: if by_destination { End::Destination } else { End::Source }, unsure: protocol == TCP }
+            }
+        }
+    }
+
+    fn first_match(&self, headers: &Headers, service: End) -> (usize, Option<&Rule>) {
+        let Headers { source, destination, protocol, ports: (from, to), .. } = *headers;
+        let service_port = if service == End::Destination { to } else { from };
+        let facts = Facts { source, destination, protocol, service_port, dscp: headers.traffic_class >> 2 };
+        let mut channels = self.table.channels().iter().enumerate();
+        let found =
+            channels.find_map(|(index, channel)| Some((index, channel.rules.iter().find(|rule| rule.holds(&facts))?)));
+        found.map_or((self.table.rest(), None), |(index, rule)| (index, Some(rule)))
+    }
 }
 
-impl Fragments {
-    /// Classifies any packet.
-    pub fn classify(
-        &mut self,
-        table: &Table,
-        packet: &[u8],
-        headers: &Headers,
-        now: Instant,
-    ) -> Result<usize, Dropped> {
-        let Some(fragment) = headers.fragment else { return Ok(classify(table, packet, headers)) };
-        // IPv6 reassembles whatever protocol the later fragments name (RFC 8200 section 4.5).
-        let protocol = if headers.source.is_ipv4() { headers.protocol } else { 0 };
-        let key = (headers.source, headers.destination, protocol, fragment.id);
-        if fragment.offset > 0 {
-            let first = self.firsts.get(&key).filter(|first| now - first.at < FRAGMENT_LIFETIME);
-            // One that overlaps the transport header could rewrite it (RFC 1858 section 4).
-            let first = first.filter(|first| usize::from(fragment.offset) >= first.header_len);
-            return first.map(|first| first.channel).ok_or(Dropped::Fragment);
+/// What a TCP handshake shows. A SYN always goes by its destination, so a chosen source port opens no connection.
+fn handshake(headers: &Headers, unsure: bool) -> Option<End> {
+    match headers.tcp_flags & (SYN | ACK) {
+        SYN => Some(End::Destination),
+        both if unsure && both == SYN | ACK => Some(End::Source),
+        _ => None,
+    }
+}
+
+impl Connections {
+    fn service(&mut self, headers: &Headers, guess: End) -> End {
+        let key =
+            (SocketAddr::new(headers.source, headers.ports.0), SocketAddr::new(headers.destination, headers.ports.1));
+        let shown = handshake(headers, true);
+        if let (None, Some(known)) = (shown, self.recent.get(&key)) {
+            return *known;
         }
-        let channel = classify(table, packet, headers);
-        let header_len = headers.payload - if headers.source.is_ipv4() { headers.transport } else { 48 };
-        if self.firsts.insert(key, First { channel, header_len, at: now }).is_none() {
-            self.by_age.push_back(key);
+        let service = shown.or(self.older.remove(&key)).unwrap_or(guess);
+        if service == guess {
+            self.recent.remove(&key);
+        } else if self.recent.insert(key, service).is_none() && self.recent.len() >= MAX_CONNECTIONS {
+            self.age();
         }
-        if self.by_age.len() > MAX_FRAGMENTED {
-            self.by_age.pop_front().and_then(|oldest| self.firsts.remove(&oldest));
-        }
-        Ok(channel)
+        service
+    }
+
+    /// Forgets those that have sent nothing since this was last called.
+    pub fn age(&mut self) {
+        self.older = std::mem::take(&mut self.recent);
+    }
+
+    pub fn footprint(&self) -> usize {
+        (self.recent.len() + self.older.len()) * size_of::<(SocketAddr, SocketAddr, End)>()
     }
 }
 

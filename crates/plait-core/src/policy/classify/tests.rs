@@ -1,7 +1,11 @@
+use std::time::{Duration, Instant};
+
 use proptest::prelude::*;
 
 use super::*;
 use crate::{
+    drops::Dropped,
+    policy::fragments::{Fragments, MAX_FRAGMENTED},
     policy::table::Channel,
     testing::{Sample, seeded},
     wire::headers::{ICMP, ICMPV6},
@@ -11,24 +15,33 @@ const OPS: usize = 0;
 const SYNC: usize = 1;
 const DATA: usize = 2;
 
-fn table_of(rules: &[Vec<String>]) -> Table {
+fn table_of(rules: &[Vec<String>]) -> Classifier {
     let channel = |(index, rules): (usize, &Vec<String>)| Channel {
         name: index.to_string(),
         rules: rules.iter().map(|rule| rule.parse().unwrap()).collect(),
         ..Channel::default()
     };
-    Table::new(rules.iter().chain([&Vec::new()]).enumerate().map(channel).collect()).unwrap()
+    let table = Table::new(rules.iter().chain([&Vec::new()]).enumerate().map(channel).collect()).unwrap();
+    Classifier { table: table.into(), port_ranges: true }
 }
 
-fn table() -> Table {
+fn table() -> Classifier {
     table_of(
         &[["icmp", "tcp/22", "udp/53"], ["tcp/5432", "dscp/46", "udp/900-999 10.0.0.7"]]
             .map(|rules| rules.map(String::from).to_vec()),
     )
 }
 
-fn channel_in(table: &Table, packet: &[u8]) -> usize {
-    classify(table, packet, &Headers::parse(packet).unwrap())
+fn channel_in(table: &Classifier, packet: &[u8]) -> usize {
+    sent(table, packet, &mut Connections::default())
+}
+
+/// The sender's choice, which the receiver must accept.
+fn sent(table: &Classifier, packet: &[u8], connections: &mut Connections) -> usize {
+    let headers = Headers::parse(packet).unwrap();
+    let channel = table.outbound(packet, &headers, connections);
+    assert_eq!(table.inbound(packet, &headers, channel), channel);
+    channel
 }
 
 fn channel(sample: Sample<'_>) -> usize {
@@ -72,7 +85,9 @@ fn later_fragments_follow_a_first_that_holds_the_whole_header() {
         let header = sample.bytes().split_off(if sample.v6 { 40 } else { 20 });
         let mut send = |id, body: &[u8], offset, seconds| {
             let packet = Sample { id, ..sample }.wrap(TCP, body, Some((offset, true)));
-            fragments.classify(&table, &packet, &Headers::parse(&packet)?, start + Duration::from_secs(seconds))
+            fragments.classify(&Headers::parse(&packet)?, start + Duration::from_secs(seconds), || {
+                channel_in(&table, &packet)
+            })
         };
         assert_eq!(send(1, &[0; 8], 24, 0), Err(Dropped::Fragment), "before its first");
         assert_eq!(send(1, &header[..8], 0, 0), Err(Dropped::Fragment), "a tiny first");
@@ -84,6 +99,40 @@ fn later_fragments_follow_a_first_that_holds_the_whole_header() {
     }
 }
 
+#[test]
+fn with_no_handshake_seen_a_wide_range_yields_to_a_narrow_one_and_to_a_system_port() {
+    let table = table_of(
+        &[["tcp/40000-50000", "udp/40000-50000"], ["tcp/5432", "udp/5000-5100"]]
+            .map(|rules| rules.map(String::from).to_vec()),
+    );
+    for (sample, service, expected) in [
+        (Sample::tcp(0, 0), 5432, 1),
+        (Sample::udp(0, 0), 5060, 1),
+        (Sample::udp(0, 0), 443, 2),
+        (Sample::udp(0, 0), 20_000, 0),
+    ] {
+        let taken =
+            [(45_000, service), (service, 45_000)].map(|ports| channel_in(&table, &Sample { ports, ..sample }.bytes()));
+        assert_eq!(taken, [expected; 2], "{service}");
+    }
+    let accepted =
+        |sample: Sample<'_>, on| table.inbound(&sample.bytes(), &Headers::parse(&sample.bytes()).unwrap(), on) == on;
+    assert!(!accepted(Sample::tcp(45_000, 5432), 0), "a range's key reaches no port that is named singly");
+    assert!(!accepted(Sample::tcp(8080, 45_000).flags(SYN), 2), "and no other key opens a connection to the range");
+}
+
+#[test]
+fn remembered_connections_are_bounded_and_those_in_use_stay() {
+    let (table, mut connections) = (table_of(&[vec!["tcp/10000-60000".to_owned()]]), Connections::default());
+    let busy = Sample::tcp(10_000, 8080);
+    sent(&table, &busy.flags(SYN).bytes(), &mut connections);
+    for client in 10_001..60_000 {
+        sent(&table, &Sample::tcp(client, 8080).flags(SYN).bytes(), &mut connections);
+        assert!(client % 1000 > 0 || sent(&table, &busy.bytes(), &mut connections) == 1);
+    }
+    assert!(connections.recent.len() + connections.older.len() <= 2 * MAX_CONNECTIONS);
+}
+
 /// Protocol, first and last port, and a host.
 type Naive = (bool, u16, u16, Option<u8>);
 
@@ -93,7 +142,7 @@ fn naive_rules() -> impl Strategy<Value = Vec<Vec<Naive>>> {
     prop::collection::vec(prop::collection::vec(rule, 1..4), 0..5)
 }
 
-fn table_from(channels: &[Vec<Naive>]) -> Table {
+fn table_from(channels: &[Vec<Naive>]) -> Classifier {
     let text = |(tcp, first, last, host): &Naive| {
         format!(
             "{}/{first}-{last} {}",
@@ -108,11 +157,11 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn agrees_with_the_rule_as_the_manual_states_it(
+    fn with_a_peer_that_lacks_port_ranges_any_named_destination_is_the_service(
         channels in naive_rules(),
         packets in prop::collection::vec((any::<[bool; 2]>(), (1u16..40, 1u16..40), (1u8..5, 1u8..5)), 30),
     ) {
-        let table = table_from(&channels);
+        let table = Classifier { port_ranges: false, ..table_from(&channels) };
         for ([tcp, syn], ports, hosts) in packets {
             let names = |rule: &Naive, port| rule.0 == tcp && (rule.1..=rule.2).contains(&port);
             let port = if (tcp && syn) || channels.iter().flatten().any(|rule| names(rule, ports.1)) { ports.1 } else { ports.0 };
@@ -124,11 +173,17 @@ proptest! {
     }
 
     #[test]
-    fn a_whole_connection_from_an_unnamed_port_takes_one_channel(channels in naive_rules(), port in 1u16..40, client in 1000u16..) {
+    fn a_whole_connection_takes_its_services_channel_whatever_range_the_client_is_in(
+        channels in naive_rules(), port in 1u16..40, client in 1u16..2000,
+    ) {
         let (table, request) = (table_from(&channels), Sample::tcp(client, port));
+        prop_assume!(table.table.narrowest_range(TCP, client) != Some(1));
         let reply = Sample { hosts: (2, 1), ..Sample::tcp(port, client) };
-        let taken = [request.flags(SYN), reply.flags(SYN | ACK), request, reply].map(|sample| channel_in(&table, &sample.bytes()));
-        prop_assert_eq!(taken, [taken[0]; 4]);
+        let service = table.explain(&Headers::parse(&request.bytes()).unwrap()).0;
+        for packets in [[request.flags(SYN), request], [reply.flags(SYN | ACK), reply]] {
+            let mut connections = Connections::default();
+            prop_assert_eq!(packets.map(|sample| sent(&table, &sample.bytes(), &mut connections)), [service; 2]);
+        }
     }
 
     #[test]
@@ -139,7 +194,7 @@ proptest! {
             let at = at % packet.len();
             packet[at] = byte;
         }
-        let found = Headers::parse(&packet).and_then(|headers| Fragments::default().classify(&table(), &packet, &headers, Instant::now()));
+        let found = Headers::parse(&packet).and_then(|headers| Fragments::default().classify(&headers, Instant::now(), || channel_in(&table(), &packet)));
         prop_assert!(matches!(found, Ok(0..=DATA) | Err(Dropped::Malformed | Dropped::Fragment)));
     }
 }

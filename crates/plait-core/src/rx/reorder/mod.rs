@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{drops::Dropped, wire::replay::Window};
+use crate::{drops::Dropped, wire::esp::ORDER_CYCLE, wire::replay::Window};
 
 /// The bytes that all of a site's buffers may hold, and one alone. Past either, gaps are given up.
 pub const SITE_BYTES: usize = 16 << 20;
@@ -22,13 +22,6 @@ pub const MAX_HOLD: Duration = Duration::from_millis(300);
 const LANE_MEMORY: Duration = Duration::from_secs(1);
 const MAX_LANES: usize = 256;
 const SPARE_BUFFERS: usize = 256;
-/// Order numbers skip zero, so they repeat after this many.
-const CYCLE: u64 = u32::MAX as u64;
-
-/// The order number that comes `steps` after `order`.
-pub fn order_after(order: u32, steps: usize) -> u32 {
-    ((u64::from(order) + CYCLE - 1 + steps as u64) % CYCLE + 1) as u32
-}
 
 pub struct Reorder {
     /// The next packet due, on a count that does not wrap.
@@ -57,7 +50,7 @@ impl Reorder {
     /// `first` is the sender's next order number.
     pub fn new(first: u32, site_bytes: Arc<AtomicUsize>) -> Self {
         Self {
-            next: CYCLE + u64::from(first.max(1)),
+            next: ORDER_CYCLE + u64::from(first.max(1)),
             held: VecDeque::new(),
             arrivals: VecDeque::new(),
             seen: Box::default(),
@@ -75,7 +68,7 @@ impl Reorder {
         self.hold = hold;
     }
 
-    /// Takes the packet that came on `lane`. An empty one only fills its place, for a packet that was policed away.
+    /// Takes the packet that came on `lane`. An empty one only fills its place, for a packet that was filtered out.
     pub fn push(
         &mut self,
         order: u32,
@@ -84,8 +77,8 @@ impl Reorder {
         now: Instant,
         deliver: &mut impl FnMut(&[u8]),
     ) -> Result<(), Dropped> {
-        let ahead = (u64::from(order) + CYCLE - self.next % CYCLE) % CYCLE;
-        let number = if ahead < CYCLE / 2 { self.next + ahead } else { self.next + ahead - CYCLE };
+        let ahead = (u64::from(order) + ORDER_CYCLE - self.next % ORDER_CYCLE) % ORDER_CYCLE;
+        let number = if ahead < ORDER_CYCLE / 2 { self.next + ahead } else { self.next + ahead - ORDER_CYCLE };
         self.note_lane(lane, number, now);
         let fresh = self.seen.insert(number);
         if fresh && number < self.next {

@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::wire::esp::order_after;
 
 struct Bench {
     reorder: Reorder,

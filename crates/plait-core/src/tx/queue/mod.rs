@@ -17,6 +17,8 @@ use crate::{
 pub const MAX_BYTES: usize = 8 << 20;
 /// Flows share a queue of their own only if their hashes agree in this many buckets.
 const BUCKETS: u32 = 4096;
+/// A table of no more flows than this is not worth shrinking.
+const MIN_FLOWS: usize = 16;
 /// CoDel is slow to curb a sender that ignores it; by this age its packets help nobody.
 const STALE: Duration = Duration::from_secs(1);
 
@@ -39,9 +41,12 @@ pub trait Stream: Send + Sync {
 
 /// The terms of one [`Queue::pop`].
 #[derive(Clone, Copy)]
-pub struct Serving {
-    /// The most to take, unless a single segment is more.
+pub struct Budget {
+    /// The most to take, with `overhead` for each segment, unless a single segment is more.
     pub bytes: usize,
+    pub overhead: usize,
+    /// The most segments to take; at least one.
+    pub segments: usize,
     /// A flow's turn.
     pub quantum: usize,
     pub mtu: usize,
@@ -124,7 +129,33 @@ impl Queue {
             self.largest = (0..self.flows.len()).max_by_key(|flow| self.flows[*flow].footprint).unwrap_or(0);
         }
         let at = self.flows[self.largest].items.iter().position(|(item, _)| item.footprint() > 0);
-        at.and_then(|at| self.remove(self.largest, at)).map(|item| item.discard(Dropped::Queue, pool, drops)).is_some()
+        let Some(item) = at.and_then(|at| self.remove(self.largest, at)) else { return false };
+        item.discard(Dropped::Queue, pool, drops);
+        true
+    }
+
+    /// Rebuilds the table of flows if most of it is unused.
+    pub fn trim(&mut self) {
+        if self.flows.len() <= MIN_FLOWS || self.flows.len() <= 4 * self.items {
+            return;
+        }
+        let mut old = std::mem::take(&mut self.flows);
+        (self.free, self.by_bucket, self.largest) = Default::default();
+        for list in [&mut self.new, &mut self.old] {
+            for index in std::mem::take(list) {
+                if !old[index].items.is_empty() {
+                    list.push_back(self.flows.len());
+                    self.by_bucket.insert(old[index].bucket, self.flows.len());
+                    self.flows.push(std::mem::take(&mut old[index]));
+                }
+            }
+        }
+    }
+
+    /// The memory of the table of flows, without their packets.
+    pub fn table_bytes(&self) -> usize {
+        let slots: usize = self.flows.iter().map(|flow| flow.items.capacity()).sum();
+        self.flows.capacity() * size_of::<Flow>() + slots * size_of::<(Item, Instant)>()
     }
 
     /// Empties the queue, each flow in its order.
@@ -132,27 +163,29 @@ impl Queue {
         std::mem::take(self).flows.into_iter().flat_map(|flow| flow.items).map(|(item, _)| item)
     }
 
-    pub fn pop(&mut self, serving: Serving, pool: &mut Pool, drops: &Drops) -> Option<Item> {
+    pub fn pop(&mut self, budget: Budget, pool: &mut Pool, drops: &Drops) -> Option<Item> {
         while !self.is_empty() {
-            let index = self.next_flow(serving.quantum)?;
+            let index = self.next_flow(budget.quantum)?;
             let flow = &mut self.flows[index];
             let backlog = flow.items.len();
             let (head, since) = flow.items.front_mut()?;
-            let waited = serving.now.saturating_duration_since(*since);
+            let waited = budget.now.saturating_duration_since(*since);
             let mut congested = false;
             let front = match head {
-                Item::Credit(credit) => (credit.bytes > serving.bytes).then(|| {
-                    credit.bytes -= serving.bytes;
-                    Item::Credit(Credit { bytes: serving.bytes, flow: credit.flow, stream: credit.stream.clone() })
-                }),
+                Item::Credit(credit) if credit.bytes > budget.bytes => {
+                    credit.bytes -= budget.bytes;
+                    Some(Item::Credit(Credit { bytes: budget.bytes, flow: credit.flow, stream: credit.stream.clone() }))
+                }
+                Item::Credit(_) => None,
                 Item::Packet(_) if waited > STALE && backlog > 2 => {
                     self.remove(index, 0)?.discard(Dropped::Queue, pool, drops);
                     continue;
                 }
                 Item::Packet(packet) => {
-                    packet.fit(serving.mtu);
-                    congested = flow.codel.signals(waited, backlog > 1 || packet.segments() > 1, &serving);
-                    let count = if congested { 1 } else { (serving.bytes / packet.segment_len(0)).max(1) };
+                    packet.fit(budget.mtu);
+                    congested = flow.codel.signals(waited, backlog > 1 || packet.segments() > 1, &budget);
+                    let fitting = (budget.bytes / (packet.segment_len(0) + budget.overhead)).clamp(1, budget.segments);
+                    let count = if congested { 1 } else { fitting };
                     packet.split_front(count, pool).map(Item::Packet)
                 }
             };
@@ -252,7 +285,7 @@ struct Codel {
 
 impl Codel {
     /// Whether the segment at the head is to be dropped or marked (RFC 8289 section 5.5).
-    fn signals(&mut self, waited: Duration, has_backlog: bool, &Serving { rtt, now, .. }: &Serving) -> bool {
+    fn signals(&mut self, waited: Duration, has_backlog: bool, &Budget { rtt, now, .. }: &Budget) -> bool {
         // A flow's queue delays only that flow, and CUBIC needs a third of a round trip in it to keep a link full.
         let target = (rtt / 3).clamp(Duration::from_millis(5), Duration::from_millis(100));
         let interval = (rtt * 3 / 2).max(Duration::from_millis(100));

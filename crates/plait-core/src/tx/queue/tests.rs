@@ -29,8 +29,16 @@ impl Bench {
     }
 
     fn pop_item(&mut self, bytes: usize) -> Option<Item> {
-        let serving = Serving { bytes, quantum: 1500, mtu: 1438, rtt: Duration::from_millis(10), now: self.now };
-        self.queue.pop(serving, &mut self.pool, &self.drops)
+        let budget = Budget {
+            bytes,
+            overhead: 0,
+            segments: 128,
+            quantum: 1500,
+            mtu: 1438,
+            rtt: Duration::from_millis(10),
+            now: self.now,
+        };
+        self.queue.pop(budget, &mut self.pool, &self.drops)
     }
 
     /// The headers and the number of segments.

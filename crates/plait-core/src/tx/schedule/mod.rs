@@ -13,8 +13,8 @@ use crate::{
 };
 
 pub const FLOOR: f64 = 0.02;
-/// A turn when nothing limits the rate: one full UDP GSO send.
-pub const MAX_TURN: usize = 65_536;
+/// A turn when nothing limits the rate: one full UDP GSO send, with the outer headers of its packets.
+pub const MAX_TURN: usize = 44 * 1500;
 const PACKET: f64 = 1500.0;
 
 /// The ranks of turns, first to last: a guarantee, the priorities, and traffic above its `priority_rate`.
@@ -94,17 +94,17 @@ pub struct Turn {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Next {
+pub enum Next<T = Turn> {
     Idle,
     Wait(Instant),
-    Turn(Turn),
+    Turn(T),
 }
 
 /// The scheduler of one peer. Sets of channels are bit masks.
 #[derive(Default)]
 pub struct Scheduler {
     classes: Vec<Class>,
-    paths: Vec<Path>,
+    paths: Vec<PathState>,
 }
 
 struct Class {
@@ -116,7 +116,7 @@ struct Class {
     overtaken: f64,
 }
 
-struct Path {
+struct PathState {
     pace: Option<Pacer>,
     slots: Vec<Slot>,
     earned_at: Instant,
@@ -146,7 +146,7 @@ impl Scheduler {
         };
         let slots = vec![Slot::default(); channels.len()];
         let path =
-            |_| Path { pace: None, slots: slots.clone(), earned_at: now, clocks: [0.0; RANKS], held_back: false };
+            |_| PathState { pace: None, slots: slots.clone(), earned_at: now, clocks: [0.0; RANKS], held_back: false };
         let mut scheduler =
             Self { classes: channels.iter().map(class).collect(), paths: (0..paths).map(path).collect() };
         (0..paths).for_each(|path| scheduler.set_rate(path, None, None, now));
@@ -269,7 +269,7 @@ impl Scheduler {
     }
 }
 
-impl Path {
+impl PathState {
     fn earn(&mut self, seconds: f64, bytes: f64) {
         let allowances = self.slots.iter_mut().flat_map(|slot| [&mut slot.least, &mut slot.priority]);
         allowances.flatten().for_each(|allowance| allowance.earn(seconds, bytes));

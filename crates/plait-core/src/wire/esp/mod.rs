@@ -28,6 +28,14 @@ pub const REKEY_PACKETS: u64 = 1 << 27;
 pub const REKEY_BYTES: u64 = 1 << 37;
 pub const REKEY_FAILURES: u64 = 1 << 30;
 
+/// Order numbers skip zero, so they repeat after this many.
+pub const ORDER_CYCLE: u64 = u32::MAX as u64;
+
+/// The order number that comes `steps` after `order`.
+pub fn order_after(order: u32, steps: usize) -> u32 {
+    ((u64::from(order) + ORDER_CYCLE - 1 + steps as u64) % ORDER_CYCLE + 1) as u32
+}
+
 /// The length of the ESP packet that holds a payload of `len` bytes.
 pub const fn sealed_len(len: usize) -> usize {
     HEADER_LEN + (len + 2).next_multiple_of(4) + TAG_LEN
@@ -98,7 +106,7 @@ impl Sealer {
         Ok(Permit { association: self.association.clone(), numbers: first as u32..packets as u32 + 1 })
     }
 
-    pub fn is_worn(&self) -> bool {
+    pub fn needs_rekey(&self) -> bool {
         self.packets >= REKEY_PACKETS || self.bytes >= REKEY_BYTES
     }
 }
@@ -221,7 +229,7 @@ impl Opener {
         }
     }
 
-    pub fn is_worn(&self) -> bool {
+    pub fn needs_rekey(&self) -> bool {
         self.failures.load(Relaxed) >= REKEY_FAILURES
     }
 }

@@ -77,13 +77,13 @@ fn permits_used_out_of_turn_share_no_number() {
 fn a_key_asks_for_relief_and_then_refuses() {
     for (packets, bytes) in [(REKEY_PACKETS as usize, 1), (1, REKEY_BYTES as usize)] {
         let mut sealer = lane(Cipher::Aes128Gcm).0;
-        assert!(!sealer.is_worn() && sealer.reserve(packets, bytes).is_ok() && sealer.is_worn());
+        assert!(!sealer.needs_rekey() && sealer.reserve(packets, bytes).is_ok() && sealer.needs_rekey());
         assert!(sealer.reserve(packets, bytes).is_ok());
         assert_eq!(sealer.reserve(1, 1).err(), Some(Dropped::KeySpent));
     }
     let opener = lane(Cipher::ALL[1]).1;
     opener.failures.store(2 * REKEY_FAILURES, Relaxed);
-    assert!(opener.is_worn());
+    assert!(opener.needs_rekey());
     assert_eq!(open(&opener, &hex::decode(SEALED[1]).unwrap()), Err(Dropped::KeySpent));
 }
 

@@ -5,11 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::{api::Limit, tx::queue::Queue};
-
 use super::Peer;
-use crate::path::Path;
-use plait_core::api::{ChannelSnapshot, PeerSnapshot};
+use crate::{
+    api::{ChannelSnapshot, Limit, PeerSnapshot},
+    path::Path,
+    tx::queue::Queue,
+};
 
 /// A channel that has sent nothing for this long has no queue to speak of.
 const RECENT: Duration = Duration::from_millis(500);
@@ -41,7 +42,7 @@ impl Peer {
         let limited_by = match self.scheduler.limited_by(index, now) {
             _ if delay < NOTICEABLE => Limit::None,
             Some(limit) => limit,
-            None if site_paced || channel.active.iter().any(|path| self.paths[*path].over_tcp) => Limit::Path,
+            None if site_paced || channel.active.iter().any(|path| self.paths[*path].over_tcp()) => Limit::Path,
             None => Limit::Cpu,
         };
         ChannelSnapshot {

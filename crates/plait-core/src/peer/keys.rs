@@ -1,28 +1,23 @@
 //! Takes keys in and out of use, and follows the channel table.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError, atomic::Ordering::Relaxed},
-    time::{Duration, Instant},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    time::Instant,
 };
 
-use plait_core::{
+use super::{Peer, channel::Channel};
+use crate::{
+    api::{ChannelKeys, Event, OrderMark},
+    context::Context,
     drops::Dropped,
-    path::mtu,
-    policy::{
-        classify::Fragments,
-        table::{Multipath, Table},
-    },
-    rx::reorder::Reorder,
+    policy::{classify::Classifier, fragments::Fragments, table::Table},
+    rx::{reorder::Reorder, shared::InboundSa},
     tx::{
         queue::{Item, Queue},
         schedule::Scheduler,
     },
     wire::esp::{Opener, Sealer},
 };
-
-use super::{Channel, Peer};
-use crate::{context::Context, path::Path, shared::Inlet};
-use plait_core::api::{ChannelKeys, Event, OrderMark};
 
 impl Peer {
     pub fn receive_with(
@@ -47,19 +42,22 @@ impl Peer {
             let Some(path) = self.paths.iter_mut().find(|path| path.config.name == key.path) else { continue };
             let opener = match Opener::new(&cx.engine, channel.cipher, key.spi, &key.secret) {
                 Ok(opener) => opener,
-                Err(error) => return tracing::error!(peer = self.name, channel = channel.name, "{error}"),
+                Err(error) => {
+                    tracing::error!(peer = self.name, channel = channel.name, "{error}");
+                    continue;
+                }
             };
             let lane = path.lane(&channel.name, key.lane, cx, now).shared.clone();
-            let inlet =
-                Arc::new(Inlet { opener, lane, table: table.clone(), channel: index, reorder: reorder.clone() });
-            self.inlets.insert(key.spi, inlet.clone());
-            cx.shared.inlets.write().unwrap_or_else(PoisonError::into_inner).insert(key.spi, inlet);
+            let classifier = Classifier { table: table.clone(), port_ranges: self.port_ranges };
+            let sa = Arc::new(InboundSa { opener, lane, classifier, channel: index, reorder: reorder.clone() });
+            self.inbound.insert(key.spi, sa.clone());
+            cx.shared.set_association(key.spi, Some(sa));
         }
-        self.settle(cx, now);
+        self.reindex(cx, now);
     }
 
     pub fn send_with(&mut self, table: Arc<Table>, keys: &[ChannelKeys], cx: &mut Context, now: Instant) {
-        let new_table = self.table.as_ref() != Some(&table);
+        let new_table = self.table() != Some(&table);
         for lane in self.paths.iter_mut().flat_map(|path| &mut path.lanes) {
             if new_table || keys.iter().any(|keys| keys.channel == lane.channel) {
                 lane.sealer = None;
@@ -75,66 +73,47 @@ impl Peer {
                 }
             }
         }
-        self.table = Some(table);
-        if new_table { self.rebuild(cx, now) } else { self.settle(cx, now) }
+        let old = self.classifier.replace(Classifier { table, port_ranges: self.port_ranges });
+        if old != self.classifier { self.rebuild(cx, now) } else { self.reindex(cx, now) }
     }
 
     pub fn forget(&mut self, spis: &[u32], cx: &mut Context, now: Instant) {
-        self.remove_inlets(|spi, _| spis.contains(&spi), cx);
-        self.settle(cx, now);
+        self.remove_inbound(|spi, _| spis.contains(&spi), cx);
+        self.reindex(cx, now);
     }
 
     pub fn drop_keys(&mut self, channel: Option<&str>, cx: &mut Context, now: Instant) {
-        let mut lanes = Vec::new();
-        for lane in self.paths.iter_mut().flat_map(|path| &mut path.lanes) {
-            if channel.is_none_or(|channel| channel == lane.channel) {
-                lane.sealer = None;
-                lanes.push(lane.shared.id);
-            }
+        let dropped = |name: &str| channel.is_none_or(|channel| channel == name);
+        for lane in self.paths.iter_mut().flat_map(|path| &mut path.lanes).filter(|lane| dropped(&lane.channel)) {
+            lane.sealer = None;
         }
-        self.remove_inlets(|_, inlet| lanes.contains(&inlet.lane.id), cx);
-        self.settle(cx, now);
+        self.remove_inbound(|_, sa| dropped(sa.channel_name()), cx);
+        self.reindex(cx, now);
     }
 
-    pub(super) fn ask_for_rekeys(&self, cx: &Context) {
-        let sealers = self
-            .paths
-            .iter()
-            .flat_map(|path| &path.lanes)
-            .filter(|lane| lane.sealer.as_ref().is_some_and(Sealer::is_worn));
-        let openers = self.inlets.values().filter(|inlet| inlet.opener.is_worn());
-        for channel in
-            sealers.map(|lane| &lane.channel).chain(openers.map(|inlet| &inlet.table.channels()[inlet.channel].name))
-        {
-            cx.emit(Event::RekeyDue { peer: self.id, channel: channel.clone() });
+    pub fn table(&self) -> Option<&Table> {
+        Some(&self.classifier.as_ref()?.table)
+    }
+
+    pub(super) fn ask_for_rekeys(&self, cx: &mut Context) {
+        let lanes = self.paths.iter().flat_map(|path| &path.lanes);
+        let sealers = lanes.filter(|lane| lane.sealer.as_ref().is_some_and(Sealer::needs_rekey));
+        let openers = self.inbound.values().filter(|sa| sa.opener.needs_rekey());
+        for channel in sealers.map(|lane| lane.channel.as_str()).chain(openers.map(|sa| sa.channel_name())) {
+            cx.emit(Event::RekeyDue { peer: self.id, channel: channel.to_owned() });
         }
     }
 
-    /// After the table or the list of paths has changed. What waits is classified again, since the peer will police
+    /// After the table or the list of paths has changed. What waits is classified again, since the peer will check
     /// it by the table of the keys that it is sent under.
     pub(super) fn rebuild(&mut self, cx: &mut Context, now: Instant) {
-        let specs = self.table.as_ref().map_or(&[][..], |table| table.channels());
-        let channels = specs.iter().map(|spec| {
-            let balances = spec.multipath == Multipath::Balance;
-            let shared = cx.shared.channel(self.id, &spec.name);
-            Channel {
-                spec: spec.clone(),
-                queues: (0..if balances { self.paths.len().max(1) } else { 1 }).map(|_| Queue::default()).collect(),
-                active: Vec::new(),
-                alike: 0,
-                mtu: mtu::SAFE,
-                rtt: Duration::ZERO,
-                balancer: balances.then(Default::default),
-                stripe: 0,
-                metered: (shared.tx_bytes.load(Relaxed), now),
-                last_served: now,
-                shared,
-            }
-        });
+        let specs = self.classifier.as_ref().map_or(&[][..], |classifier| classifier.table.channels());
+        let channels =
+            specs.iter().map(|spec| Channel::new(spec, cx.shared.channel(self.id, &spec.name), self.paths.len(), now));
         let old = std::mem::replace(&mut self.channels, channels.collect());
         self.scheduler = Scheduler::new(specs, self.paths.len(), now);
         self.fragments = Fragments::default();
-        self.settle(cx, now);
+        self.reindex(cx, now);
         for mut channel in old {
             for item in channel.queues.iter_mut().flat_map(Queue::drain) {
                 let Item::Packet(mut packet) = item else {
@@ -154,24 +133,20 @@ impl Peer {
     }
 
     /// After keys have changed: drops the lanes that have none, and the keys that have no lane.
-    pub(super) fn settle(&mut self, cx: &mut Context, now: Instant) {
-        let gone =
-            |inlet: &Inlet, paths: &[Path]| !paths.iter().any(|path| Arc::ptr_eq(&path.shared, &inlet.lane.path));
-        let spis: Vec<_> =
-            self.inlets.iter().filter(|(_, inlet)| gone(inlet, &self.paths)).map(|(spi, _)| *spi).collect();
-        self.remove_inlets(|spi, _| spis.contains(&spi), cx);
-        let receiving: Vec<_> = self.inlets.values().map(|inlet| inlet.lane.id).collect();
+    pub(super) fn reindex(&mut self, cx: &mut Context, now: Instant) {
+        let paths: Vec<_> = self.paths.iter().map(|path| Arc::as_ptr(&path.shared)).collect();
+        self.remove_inbound(|_, sa| !paths.contains(&Arc::as_ptr(&sa.lane.path)), cx);
+        let receiving: Vec<_> = self.inbound.values().map(|sa| sa.lane.id).collect();
         for path in &mut self.paths {
-            path.index_lanes(self.table.as_deref(), &receiving);
+            path.index_lanes(self.classifier.as_ref().map(|classifier| &*classifier.table), &receiving, cx);
         }
         self.reorders.retain(|_, (_, reorder)| Arc::strong_count(reorder) > 1);
-        self.watch(cx, now);
+        self.handle_timeout(cx, now);
     }
 
-    fn remove_inlets(&mut self, goes: impl Fn(u32, &Inlet) -> bool, cx: &Context) {
-        let mut all = cx.shared.inlets.write().unwrap_or_else(PoisonError::into_inner);
-        for (spi, _) in self.inlets.extract_if(|spi, inlet| goes(*spi, inlet)) {
-            all.remove(&spi);
+    fn remove_inbound(&mut self, which: impl Fn(u32, &InboundSa) -> bool, cx: &Context) {
+        for (spi, _) in self.inbound.extract_if(.., |spi, sa| which(*spi, sa)) {
+            cx.shared.set_association(spi, None);
         }
     }
 }

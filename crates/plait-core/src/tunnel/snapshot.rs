@@ -6,21 +6,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::{
-    policy::{classify::first_match, route::PeerId},
+use super::Tunnel;
+use crate::{
+    api::{Explanation, FlowSnapshot, SiteSnapshot, Snapshot},
+    policy::route::PeerId,
+    rx::shared::lock,
     top_flows::Flow,
     wire::headers::{Headers, SYN, TCP},
 };
 
-use super::Dispatcher;
-use crate::shared::lock;
-use plait_core::api::{Explanation, FlowSnapshot, SiteSnapshot, Snapshot};
-
 const FLOWS_SHOWN: usize = 64;
 
-impl Dispatcher {
-    pub fn snapshot(&self) -> Snapshot {
-        let (now, shared) = (Instant::now(), &self.cx.shared);
+impl Tunnel {
+    /// `site` has what only the driver knows.
+    pub fn snapshot(&self, site: SiteSnapshot, now: Instant) -> Snapshot {
+        let shared = &self.cx.shared;
         let site_paced = self.site_paced_at.is_some_and(|at| now < at + Duration::from_millis(500));
         let describe = |flow: &Flow, outbound| {
             let channel = self.peers.get(&flow.peer)?.peer.table()?.channels().get(flow.channel)?.name.clone();
@@ -33,17 +33,18 @@ impl Dispatcher {
         flows.truncate(FLOWS_SHOWN);
         Snapshot {
             peers: self.peers.iter().map(|(id, entry)| (*id, entry.peer.snapshot(site_paced, now))).collect(),
-            site: SiteSnapshot {
-                workers: self.cx.worker_count(),
-                tun_offload: self.tun.as_ref().is_some_and(|tun| tun.tcp_offload())
-                    && !shared.tun_joins_fail.load(Relaxed),
-                socket_buffer: self.cx.socket_buffer,
-                drops: shared.drops.counts(),
-            },
+            site: SiteSnapshot { buffer_bytes: self.footprint(), drops: shared.drops.counts(), ..site },
             flows,
         }
     }
 
+    /// The memory of queued packets, reorder buffers and flow tables.
+    pub fn footprint(&self) -> usize {
+        let tables: usize = self.peers.values().map(|entry| entry.peer.footprint()).sum();
+        tables + self.cx.pool.footprint() + self.cx.shared.reorder_bytes.load(Relaxed)
+    }
+
+    /// `None` if no peer has a route to the destination.
     pub fn explain(&self, protocol: u8, source: IpAddr, destination: SocketAddr) -> Option<Explanation> {
         let (route, id) = self.routes.lookup(destination.ip(), |peer| self.is_up(peer))?;
         let headers = Headers {
@@ -57,9 +58,9 @@ impl Dispatcher {
             tcp_flags: if protocol == TCP { SYN } else { 0 },
             fragment: None,
         };
-        let found = self.peers.get(&id)?.peer.table().map(|table| {
-            let (index, rule) = first_match(table, &headers);
-            (table.channels()[index].name.clone(), rule.map(ToString::to_string))
+        let found = self.peers.get(&id)?.peer.classifier.as_ref().map(|classifier| {
+            let (index, rule) = classifier.explain(&headers);
+            (classifier.table.channels()[index].name.clone(), rule.map(ToString::to_string))
         });
         let (channel, rule) = found.unzip();
         let paths = channel.as_ref().map_or_else(Vec::new, |channel| self.active_paths(id, channel));
@@ -73,6 +74,7 @@ impl Dispatcher {
         })
     }
 
+    /// The paths that a channel now uses, best first.
     pub fn active_paths(&self, peer: PeerId, channel: &str) -> Vec<String> {
         let peer = self.peers.get(&peer).map(|entry| &entry.peer);
         peer.and_then(|peer| Some(peer.active_paths(peer.table()?.position(channel)?))).unwrap_or_default()

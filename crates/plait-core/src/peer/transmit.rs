@@ -5,39 +5,35 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::{
+use super::{Peer, channel::Channel};
+use crate::{
+    context::Context,
     drops::Dropped,
+    path::Path,
     policy::table::Multipath,
-    rx::reorder::order_after,
+    rx::shared::{ChannelShared, PathShared},
     tx::{
-        queue::{Credit, Item, Queue, Serving},
+        encode::Marks,
+        layout::Layout,
+        queue::{Budget, Credit, Item},
         schedule::{Next, Turn},
         segment::Packet,
     },
-    wire::headers::{Headers, SYN, UDP},
+    wire::{
+        esp::{self, order_after},
+        headers::{Headers, SYN, UDP},
+        outer::{self, stream_on_wire},
+    },
 };
 
-use super::{Channel, Peer};
-use crate::{
-    context::Context,
-    path::{Parcel, Path},
-    send::measure,
-    shared::{ChannelShared, PathShared, outer_header, stream_on_wire},
-};
-
-/// The most packets in one turn. With the batches under way, it must stay within the replay window.
+/// The most segments in one turn, however small they are. With the batches under way, it must stay within the replay window.
 const TURN_PACKETS: usize = 128;
 /// A bond's slower path takes only what has waited this long for the faster.
 const SPILL_AFTER: Duration = Duration::from_millis(1);
 /// Under `duplicate`, a path that is this far behind its pace gets no copy.
 const COPY_BACKLOG: Duration = Duration::from_millis(20);
 
-pub enum Want {
-    Nothing,
-    Wait(Instant),
-    Turn(Offer),
-}
-
+/// A turn that the peer would take.
 #[derive(Clone, Copy)]
 pub struct Offer {
     pub turn: Turn,
@@ -54,10 +50,13 @@ impl Peer {
         cx: &mut Context,
         now: Instant,
     ) -> Result<(usize, usize), Dropped> {
-        let is_outer = headers.protocol == UDP && self.paths.iter().any(|path| path.sent(headers, cx.listen_port));
-        let index = match &self.table {
+        let is_outer =
+            headers.protocol == UDP && self.paths.iter().any(|path| path.sent(headers, cx.options.listen_port));
+        let index = match &self.classifier {
             Some(_) if is_outer => Err(Dropped::Loop),
-            Some(table) => self.fragments.classify(table, packet.bytes(), headers, now),
+            Some(classifier) => self
+                .fragments
+                .classify(headers, now, || classifier.outbound(packet.bytes(), headers, &mut self.connections)),
             None => Err(Dropped::NoPath),
         };
         let index = match index {
@@ -73,13 +72,7 @@ impl Peer {
         {
             packet.clamp_mss(headers, mtu);
         }
-        let item = Item::Packet(packet);
-        let Some(queue) = channel.queue_for(&item, now) else {
-            item.discard(Dropped::NoPath, &mut cx.pool, &channel.shared.drops);
-            return Ok((index, 0));
-        };
-        channel.push(queue, item, cx, now);
-        Ok((index, channel.queues[queue].footprint()))
+        Ok((index, channel.push(Item::Packet(packet), cx, now)))
     }
 
     pub fn enqueue_credit(
@@ -94,7 +87,8 @@ impl Peer {
         let channel = self.channels.iter_mut().find(|it| Arc::ptr_eq(&it.shared, channel) && !it.active.is_empty());
         let Some(channel) = channel else { return credit.stream.grant(credit.bytes) };
         let path = path.filter(|path| channel.active.contains(path)).unwrap_or(channel.active[0]);
-        channel.push(channel.queue_of(path), Item::Credit(credit), cx, now);
+        let queue = channel.queue_of(path);
+        channel.queues[queue].push(Item::Credit(credit), now, &mut cx.pool, &channel.shared.drops);
     }
 
     /// Drops a packet of the largest queue, and returns the memory that it still holds.
@@ -107,7 +101,7 @@ impl Peer {
         queue.shed(&mut cx.pool, &shared.drops).then(|| queue.footprint())
     }
 
-    pub fn poll_turn(&mut self, now: Instant) -> Want {
+    pub fn poll_turn(&mut self, now: Instant) -> Next<Offer> {
         let (mut best, mut wake) = (None::<Offer>, None::<Instant>);
         for path in (self.first_path..self.paths.len()).chain(0..self.first_path.min(self.paths.len())) {
             let waits = |index: &usize| self.waits_for(*index, path, now);
@@ -123,28 +117,30 @@ impl Peer {
                 _ => {}
             }
         }
-        best.map(Want::Turn).or(wake.map(Want::Wait)).unwrap_or(Want::Nothing)
+        best.map(Next::Turn).or(wake.map(Next::Wait)).unwrap_or(Next::Idle)
     }
 
-    /// Takes a turn. Returns the outer packets and bytes that it sent.
-    pub fn serve(&mut self, Offer { turn, path, waiting }: Offer, cx: &mut Context, now: Instant) -> (usize, usize) {
+    /// Takes a turn. Returns the outer bytes that it sent.
+    pub fn serve(&mut self, Offer { turn, path, waiting }: Offer, cx: &mut Context, now: Instant) -> usize {
         self.first_path = path + 1;
         let channel = &mut self.channels[turn.channel];
         let (mode, queue) = (channel.spec.multipath, channel.queue_of(path));
         // Order numbers count segments, so every path must cut them alike.
         let mtu = if mode.is_ordered() { channel.mtu } else { self.paths[path].mtu() };
-        let header = outer_header(self.paths[path].origin().as_ref());
+        let header = outer::header_len(self.paths[path].endpoints());
         let striped = mode == Multipath::Bond && self.paths[path].lane_count(turn.channel) > 1;
         let stripe = striped.then(|| self.paths[path].next_stripe(turn.channel)).flatten();
-        let budget = if striped { turn.bytes.min(channel.stripe.max(1)) } else { turn.bytes };
-        let mut serving = Serving { bytes: budget, quantum: turn.bytes.max(mtu), mtu, rtt: channel.rtt, now };
+        let allowed = if striped { turn.bytes.min(channel.stripe.max(1)) } else { turn.bytes };
+        let (quantum, overhead) = (turn.bytes.max(mtu), header + esp::sealed_len(mtu) - mtu);
+        let mut budget =
+            Budget { bytes: allowed, segments: TURN_PACKETS, overhead, quantum, mtu, rtt: channel.rtt, now };
         channel.last_served = now;
-        let (mut packets, mut bytes, mut copied, mut parcel) = (0, 0, 0, None::<Parcel>);
-        // What is left of a turn after its first packet is not worth cutting another for.
-        while packets < TURN_PACKETS && (bytes == 0 || bytes + budget / 2 < budget) {
+        let (mut bytes, mut copied, mut batch) = (0, 0, None::<(usize, Layout)>);
+        // The turn goes on while a full packet fits, or while it is less than half used.
+        while budget.segments > 0 && (bytes == 0 || bytes + (allowed / 2 + 1).min(mtu + overhead) <= allowed) {
             let channel = &mut self.channels[turn.channel];
-            serving.bytes = budget - bytes;
-            let packet = match channel.queues[queue].pop(serving, &mut cx.pool, &channel.shared.drops) {
+            budget.bytes = allowed - bytes;
+            let packet = match channel.queues[queue].pop(budget, &mut cx.pool, &channel.shared.drops) {
                 Some(Item::Packet(packet)) => packet,
                 Some(Item::Credit(credit)) => {
                     credit.stream.grant(credit.bytes);
@@ -154,49 +150,59 @@ impl Peer {
                 None => break,
             };
             channel.shared.tx_bytes.fetch_add(packet.total_len() as u64, Relaxed);
-            let (count, sealed) = measure(&packet, mtu);
-            (packets, bytes) = (packets + count, bytes + sealed + count * header);
+            budget.segments -= packet.segments();
             let lane = stripe.unwrap_or_else(|| self.paths[path].lane_of(turn.channel, packet.flow));
-            if let Some(full) = parcel.take_if(|parcel| parcel.lane != lane) {
+            if let Some(full) = batch.take_if(|(on, _)| *on != lane) {
                 copied += self.send(full, turn.channel, path, cx, now);
             }
-            parcel.get_or_insert_with(|| Parcel::new(lane, mtu, cx)).add(packet, count, sealed);
+            let (_, layout) = batch.get_or_insert_with(|| (lane, cx.layout()));
+            let before = layout.bytes(header);
+            layout.push_packet(packet, mtu);
+            bytes += layout.bytes(header) - before;
         }
-        if let Some(parcel) = parcel {
-            copied += self.send(parcel, turn.channel, path, cx, now);
+        if let Some(batch) = batch {
+            copied += self.send(batch, turn.channel, path, cx, now);
         }
         self.scheduler.charge(path, turn.channel, bytes, waiting, now);
-        (packets, bytes + copied)
+        bytes + copied
     }
 
-    /// Returns the bytes of any copies.
-    fn send(&mut self, mut parcel: Parcel, index: usize, path: usize, cx: &mut Context, now: Instant) -> usize {
+    /// Sends a lane's batch for the channel at `index`. Returns the bytes of any copies.
+    fn send(
+        &mut self,
+        (lane, layout): (usize, Layout),
+        index: usize,
+        path: usize,
+        cx: &mut Context,
+        now: Instant,
+    ) -> usize {
         let Channel { spec, shared, active, .. } = &self.channels[index];
+        let mut marks = Marks { dscp: spec.dscp.unwrap_or(0), ..Marks::default() };
         if spec.multipath.is_ordered() {
-            parcel.order = shared.order.load(Relaxed);
-            shared.order.store(order_after(parcel.order, parcel.segments), Relaxed);
+            marks.order = shared.order.load(Relaxed);
+            shared.order.store(order_after(marks.order, layout.segments()), Relaxed);
         }
-        parcel.dscp = spec.dscp.unwrap_or(0);
         let (mut copied, mut woke) = (0, false);
         for other in active.iter().copied().filter(|other| spec.multipath == Multipath::Duplicate && *other != path) {
             if self.paths[other].is_ready(index) && self.scheduler.backlog(other, now) < COPY_BACKLOG {
-                let copy = parcel.duplicate(self.paths[other].lane_of(index, parcel.flow()), cx);
+                let (lane, mut copy) = (self.paths[other].lane_of(index, layout.flow()), cx.layout());
+                copy.copy_from(&layout, &mut cx.pool);
                 woke |= !self.paths[other].is_busy();
-                let bytes = self.paths[other].send(copy, cx, now);
+                let bytes = self.paths[other].send(lane, copy, marks, cx, now);
                 self.scheduler.charge_path(other, bytes, now);
                 copied += bytes;
             }
         }
         if woke || !self.paths[path].is_busy() {
-            self.watch_at = now;
+            self.timeout = now;
         }
-        self.paths[path].send(parcel, cx, now);
+        self.paths[path].send(lane, layout, marks, cx, now);
         copied
     }
 
     fn waits_for(&self, index: usize, path: usize, now: Instant) -> bool {
         let channel = &self.channels[index];
-        let queue: &Queue = &channel.queues[channel.queue_of(path)];
+        let queue = &channel.queues[channel.queue_of(path)];
         if queue.is_empty() {
             return false;
         }
@@ -213,23 +219,5 @@ impl Peer {
                     better().all(is_full) && queue.waiting_since().is_some_and(|since| now >= since + SPILL_AFTER)
                 }
             }
-    }
-}
-
-impl Channel {
-    /// `None` if the channel has no path.
-    pub(super) fn queue_for(&mut self, item: &Item, now: Instant) -> Option<usize> {
-        match &mut self.balancer {
-            Some((balancer, rates)) => balancer.choose(item.flow(), item.bytes(), rates, now),
-            None => (!self.active.is_empty()).then_some(0),
-        }
-    }
-
-    pub(super) fn push(&mut self, queue: usize, item: Item, cx: &mut Context, now: Instant) {
-        self.queues[queue].push(item, now, &mut cx.pool, &self.shared.drops);
-    }
-
-    fn queue_of(&self, path: usize) -> usize {
-        if self.balancer.is_some() { path } else { 0 }
     }
 }

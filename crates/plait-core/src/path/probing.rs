@@ -1,0 +1,239 @@
+//! Sends a path's probes, answers the peer's, and acts on what they show.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Path,
+    congestion::RateFinder,
+    first_redial,
+    lane::Lane,
+    monitor::{BUSY_INTERVAL, Timing},
+    mtu::{MtuProber, Step},
+    sending::Envelope,
+};
+use crate::{
+    api::Encapsulation::{self, Tcp, Udp},
+    context::Context,
+    io::Action,
+    rx::Notice,
+    wire::frame::{Probe, Purpose},
+};
+
+/// The silence that kills a path: short if another can take over, longer for the last, and longest over TCP, which
+/// falls silent whenever it retransmits.
+const TIMEOUT: Duration = Duration::from_millis(250);
+const LAST_TIMEOUT: Duration = Duration::from_millis(650);
+const TCP_TIMEOUT: Duration = Duration::from_secs(2);
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+const METERED_INTERVAL: Duration = Duration::from_secs(20);
+const RAISE_MTU: Duration = Duration::from_secs(30);
+const METERED_RAISE_MTU: Duration = Duration::from_secs(1800);
+
+impl Path {
+    /// `index` is the place of the notice's lane.
+    pub fn handle_notice(&mut self, index: usize, notice: &Notice, cx: &mut Context, now: Instant) {
+        let over = if notice.from.is_some() { Udp } else { Tcp };
+        if let Some(from) = notice.from.filter(|_| !self.peer.dials) {
+            self.lanes[index].handle_source(from, cx, now);
+        }
+        let Some(frame) = notice.frame else { return };
+        let feedback = self.liveness.monitor_mut(over).handle_frame(&frame, notice.arrival);
+        if let Some(feedback) = feedback.filter(|_| over == self.liveness.over() && self.config.rate.is_none()) {
+            self.finder.handle_feedback(feedback, notice.arrival.at);
+        }
+        if frame.refresh && self.peer.dials && self.refreshed.is_none_or(|at| now >= at + IDLE_INTERVAL) {
+            self.refreshed = Some(now);
+            self.lanes.iter_mut().for_each(Lane::probe_now);
+        }
+        match frame.purpose {
+            _ if !frame.is_echo => {
+                let echo = Probe {
+                    is_echo: true,
+                    ..self.liveness.monitor(over).frame(frame.purpose, frame.id, notice.arrival)
+                };
+                self.send_frame(echo, Envelope { to: notice.from, ..Envelope::new(index, over) }, cx, now);
+            }
+            _ if over == Tcp => {}
+            Purpose::LANE => self.lanes[index].handle_echo(),
+            Purpose::ADDRESS if self.lanes[index].handle_challenge_echo(frame.id) => {
+                self.liveness.monitor_mut(Udp).retry(now)
+            }
+            Purpose::SIZE => self.prober.handle_size_echo(frame.id as usize),
+            Purpose::BATCH => self.prober.handle_batch_echo(),
+            Purpose::MARKER => self.prober.handle_marker_echo(frame.id, now),
+            _ => {}
+        }
+    }
+
+    /// Does all that is due, and returns when more will be. `has_spare` is whether another path to the peer is up.
+    pub fn handle_timeout(&mut self, has_spare: bool, in_use: bool, cx: &mut Context, now: Instant) -> Option<Instant> {
+        self.activity.update(&self.shared, &mut self.liveness, now);
+        let standby = self.config.metered && has_spare && !in_use;
+        if std::mem::replace(&mut self.activity.standby, standby) && !standby {
+            // Its NAT mappings were left to lapse.
+            self.lanes.iter_mut().for_each(Lane::reset);
+            self.liveness.monitor_mut(Udp).retry(now);
+        }
+        let monitors = [self.poll_monitor(Udp, has_spare, cx, now), self.poll_monitor(Tcp, has_spare, cx, now)];
+        self.update_liveness(now);
+        let rest = [
+            self.poll_lanes(cx, now),
+            self.poll_mtu(cx, now),
+            self.poll_redial(cx, now),
+            self.poll_carriers(cx, now),
+            self.liveness.hold_down(cx.site.failback_after, now),
+            self.activity.busy_until(),
+        ];
+        monitors.into_iter().chain(rest).flatten().min()
+    }
+
+    fn poll_monitor(
+        &mut self,
+        over: Encapsulation,
+        has_spare: bool,
+        cx: &mut Context,
+        now: Instant,
+    ) -> Option<Instant> {
+        let Some(lane) = self.probing_lane(over) else {
+            self.liveness.monitor_mut(over).declare_down(now);
+            return None;
+        };
+        let (timing, carries_data) = (self.timing(over, has_spare), over == self.liveness.over());
+        let monitor = self.liveness.monitor_mut(over);
+        monitor.handle_timeout(&timing, now);
+        if now >= monitor.next_probe(&timing) {
+            let id = monitor.start_probe(carries_data && self.activity.start_probe(), now);
+            self.probe(Purpose::PATH, id, Envelope::new(lane, over), cx, now);
+        }
+        let monitor = self.liveness.monitor(over);
+        monitor.deadline(&timing).into_iter().chain([monitor.next_probe(&timing)]).min()
+    }
+
+    /// The lane that probes the path: the first of the first priority, unless its own port seems not to pass.
+    fn probing_lane(&self, over: Encapsulation) -> Option<usize> {
+        let connected = |lane: &Lane| match over {
+            Udp => lane.endpoints.is_some(),
+            Tcp => self.carriers.get(&lane.channel).is_some(),
+        };
+        let usable = self.lanes.iter().enumerate().filter(|(_, lane)| lane.sealer.is_some() && connected(lane));
+        usable.min_by_key(|(_, lane)| over == Udp && lane.is_suspect()).map(|(index, _)| index)
+    }
+
+    fn timing(&self, over: Encapsulation, has_spare: bool) -> Timing {
+        let busy = self.is_busy() && over == self.liveness.over();
+        let passive = self.config.metered && !self.peer.dials && !busy;
+        let interval = match busy {
+            true if self.config.rate.is_none() && self.activity.is_bulk() => {
+                self.finder.probe_interval().min(BUSY_INTERVAL)
+            }
+            true => BUSY_INTERVAL,
+            false if passive => METERED_INTERVAL * 9 / 4,
+            false if self.config.metered => METERED_INTERVAL,
+            false => IDLE_INTERVAL,
+        };
+        let retry = match self.peer.dials {
+            _ if self.config.metered && (has_spare || self.is_up()) => METERED_INTERVAL,
+            true => IDLE_INTERVAL,
+            false => 5 * IDLE_INTERVAL,
+        };
+        let timeout = match over {
+            Tcp => TCP_TIMEOUT,
+            Udp if has_spare => TIMEOUT,
+            Udp => LAST_TIMEOUT,
+        };
+        Timing { interval, retry, timeout, passive }
+    }
+
+    fn probe(&mut self, purpose: Purpose, id: u32, envelope: Envelope, cx: &mut Context, now: Instant) {
+        let probe = self.liveness.monitor(envelope.over).frame(purpose, id, self.shared.arrival(envelope.over, now));
+        self.send_frame(probe, envelope, cx, now);
+    }
+
+    fn update_liveness(&mut self, now: Instant) {
+        let change = self.liveness.update(now);
+        match change.udp {
+            Some(true) => {
+                (self.prober, self.error) = (MtuProber::new(now), None);
+                self.lanes.iter_mut().for_each(Lane::reset);
+            }
+            Some(false) => self.redial = first_redial(now),
+            None => {}
+        }
+        if !change.path {
+            return;
+        }
+        self.finder = RateFinder::new();
+        let (peer, path) = (&self.peer.name, &self.config.name);
+        let Some(left) = self.log.allow(now) else { return };
+        if self.is_up() {
+            tracing::info!(peer, path, "path is up, over {}", if self.over_tcp() { "TCP" } else { "UDP" });
+        } else {
+            tracing::warn!(peer, path, "path is down");
+        }
+        if left == 0 {
+            tracing::warn!(peer, path, "path keeps changing state; no more of that is logged this minute");
+        }
+    }
+
+    fn poll_lanes(&mut self, cx: &mut Context, now: Instant) -> Option<Instant> {
+        let udp = self.liveness.monitor(Udp);
+        let (timeout, up, keepalive) = (udp.answer_time(), udp.is_up(), self.peer.dials && !self.activity.standby);
+        for index in 0..self.lanes.len() {
+            let envelope = Envelope::new(index, Udp);
+            if let Some((to, secret)) = self.lanes[index].poll_challenge(timeout, now) {
+                self.probe(Purpose::ADDRESS, secret, Envelope { to: Some(to), ..envelope }, cx, now);
+            }
+            if self.lanes[index].next_probe(timeout, keepalive, up).is_some_and(|due| due <= now) {
+                if self.lanes[index].start_probe(timeout, now) && self.peer.dials {
+                    self.lanes[index].disconnect(cx);
+                    self.connect_lanes(cx);
+                }
+                self.probe(Purpose::LANE, 0, envelope, cx, now);
+            }
+        }
+        for lanes in &mut self.channels {
+            let addressed = || lanes.keyed.iter().copied().filter(|lane| self.lanes[*lane].endpoints.is_some());
+            let all_suspect = addressed().all(|lane| self.lanes[lane].is_suspect());
+            lanes.open.clear();
+            lanes.open.extend(addressed().filter(|lane| all_suspect || !self.lanes[*lane].is_suspect()));
+        }
+        self.lanes
+            .iter()
+            .flat_map(|lane| [lane.next_probe(timeout, keepalive, up), lane.next_challenge()])
+            .flatten()
+            .min()
+    }
+
+    fn poll_mtu(&mut self, cx: &mut Context, now: Instant) -> Option<Instant> {
+        let lane = self.probing_lane(Udp).filter(|_| self.liveness.monitor(Udp).is_up())?;
+        if self.liveness.monitor_mut(Udp).outward.take_loss() && self.is_busy() {
+            self.prober.handle_loss();
+        }
+        let raise_every = if self.config.metered && !self.is_busy() { METERED_RAISE_MTU } else { RAISE_MTU };
+        match self.prober.poll(self.liveness.monitor(Udp).answer_time(), raise_every, now) {
+            Some(Step::QueryCeiling) => {
+                let (remote, bind) = (self.lanes[lane].endpoints?.remote, self.config.bind.clone());
+                cx.act(Action::QueryMtu { lane: self.lanes[lane].shared.id, remote, bind });
+                return None;
+            }
+            Some(Step::Probe(round)) => {
+                let envelope = Envelope::new(lane, Udp);
+                for len in round.sizes.into_iter().flatten() {
+                    self.probe(Purpose::SIZE, len as u32, Envelope { len, ..envelope }, cx, now);
+                }
+                if round.batch && cx.options.offload {
+                    self.probe(Purpose::BATCH, 0, Envelope { len: self.prober.mtu(), copies: 2, ..envelope }, cx, now);
+                } else if round.batch {
+                    self.prober.handle_batch_echo();
+                }
+                self.probe(Purpose::MARKER, round.marker, envelope, cx, now);
+            }
+            None => {}
+        }
+        if self.prober.take_batch_failure() && self.log.allow(now).is_some() {
+            let (peer, path) = (&self.peer.name, &self.config.name);
+            tracing::warn!(peer, path, "UDP GSO does not work on this path; sending packets singly");
+        }
+        Some(self.prober.poll_timeout(raise_every))
+    }
+}

@@ -1,0 +1,253 @@
+//! open -> reassemble -> filter -> reorder -> coalesce
+
+use std::{
+    ops::Range,
+    sync::{Arc, MutexGuard, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use super::{
+    coalesce::Coalescer,
+    reassemble::Reassembler,
+    shared::{Arrival, ChannelShared, InboundSa, LaneId, Shared, lock},
+};
+use crate::{
+    api::Encapsulation,
+    drops::Dropped,
+    policy::{filter::IngressFilter, route::Routes},
+    wire::{
+        esp::{self, Opened, Opening},
+        frame::{Frame, Probe},
+        headers::Headers,
+        outer::{self, Endpoints},
+    },
+};
+
+/// The notices that may wait to be taken. Past this, a peer is probing far faster than it should.
+const MAX_NOTICES: usize = 1024;
+
+/// One thread's way from ESP packets to frames for the TUN device.
+///
+/// Methods take `write`, which gets each frame and the number of packets that are joined in it.
+pub struct Pipeline {
+    shared: Arc<Shared>,
+    /// Fetched once between two flushes.
+    routes: Option<Arc<Routes>>,
+    opening: Opening,
+    pub coalescer: Coalescer,
+    /// Whether other threads receive too, so that what leaves a reorder buffer must be written before it is unlocked.
+    parallel: bool,
+    /// The keys whose reorder buffers hold packets.
+    holding: Vec<Arc<InboundSa>>,
+    notices: Vec<Notice>,
+}
+
+/// For the tunnel: a probe or an echo came, or a lane's packets come from a new address.
+pub struct Notice {
+    pub(crate) lane: LaneId,
+    /// `None` over TCP.
+    pub(crate) from: Option<Endpoints>,
+    pub(crate) frame: Option<Probe>,
+    pub(crate) arrival: Arrival,
+}
+
+impl Pipeline {
+    pub fn new(shared: Arc<Shared>, coalescer: Coalescer, parallel: bool) -> Self {
+        let (opening, holding, notices) = Default::default();
+        Self { shared, routes: None, opening, coalescer, parallel, holding, notices }
+    }
+
+    /// Takes the ESP packets at `packets` in `buffer`. They came `from` there, or over TCP, with `class` as their DSCP
+    /// and ECN. Some may be kept until [`flush`](Self::flush).
+    pub fn handle_packets(
+        &mut self,
+        buffer: &mut [u8],
+        packets: impl Iterator<Item = Range<usize>> + Clone,
+        from: Option<Endpoints>,
+        class: u8,
+        now: Instant,
+        write: &mut impl FnMut(&[u8], usize),
+    ) {
+        let mut rest = packets.peekable();
+        while let Some(first) = rest.peek() {
+            let (spi, same) = (esp::spi(&buffer[first.clone()]), rest.clone());
+            let count = std::iter::from_fn(|| rest.next_if(|packet| esp::spi(&buffer[packet.clone()]) == spi)).count();
+            let Some(sa) = spi.and_then(|spi| self.shared.association(spi)) else {
+                self.shared.drops.add(Dropped::UnknownSpi, count);
+                continue;
+            };
+            sa.opener.open(buffer, same.take(count), &mut self.opening, |reason| sa.lane.channel.drops.add(reason, 1));
+            if !self.opening.opened.is_empty() {
+                self.count(&sa, buffer, from, now);
+                self.deliver(&sa, buffer, class, now, write);
+            }
+        }
+    }
+
+    /// Releases what has waited long enough for its turn, and writes all that was gathered.
+    pub fn flush(&mut self, now: Instant, write: &mut impl FnMut(&[u8], usize)) {
+        for sa in &self.holding {
+            let Some(mut reorder) = sa.reorder.as_deref().map(lock) else { continue };
+            if reorder.poll_timeout().is_some_and(|due| due <= now) {
+                reorder.handle_timeout(now, &mut |packet| release(packet, sa, &mut self.coalescer, now, write));
+                self.coalescer.flush(write);
+            }
+        }
+        self.holding.retain(|sa| reorder_timeout(sa).is_some());
+        self.coalescer.flush(write);
+        self.routes = None;
+    }
+
+    pub fn poll_notices(&mut self) -> impl Iterator<Item = Notice> {
+        self.notices.drain(..)
+    }
+
+    /// When [`flush`](Self::flush) is due.
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.holding.iter().filter_map(|sa| reorder_timeout(sa)).min()
+    }
+
+    /// Counts what was opened for its path, and passes on what the tunnel must hear of.
+    fn count(&mut self, sa: &InboundSa, buffer: &[u8], from: Option<Endpoints>, now: Instant) {
+        let (lane, over) = (&sa.lane, if from.is_some() { Encapsulation::Udp } else { Encapsulation::Tcp });
+        let (mut packets, mut bytes, mut data) = (0, 0, 0);
+        for opened in &self.opening.opened {
+            let probe = probe_in(opened, buffer);
+            data += u64::from(probe.is_none());
+            if probe.is_none_or(|probe| !probe.is_trial()) {
+                packets += 1;
+                bytes += (outer::header_len(from) + esp::sealed_len(opened.payload.len())) as u64;
+            }
+        }
+        let received = lane.path.received(over);
+        received.packets.fetch_add(packets, Relaxed);
+        received.bytes.fetch_add(bytes, Relaxed);
+        received.data.fetch_add(data, Relaxed);
+        let before = from.and_then(|from| lock(&lane.heard).replace((from, now)));
+        let notice = |frame| Notice { lane: lane.id, from, frame, arrival: lane.path.arrival(over, now) };
+        if data < self.opening.opened.len() as u64 {
+            let probes = self.opening.opened.iter().filter_map(|opened| probe_in(opened, buffer));
+            self.notices.extend(probes.map(Some).map(notice));
+        } else if from != before.map(|(from, _)| from) {
+            self.notices.push(notice(None));
+        }
+        self.notices.truncate(MAX_NOTICES);
+    }
+
+    fn deliver(
+        &mut self,
+        sa: &Arc<InboundSa>,
+        buffer: &mut [u8],
+        class: u8,
+        now: Instant,
+        write: &mut impl FnMut(&[u8], usize),
+    ) {
+        let (channel, coalescer) = (&sa.lane.channel, &mut self.coalescer);
+        let drop = |reason| channel.drops.add(reason, 1);
+        let routes = self.routes.get_or_insert_with(|| self.shared.routes());
+        let (mut filter, mut reorder) = (filter(sa), sa.reorder.as_deref().map(lock));
+        if let Some(reorder) = &mut reorder {
+            reorder.set_hold(Duration::from_micros(channel.hold_micros.load(Relaxed).into()));
+        }
+        let (mut parts, mut bytes, mut last) = (None, 0, None);
+        for opened in &self.opening.opened {
+            let Some(packet) = inner_packet(opened, buffer, channel, &mut parts) else { continue };
+            let verdict = filter.check(packet, class, routes, now);
+            if let Ok(headers) = verdict {
+                (bytes, last) = (bytes + packet.len(), Some(headers));
+            }
+            let Some(reorder) = reorder.as_mut().filter(|_| opened.order != 0) else {
+                verdict.map_or_else(drop, |headers| coalescer.push(packet, &headers, write));
+                continue;
+            };
+            let packet: &[u8] = match verdict {
+                // A fragment may have overtaken its first, so it is checked again when its turn comes.
+                Ok(_) | Err(Dropped::Fragment) => packet,
+                Err(reason) => {
+                    drop(reason);
+                    &[]
+                }
+            };
+            let mut release = |packet: &[u8]| release(packet, sa, coalescer, now, write);
+            reorder.push(opened.order, sa.lane.id.serial, packet, now, &mut release).unwrap_or_else(drop);
+        }
+        if let Some(reorder) = &reorder {
+            let buffer_of = |sa: &InboundSa| sa.reorder.as_ref().map(Arc::as_ptr);
+            if reorder.poll_timeout().is_some() && self.holding.iter().all(|held| buffer_of(held) != buffer_of(sa)) {
+                self.holding.push(sa.clone());
+            }
+            if self.parallel {
+                coalescer.flush(write);
+            }
+        } else {
+            channel.rx_bytes.fetch_add(bytes as u64, Relaxed);
+        }
+        // An estimate is all that is asked: a batch counts for its last packet's flow.
+        if let (Some(headers), Ok(mut flows)) = (last, self.shared.inbound_flows.try_lock()) {
+            flows.add(headers.flow(self.shared.flow_seed), &headers, sa.lane.id.peer, sa.channel, bytes);
+        }
+    }
+}
+
+fn probe_in(opened: &Opened, buffer: &[u8]) -> Option<Probe> {
+    match (opened.next_header == esp::NEXT_PLAIT).then(|| Frame::parse(&buffer[opened.payload.clone()]))?? {
+        Frame::Probe(probe) => Some(probe),
+        _ => None,
+    }
+}
+
+/// The packet that a payload holds, or that it completes. `parts` is locked at the first part, for the whole batch.
+fn inner_packet<'a, 'c>(
+    opened: &Opened,
+    buffer: &'a mut [u8],
+    channel: &'c ChannelShared,
+    parts: &'a mut Option<MutexGuard<'c, Reassembler>>,
+) -> Option<&'a mut [u8]> {
+    let drop = |reason| channel.drops.add(reason, 1);
+    let payload = &mut buffer[opened.payload.clone()];
+    match opened.next_header {
+        esp::NEXT_IPV4 | esp::NEXT_IPV6 => return Some(payload),
+        esp::NEXT_PLAIT => match Frame::parse(payload) {
+            Some(Frame::Part(part, bytes)) => {
+                return parts.get_or_insert_with(|| lock(&channel.parts)).push(part, bytes, drop);
+            }
+            Some(Frame::Probe(_)) => {}
+            Some(Frame::Unknown) => drop(Dropped::UnknownFrame),
+            None => drop(Dropped::Malformed),
+        },
+        _ => drop(Dropped::Malformed),
+    }
+    None
+}
+
+/// Takes a packet out of a reorder buffer.
+fn release(
+    packet: &[u8],
+    sa: &InboundSa,
+    coalescer: &mut Coalescer,
+    now: Instant,
+    write: &mut impl FnMut(&[u8], usize),
+) {
+    if packet.is_empty() {
+        return;
+    }
+    let verdict = Headers::parse(packet).and_then(|headers| match headers.fragment {
+        Some(_) => filter(sa).check_channel(packet, &headers, now).map(|()| headers),
+        None => Ok(headers),
+    });
+    match verdict {
+        Ok(headers) => {
+            sa.lane.channel.rx_bytes.fetch_add(packet.len() as u64, Relaxed);
+            coalescer.push(packet, &headers, write);
+        }
+        Err(reason) => sa.lane.channel.drops.add(reason, 1),
+    }
+}
+
+fn filter(sa: &InboundSa) -> IngressFilter<'_> {
+    IngressFilter::new(sa.lane.id.peer, &sa.classifier, sa.channel, &sa.lane.channel.fragments)
+}
+
+fn reorder_timeout(sa: &InboundSa) -> Option<Instant> {
+    lock(sa.reorder.as_ref()?).poll_timeout()
+}

@@ -1,0 +1,112 @@
+//! classify -> queue -> schedule, across all peers.
+
+use std::time::Instant;
+
+use super::Tunnel;
+use crate::{
+    drops::Dropped,
+    io::Transmit,
+    policy::route::PeerId,
+    tx::{schedule::Next, segment::Packet},
+};
+
+impl Tunnel {
+    /// Takes the first `len` bytes of a [`frame_buffer`](Self::frame_buffer), as the TUN device gave them: a virtio
+    /// header and a packet. It may keep the buffer, and leave another in its place.
+    pub fn handle_frame(&mut self, frame: &mut Box<[u8]>, len: usize, now: Instant) {
+        if let Err(reason) = self.enqueue(frame, len, now) {
+            self.cx.shared.drops.add(reason, 1);
+        }
+    }
+
+    /// The next batch: one that is already decided, such as a probe, or else one of the next turn.
+    pub fn poll_transmit(&mut self, now: Instant) -> Option<Transmit> {
+        loop {
+            self.update_ready(now);
+            if !self.cx.transmits.is_empty() || self.ready.is_empty() {
+                return self.poll_decided();
+            }
+            self.site_paced_until = self.cx.site_pace.and_then(|pace| pace.blocked_until(now));
+            if self.site_paced_until.is_some() {
+                self.site_paced_at = Some(now);
+                return None;
+            }
+            self.give_turn(now);
+        }
+    }
+
+    /// The next batch that is already decided. These go at once, even when the driver has no room for another turn.
+    pub fn poll_decided(&mut self) -> Option<Transmit> {
+        self.cx.transmits.pop_front()
+    }
+
+    fn enqueue(&mut self, frame: &mut Box<[u8]>, len: usize, now: Instant) -> Result<(), Dropped> {
+        let (packet, headers) = Packet::read(frame, len, self.cx.shared.flow_seed, &mut self.cx.pool)?;
+        if self.last_route.is_none_or(|(destination, _)| destination != headers.destination) {
+            let found = self.routes.lookup(headers.destination, |peer| self.is_up(peer));
+            self.last_route = found.map(|(_, peer)| (headers.destination, peer));
+        }
+        let Some(entry) = self.last_route.and_then(|(_, peer)| self.peers.get_mut(&peer)) else {
+            packet.release(&mut self.cx.pool);
+            return Err(Dropped::NoRoute);
+        };
+        entry.mark(&mut self.changed);
+        let (id, flow, bytes) = (entry.peer.id, packet.flow, packet.total_len());
+        let (channel, footprint) = entry.peer.enqueue_packet(packet, &headers, &mut self.cx, now)?;
+        self.flows.add(flow, &headers, id, channel, bytes);
+        if self.largest.is_none_or(|(largest, most)| largest == id || footprint >= most) {
+            self.largest = Some((id, footprint));
+        }
+        while self.cx.pool.is_full() && self.shed(id) {}
+        Ok(())
+    }
+
+    /// Drops a packet of the largest queue, or else of `other`'s. False if neither has one.
+    fn shed(&mut self, other: PeerId) -> bool {
+        for id in self.largest.take().map(|(id, _)| id).into_iter().chain([other]) {
+            if let Some(left) = self.peers.get_mut(&id).and_then(|entry| entry.peer.shed(&mut self.cx)) {
+                self.largest = Some((id, left));
+                return true;
+            }
+        }
+        false
+    }
+
+    fn give_turn(&mut self, now: Instant) {
+        let Some((rank, id)) = self.ready.pop() else { return };
+        let Some(entry) = self.peers.get_mut(&id).filter(|entry| entry.listed == Some(rank)) else { return };
+        entry.listed = None;
+        entry.mark(&mut self.changed);
+        if let Next::Turn(mut offer) = entry.peer.poll_turn(now)
+            && offer.turn.rank <= rank
+        {
+            offer.turn.bytes = self.cx.site_pace.map_or(usize::MAX, |pace| pace.turn()).min(offer.turn.bytes);
+            let bytes = entry.peer.serve(offer, &mut self.cx, now);
+            self.ready.charge(rank, bytes);
+            self.cx.charge_site(bytes, now);
+        }
+    }
+
+    /// Asks each peer that has changed whether it wants a turn, and when to ask again.
+    fn update_ready(&mut self, now: Instant) {
+        for id in self.changed.drain(..) {
+            let Some(entry) = self.peers.get_mut(&id) else { continue };
+            entry.changed = false;
+            let mut due = entry.peer.timeout;
+            match entry.peer.poll_turn(now) {
+                Next::Turn(offer) if entry.listed.is_none_or(|listed| offer.turn.rank < listed) => {
+                    entry.listed = Some(offer.turn.rank);
+                    self.ready.push(offer.turn.rank, id);
+                }
+                Next::Wait(until) => due = due.min(until),
+                _ => {}
+            }
+            if entry.timer.is_none_or(|set| due < set) {
+                if let Some(set) = entry.timer.replace(due) {
+                    self.timers.remove(&(set, id));
+                }
+                self.timers.insert((due, id));
+            }
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! The IP and UDP headers around an ESP packet (RFC 3948).
+
+use std::net::{IpAddr, SocketAddr};
+
+pub const UDP_HEADER: usize = 8;
+
+/// The two ends of a datagram. IPv4 addresses are never in their IPv6 form.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Endpoints {
+    pub remote: SocketAddr,
+    /// Known on a listening socket.
+    pub local: Option<IpAddr>,
+}
+
+/// The length of both headers. Over TCP, which has no `endpoints`, IPv4's stand in.
+pub fn header_len(endpoints: Option<Endpoints>) -> usize {
+    UDP_HEADER + if endpoints.is_some_and(|endpoints| endpoints.remote.is_ipv6()) { 40 } else { 20 }
+}
+
+/// An estimate of a stream's bytes with their TLS, TCP and IP headers.
+pub fn stream_on_wire(bytes: u64) -> u64 {
+    bytes + bytes / 22
+}

@@ -1,0 +1,293 @@
+//! The thread that drives the [`Tunnel`]: it waits, passes on what came, and does what the tunnel asks.
+//!
+//! A round may read more than it sends. When the CPU is the bottleneck, the queue then forms in the tunnel, where
+//! priority applies, and not in the kernel, which would drop packets of every channel alike.
+
+use std::{
+    io,
+    sync::Arc,
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use plait_core::{
+    Options, Tunnel,
+    api::{Event, SiteSnapshot},
+    drops::Dropped,
+    io::{Action, Io, SendErrors, Target, Transmit},
+    rx::shared::Shared,
+    tx::encode::Encoder,
+};
+use plait_sys::tun::{self, Tun};
+use tokio::sync::mpsc;
+
+use crate::{
+    carrier::Carriers,
+    config::{MAX_WORKERS, Setup},
+    mailbox::{Inbox, Input, Mailbox},
+    poller::{Poller, Readiness, Ready, Timer, clear, signal},
+    receive::Receiver,
+    send::send,
+    sockets::Sockets,
+    workers::{Senders, run_receiver, spawn},
+};
+
+/// The inputs that one round takes, so that packets do not wait behind a burst of rekeys.
+const INPUTS_PER_ROUND: usize = 64;
+const READ_PACKETS: usize = 512;
+const READ_BYTES: usize = 1 << 20;
+const SEND_BYTES: usize = 256 << 10;
+/// The least that a packet and a batch count for, so that a round of small ones is no longer than one of large.
+const PACKET_COST: usize = 1024;
+const BATCH_COST: usize = 8192;
+
+pub struct Dispatcher {
+    tunnel: Tunnel,
+    tun: Option<Arc<Tun>>,
+    frame: Box<[u8]>,
+    sockets: Sockets,
+    carriers: Carriers,
+    encoder: Encoder,
+    receiver: Receiver,
+    /// `None` with one worker.
+    senders: Option<Senders>,
+    poller: Arc<Poller>,
+    timer: Timer,
+    mailbox: Arc<Mailbox>,
+    inbox: Inbox,
+    events: mpsc::Sender<Event>,
+}
+
+impl Dispatcher {
+    /// Binds the listening sockets, and adds the workers to `threads`.
+    pub fn new(
+        setup: Setup,
+        mailbox: &Arc<Mailbox>,
+        inbox: Inbox,
+        events: mpsc::Sender<Event>,
+        threads: &mut Vec<JoinHandle<()>>,
+    ) -> io::Result<Self> {
+        let (workers, new_poller) = (setup.workers.min(MAX_WORKERS), || Poller::new(&mailbox.stop).map(Arc::new));
+        let (poller, parallel) = (new_poller()?, workers > 1);
+        let pollers: Vec<_> =
+            if parallel { (0..workers).map(|_| new_poller()).collect::<Result<_, _>>()? } else { vec![poller.clone()] };
+        let sockets = Sockets::new(&setup, pollers.clone())?;
+        let options =
+            Options { listen_port: sockets.listen_port()?, offload: setup.offload, interface_mtu: tun::MTU.into() };
+        let mut tunnel = Tunnel::new(setup.engine, options, fastrand::u64(..), Instant::now());
+        let receiver = || Receiver::new(tunnel.shared().clone(), setup.tun.clone(), parallel);
+        for (index, poller) in pollers.into_iter().enumerate().filter(|_| parallel) {
+            let receiver = receiver();
+            threads.push(spawn(format!("plait-recv-{index}"), mailbox, move |mailbox| {
+                run_receiver(receiver, &poller, mailbox)
+            })?);
+        }
+        poller.watch(&mailbox.wake, Ready::Wake, false)?;
+        if let Some(tun) = &setup.tun {
+            poller.watch(tun, Ready::Tun, false)?;
+        }
+        Ok(Self {
+            receiver: receiver(),
+            frame: tunnel.frame_buffer(),
+            tunnel,
+            tun: setup.tun,
+            sockets,
+            carriers: Carriers::new(poller.clone()),
+            encoder: Encoder::default(),
+            senders: if parallel { Some(Senders::start(workers, mailbox, threads)?) } else { None },
+            timer: Timer::new(&poller)?,
+            poller,
+            mailbox: mailbox.clone(),
+            inbox,
+            events,
+        })
+    }
+
+    pub fn shared(&self) -> &Arc<Shared> {
+        self.tunnel.shared()
+    }
+
+    pub fn run(mut self) -> io::Result<()> {
+        let (mut readiness, mut busy) = (Readiness::default(), false);
+        loop {
+            self.poller.wait(&mut readiness, busy.then_some(Duration::ZERO))?;
+            let ready = &readiness.ready;
+            if ready.contains(&Ready::Stop) {
+                return Ok(());
+            }
+            self.receive(ready);
+            if ready.contains(&Ready::Wake) {
+                self.take_inputs();
+            }
+            if ready.contains(&Ready::Timer) {
+                self.timer.handle_expiry();
+            }
+            // What was just written is often answered before the write returns.
+            if ready.iter().any(|ready| matches!(ready, Ready::Udp { .. } | Ready::Carrier(_) | Ready::Tun)) {
+                self.read_tun()?;
+            }
+            self.tunnel.handle_timeout(Instant::now());
+            busy = self.transmit();
+            let due = self.tunnel.poll_timeout().into_iter().chain(self.receiver.pipeline.poll_timeout()).min();
+            if let Some(due) = due.filter(|_| !busy) {
+                busy = self.timer.set(due)?;
+            }
+        }
+    }
+
+    fn receive(&mut self, ready: &[Ready]) {
+        self.receiver.receive_ready(ready, &self.poller);
+        for ready in ready {
+            if let Ready::Carrier(serial) = *ready
+                && let Some(io) = self.carriers.serve(serial, &mut self.receiver)
+            {
+                self.tunnel.handle_io(io, Instant::now());
+            }
+        }
+        self.receiver.flush(Instant::now());
+        self.receiver.pipeline.poll_notices().for_each(|notice| self.tunnel.handle_notice(notice, Instant::now()));
+        self.send_decided();
+    }
+
+    fn take_inputs(&mut self) {
+        clear(&self.mailbox.wake);
+        for notice in self.inbox.notices.try_iter().take(self.inbox.notices.len()) {
+            self.tunnel.handle_notice(notice, Instant::now());
+        }
+        for _ in 0..INPUTS_PER_ROUND {
+            self.send_decided();
+            let (Ok(input), now) = (self.inbox.inputs.try_recv(), Instant::now()) else { return };
+            match input {
+                Input::Command(command) => self.tunnel.handle_command(command, now),
+                Input::Stream(request) => self.tunnel.handle_stream(request, now),
+                Input::Carrier { peer, path, channel, carrier } => {
+                    let socket = self.tunnel.handle_carrier(peer, &path, &channel, now);
+                    if let Err(error) = self.carriers.open(socket, carrier) {
+                        tracing::warn!(path, channel, "cannot use a TCP connection: {error}");
+                        self.tunnel.handle_io(Io::Closed(socket), now);
+                    }
+                }
+                Input::Call(call) => call(&self.tunnel, self.describe()),
+            }
+        }
+        self.send_decided();
+        signal(&self.mailbox.wake);
+    }
+
+    fn describe(&self) -> SiteSnapshot {
+        SiteSnapshot {
+            workers: self.sockets.receivers(),
+            tun_offload: self.tun.as_ref().is_some_and(|tun| tun.tcp_offload() && !tun.refuses_joined()),
+            socket_buffer: self.sockets.buffer,
+            ..SiteSnapshot::default()
+        }
+    }
+
+    fn read_tun(&mut self) -> io::Result<()> {
+        let (Some(tun), now, mut bytes) = (&self.tun, Instant::now(), 0) else { return Ok(()) };
+        for _ in 0..READ_PACKETS {
+            match tun.read(&mut self.frame) {
+                Ok(len) => {
+                    self.tunnel.handle_frame(&mut self.frame, len, now);
+                    bytes += len;
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                // The kernel had a packet that it could not describe in a virtio header, and dropped it.
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                    self.tunnel.shared().drops.add(Dropped::Interface, 1)
+                }
+                Err(error) => {
+                    return Err(io::Error::new(error.kind(), format!("the tunnel's interface is gone: {error}")));
+                }
+            }
+            if bytes >= READ_BYTES {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends for one round. Returns whether more could go at once.
+    fn transmit(&mut self) -> bool {
+        let mut spent = self.send_decided();
+        while spent < SEND_BYTES {
+            while let Some(sent) = self.senders.as_mut().and_then(Senders::poll_sent) {
+                self.tunnel.handle_io(sent, Instant::now());
+            }
+            // A sender that finishes wakes the dispatcher.
+            if self.senders.as_ref().is_some_and(|senders| !senders.has_room()) {
+                return false;
+            }
+            let Some(transmit) = self.tunnel.poll_transmit(Instant::now()) else { return false };
+            spent += self.send(transmit) + self.send_decided();
+        }
+        true
+    }
+
+    /// Carries out the tunnel's actions, and sends what it has already decided. Returns what that counts for.
+    fn send_decided(&mut self) -> usize {
+        let mut spent = 0;
+        loop {
+            if let Some(action) = self.tunnel.poll_action() {
+                self.act(action).into_iter().for_each(|io| self.tunnel.handle_io(io, Instant::now()));
+            } else if let Some(transmit) = self.tunnel.poll_decided() {
+                spent += self.send(transmit);
+            } else {
+                return spent;
+            }
+        }
+    }
+
+    fn act(&mut self, action: Action) -> Option<Io> {
+        match action {
+            Action::Open { socket, remote, bind, lane, priority } => {
+                let dialled = self.sockets.dial(remote, bind.as_ref());
+                return Some(match dialled.and_then(|udp| self.sockets.open(socket, udp, lane, priority)) {
+                    Ok(port) => Io::Opened { socket, port },
+                    Err(error) => Io::OpenFailed { socket, error: error.to_string() },
+                });
+            }
+            Action::QueryMtu { lane, remote, bind } => {
+                let mtu = self.sockets.dial(remote, bind.as_ref()).and_then(|socket| socket.route_mtu());
+                return Some(Io::RouteMtu { lane, mtu: mtu.ok() });
+            }
+            Action::Event(event) => {
+                return self.events.try_send(event).err().map(|full| Io::EventLost(full.into_inner()));
+            }
+            Action::SetPriority { socket, priority } => self.sockets.set_priority(socket, priority),
+            Action::Close(socket) => {
+                self.sockets.close(socket);
+                self.carriers.close(socket);
+            }
+        }
+        None
+    }
+
+    /// Returns what the batch counts for.
+    fn send(&mut self, mut transmit: Transmit) -> usize {
+        let cost = transmit.batch.bytes().max(transmit.batch.count() * PACKET_COST).max(BATCH_COST);
+        let lost = SendErrors { failed: transmit.batch.count(), ..SendErrors::default() };
+        let errors = match (transmit.target, self.sockets.get(transmit.target), &mut self.senders) {
+            (Target::Carrier(socket), ..) => {
+                let change = self.carriers.write(socket, self.encoder.framed(&mut transmit.batch));
+                change.into_iter().for_each(|io| self.tunnel.handle_io(io, Instant::now()));
+                if self.carriers.is_open(socket) { SendErrors::default() } else { lost }
+            }
+            (_, Some(socket), Some(senders)) if !transmit.batch.is_probe() => {
+                senders.submit(transmit, socket.clone());
+                return cost;
+            }
+            (_, Some(socket), _) => send(self.encoder.datagrams(&mut transmit.batch), &transmit, socket),
+            (_, None, _) => lost,
+        };
+        self.tunnel.handle_io(Io::Sent(transmit, errors), Instant::now());
+        cost
+    }
+}
+
+impl Drop for Dispatcher {
+    /// Lets go of the calls that wait, so that their callers do not wait for ever.
+    fn drop(&mut self) {
+        self.inbox.inputs.try_iter().for_each(drop);
+    }
+}

@@ -1,0 +1,89 @@
+//! The UDP sockets that the tunnel's ids and targets stand for.
+
+use std::{io, net::SocketAddr, sync::Arc};
+
+use plait_core::{
+    api::Bind,
+    io::{LaneId, SocketId, Target},
+    policy::table::PRIORITIES,
+};
+use plait_sys::udp::{self, Udp};
+use rustc_hash::FxHashMap;
+
+use crate::{
+    config::{SOCKET_BUFFER, Setup},
+    poller::Poller,
+};
+
+pub struct Sockets {
+    options: udp::Options,
+    /// That of each thread that receives.
+    pollers: Vec<Arc<Poller>>,
+    /// One for each priority and receiver, all on one port.
+    listeners: Vec<Arc<Udp>>,
+    /// By serial, each with the index of its receiver.
+    dialled: FxHashMap<u64, (Arc<Udp>, usize)>,
+    /// What the kernel granted of [`SOCKET_BUFFER`].
+    pub buffer: Option<usize>,
+}
+
+impl Sockets {
+    pub fn new(setup: &Setup, pollers: Vec<Arc<Poller>>) -> io::Result<Self> {
+        let options = udp::Options { mark: setup.mark, gro: setup.offload, buffer: SOCKET_BUFFER };
+        let (priorities, mut listeners) = (usize::from(PRIORITIES), Vec::new());
+        if let Some(address) = setup.listen {
+            listeners.extend(Udp::listen(address, priorities * pollers.len(), &options)?.into_iter().map(Arc::new));
+        }
+        for (index, socket) in listeners.iter().enumerate() {
+            pollers[index / priorities].watch_udp(socket, (index % priorities) as u8)?;
+        }
+        let buffer = listeners.first().and_then(|socket| socket.receive_buffer().ok());
+        Ok(Self { options, pollers, listeners, dialled: FxHashMap::default(), buffer })
+    }
+
+    pub fn listen_port(&self) -> io::Result<Option<u16>> {
+        self.listeners.first().map(|socket| Ok(socket.local_address()?.port())).transpose()
+    }
+
+    pub fn receivers(&self) -> usize {
+        self.pollers.len()
+    }
+
+    /// Returns the new socket's port. A lane always has the same receiver, which keeps its order.
+    pub fn open(&mut self, id: SocketId, socket: Udp, lane: LaneId, priority: u8) -> io::Result<u16> {
+        let (socket, receiver) = (Arc::new(socket), (lane.serial % self.pollers.len() as u64) as usize);
+        let port = socket.local_address()?.port();
+        self.pollers[receiver].watch_udp(&socket, priority)?;
+        self.buffer = self.buffer.or_else(|| socket.receive_buffer().ok());
+        self.dialled.insert(id.serial, (socket, receiver));
+        Ok(port)
+    }
+
+    pub fn set_priority(&self, id: SocketId, priority: u8) {
+        if let Some((socket, receiver)) = self.dialled.get(&id.serial) {
+            // If this fails, the socket is still read, at its old priority.
+            let _ = self.pollers[*receiver].watch_udp(socket, priority);
+        }
+    }
+
+    pub fn close(&mut self, id: SocketId) {
+        self.dialled.remove(&id.serial);
+    }
+
+    /// A socket that nobody reads until it is [opened](Self::open).
+    pub fn dial(&self, remote: SocketAddr, bind: Option<&Bind>) -> io::Result<Udp> {
+        match bind {
+            Some(Bind::Interface(name)) => Udp::dial(remote, Some(name), None, &self.options),
+            Some(Bind::Address(local)) => Udp::dial(remote, None, Some(*local), &self.options),
+            None => Udp::dial(remote, None, None, &self.options),
+        }
+    }
+
+    pub fn get(&self, target: Target) -> Option<&Arc<Udp>> {
+        match target {
+            Target::Dialled(id) => self.dialled.get(&id.serial).map(|(socket, _)| socket),
+            Target::Listener { priority, .. } => self.listeners.get(usize::from(priority)),
+            Target::Carrier(_) => None,
+        }
+    }
+}
