@@ -10,9 +10,7 @@
 
 #![forbid(unsafe_code)]
 
-mod complaints;
 pub mod failure;
-
 mod key_log;
 pub mod message;
 mod net;

@@ -9,6 +9,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use ipnet::IpNet;
 use plait_core::{
     api::{Features, OrderMark, PathConfig, Transport},
+    frame,
+    text::excerpt,
     units::Rate,
 };
 use plait_pki::{Document, Grant, JoinRequest, Request, features};
@@ -27,7 +29,6 @@ pub const MAX_MESSAGE: usize = 8 << 20;
 pub const MAX_FIRST_MESSAGE: usize = 64 << 10;
 /// The most routes in one announcement.
 pub const MAX_ROUTES: usize = 65_536;
-const MAX_TEXT: usize = 300;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -211,32 +212,25 @@ pub struct Text(pub String);
 
 impl From<String> for Text {
     fn from(text: String) -> Self {
-        Self(text.chars().filter(|letter| !letter.is_control()).take(MAX_TEXT).collect())
+        Self(excerpt(&text))
     }
 }
 
 impl Message {
     pub fn decode(json: &[u8]) -> io::Result<Self> {
-        serde_json::from_slice(json).map_err(|error| invalid(format!("a malformed message: {error}")))
+        frame::decode(json)
     }
 
     /// The message after its length.
     pub fn encode(&self) -> Vec<u8> {
-        let mut frame = vec![0; 4];
-        serde_json::to_writer(&mut frame, self).expect("messages have only text for keys");
-        let length = u32::try_from(frame.len() - 4).unwrap_or(u32::MAX);
-        frame[..4].copy_from_slice(&length.to_be_bytes());
-        frame
+        frame::length_prefixed(self, &[])
     }
 
     /// Reads one message and not a byte more. Memory grows with what arrives, not with what is promised.
     pub async fn read(from: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<Self> {
-        let length = from.read_u32().await?;
-        if length as usize > limit {
-            return Err(invalid(format!("a message of {length} bytes; the limit is {limit}")));
-        }
+        let length = frame::check_length(from.read_u32().await?, limit)?;
         let mut json = Vec::new();
-        if from.take(length.into()).read_to_end(&mut json).await? < length as usize {
+        if from.take(length as u64).read_to_end(&mut json).await? < length {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         Self::decode(&json)
@@ -259,10 +253,6 @@ pub(crate) fn denial(error: &plait_pki::Error) -> Text {
         plait_pki::Error::Refused(refusal) => Text(refusal.to_string()),
         _ => Text("the authority has a fault of its own; see its log".into()),
     }
-}
-
-pub(crate) fn invalid(what: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, Text::from(what.into()).0)
 }
 
 fn to_base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {

@@ -69,20 +69,31 @@ pub struct Proxy {
 
 /// It does not quote the URL, which may hold a password.
 #[derive(Debug, thiserror::Error)]
-#[error("a proxy is written http://HOST:PORT or http://USER:PASSWORD@HOST:PORT")]
+#[error("a proxy is written \"http://HOST:PORT\" or \"http://USER:PASSWORD@HOST:PORT\"")]
 pub struct InvalidProxy;
+
+impl Proxy {
+    /// Masks the password in a line that may hold a proxy's URL, valid or not. The line keeps its length.
+    pub fn hide_password(line: &str) -> String {
+        let Some((start, end)) = line.rsplit_once('@') else { return line.to_owned() };
+        let Some((kept, password)) = start.rsplit_once(':') else { return line.to_owned() };
+        format!("{kept}:{}@{end}", "*".repeat(password.chars().count()))
+    }
+}
 
 impl FromStr for Proxy {
     type Err = InvalidProxy;
 
     fn from_str(text: &str) -> Result<Self, InvalidProxy> {
-        let url = Url::parse(text).ok().filter(|url| url.scheme() == "http").ok_or(InvalidProxy)?;
+        let url = Url::parse(text.trim()).ok().filter(|url| url.scheme() == "http").ok_or(InvalidProxy)?;
         let (host, port) = url.host_str().zip(url.port_or_known_default()).ok_or(InvalidProxy)?;
         let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
         let credentials = (pair != ":").then(|| BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>()));
         Ok(Self { address: format!("{host}:{port}"), credentials })
     }
 }
+
+plait_core::deserialize_from_str!(Proxy);
 
 impl fmt::Debug for Proxy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -15,11 +15,13 @@
 pub mod api;
 mod context;
 pub mod drops;
+pub mod frame;
 pub mod io;
 pub mod path;
 mod peer;
 pub mod policy;
 pub mod rx;
+pub mod text;
 pub mod throttle;
 mod top_flows;
 mod tunnel;

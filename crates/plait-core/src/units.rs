@@ -2,6 +2,18 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
+/// Reads types from strings, through their `FromStr`.
+#[macro_export]
+macro_rules! deserialize_from_str {
+    ($($name:ty),*) => {$(
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    )*};
+}
+
 /// Gives a type the serde form of its `Display` and `FromStr`.
 macro_rules! serde_as_text {
     ($name:ty) => {
@@ -11,11 +23,7 @@ macro_rules! serde_as_text {
             }
         }
 
-        impl<'de> serde::Deserialize<'de> for $name {
-            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
-            }
-        }
+        $crate::deserialize_from_str!($name);
     };
 }
 pub(crate) use serde_as_text;
@@ -107,21 +115,38 @@ impl fmt::Display for Share {
 
 serde_as_text!(Share);
 
+/// A duration of any length, zero included. Letter case does not matter, so `1M` is a minute.
+pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
+    humantime::parse_duration(&text.trim().to_ascii_lowercase())
+        .map_err(|_| Invalid::new(text, "a duration such as \"500ms\", \"30s\" or \"10m\""))
+}
+
+/// For `#[serde(deserialize_with)]`: reads a [`Span`] into a plain duration.
+pub fn deserialize_span<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    serde::Deserialize::deserialize(deserializer).map(|Span(duration)| duration)
+}
+
+/// For `#[serde(default)]`.
+pub fn seconds<const N: u64>() -> Duration {
+    Duration::from_secs(N)
+}
+
 /// A duration from one second to a hundred years.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Span(pub Duration);
+
+impl Span {
+    /// Any clock can have this added to it.
+    pub const MAX: Duration = Duration::from_secs(100 * 366 * 86_400);
+}
 
 impl FromStr for Span {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        humantime::parse_duration(&text.trim().to_ascii_lowercase())
-            .ok()
-            .filter(|span| (1..=100 * 366 * 86_400).contains(&span.as_secs()))
-            .map(Self)
-            .ok_or_else(|| {
-                Invalid::new(text, "a duration from 1s to 100y, such as \"30s\", \"10m\", \"24h\" or \"90d\"")
-            })
+        let span = parse_duration(text).ok().filter(|span| (Duration::from_secs(1)..=Self::MAX).contains(span));
+        let expected = "a duration from 1s to 100y, such as \"30s\", \"10m\", \"24h\" or \"90d\"";
+        span.map(Self).ok_or_else(|| Invalid::new(text, expected))
     }
 }
 

@@ -54,7 +54,7 @@ impl FromStr for Backend {
     }
 }
 
-deserialize_from_str!(Backend);
+plait_core::deserialize_from_str!(Backend);
 
 impl fmt::Display for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

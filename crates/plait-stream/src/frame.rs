@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use plait_core::frame::{check_length, decode, length_prefixed};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -26,10 +27,7 @@ pub async fn receive<H: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin), t
 }
 
 pub(crate) async fn write(to: &mut (impl AsyncWrite + Unpin), header: &impl Serialize, data: &[u8]) -> io::Result<()> {
-    let mut start = vec![0; 8];
-    serde_json::to_writer(&mut start, header)?;
-    let lengths = ((start.len() as u64 - 8) << 32) | data.len() as u64;
-    start[..8].copy_from_slice(&lengths.to_be_bytes());
+    let start = length_prefixed(header, &(data.len() as u32).to_be_bytes());
     let mut parts = &mut [IoSlice::new(&start), IoSlice::new(data)][..];
     while !parts.is_empty() {
         match to.write_vectored(parts).await? {
@@ -61,32 +59,28 @@ async fn read_header<H: DeserializeOwned>(
     let mut lengths = [0; 8];
     fill(from, &mut lengths, idle_timeout).await?;
     let lengths = u64::from_be_bytes(lengths);
-    let (header, data) = ((lengths >> 32) as usize, lengths as u32 as usize);
-    if header > max_header || data > max_data {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, "a message is too long"));
-    }
-    let mut header = vec![0; header];
+    let data = check_length(lengths as u32, max_data)?;
+    let mut header = vec![0; check_length((lengths >> 32) as u32, max_header)?];
     fill(from, &mut header, idle_timeout).await?;
-    let header = serde_json::from_slice(&header).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
-    Ok((header, data))
+    Ok((decode(&header)?, data))
 }
 
 async fn fill(
     from: &mut (impl AsyncRead + Unpin),
-    mut room: &mut [u8],
+    mut unfilled: &mut [u8],
     idle_timeout: Option<Duration>,
 ) -> io::Result<()> {
-    while !room.is_empty() {
+    while !unfilled.is_empty() {
         let read = match idle_timeout {
-            Some(idle_timeout) => tokio::time::timeout(idle_timeout, from.read(room))
+            Some(idle_timeout) => tokio::time::timeout(idle_timeout, from.read(unfilled))
                 .await
                 .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the peer has gone silent"))??,
-            None => from.read(room).await?,
+            None => from.read(unfilled).await?,
         };
         if read == 0 {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"));
         }
-        room = &mut room[read..];
+        unfilled = &mut unfilled[read..];
     }
     Ok(())
 }

@@ -32,7 +32,7 @@ pub trait Monitored: Send + Sync + 'static {
 pub async fn serve<M: Monitored>(listener: TcpListener, monitored: Arc<M>) {
     let mut open = VecDeque::<AbortOnDropHandle<()>>::new();
     loop {
-        let (client, _) = crate::net::accept(&listener).await;
+        let (client, _) = crate::net::accept(|| listener.accept()).await;
         open.retain(|task| !task.is_finished());
         if open.len() == MAX_CONNECTIONS {
             open.pop_front();

@@ -2,17 +2,6 @@
 
 #![forbid(unsafe_code)]
 
-/// Reads types from strings, through their `FromStr`.
-macro_rules! deserialize_from_str {
-    ($($name:ty),*) => {$(
-        impl<'de> serde::Deserialize<'de> for $name {
-            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-                String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
-            }
-        }
-    )*};
-}
-
 mod backend;
 pub mod copy;
 pub mod forward;

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
-use socket2::{Domain, Socket, TcpKeepalive, Type};
-use tokio::net::{TcpListener, TcpStream};
+use plait_core::throttle::Throttle;
+use socket2::TcpKeepalive;
+use tokio::net::TcpListener;
 
-/// The kernel lowers this to `net.core.somaxconn`.
-const BACKLOG: i32 = 65_535;
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Finds a vanished peer in about two minutes, and keeps NAT mappings open.
@@ -19,36 +20,39 @@ pub const KEEPALIVE: TcpKeepalive =
 ///
 /// Accepted sockets inherit `TCP_NODELAY` and keepalives, which saves five system calls on each.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = match Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None) {
-        Err(_) if address.is_ipv6() && address.ip().is_unspecified() => {
-            return listen(([0, 0, 0, 0], address.port()).into());
-        }
-        socket => socket?,
-    };
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_reuse_address(true)?;
-    socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_keepalive(&KEEPALIVE)?;
-    socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    TcpListener::from_std(socket.into())
+    plait_sys::socket::listen_tcp(address, |socket| {
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_keepalive(&KEEPALIVE)
+    })
 }
 
-/// The next client. A lack of descriptors or memory is temporary, so it is waited out.
-pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
-    let mut warned = false;
+/// The next client of a TCP or Unix listener. A lack of descriptors or memory is temporary, so it is waited out.
+pub async fn accept<T, F: Future<Output = io::Result<T>>>(try_accept: impl Fn() -> F) -> T {
+    static WARNINGS: SharedThrottle = SharedThrottle::new();
     loop {
-        match listener.accept().await {
+        match try_accept().await {
             Ok(accepted) => return accepted,
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
-                if !std::mem::replace(&mut warned, true) {
+                if WARNINGS.allow() {
                     tracing::warn!(%error, "cannot accept connections for now");
                 }
                 tokio::time::sleep(ACCEPT_PAUSE).await;
             }
         }
+    }
+}
+
+/// For a fault that hits every client of a server, where one warning says as much as thousands.
+pub struct SharedThrottle(Mutex<Throttle>);
+
+impl SharedThrottle {
+    #[expect(clippy::new_without_default, reason = "a static needs it to be const")]
+    pub const fn new() -> Self {
+        Self(Mutex::new(Throttle::new(1, WARNING_INTERVAL)))
+    }
+
+    pub fn allow(&self) -> bool {
+        self.0.try_lock().is_ok_and(|mut throttle| throttle.allow(Instant::now()).is_some())
     }
 }

@@ -1,7 +1,8 @@
 //! File names and other bytes that are usually, but not always, UTF-8.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
+use plait_core::text::printable;
 use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -19,14 +20,7 @@ impl From<&str> for Text {
 impl fmt::Display for Text {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for chunk in self.0.utf8_chunks() {
-            for character in chunk.valid().chars() {
-                if character.is_control() {
-                    write!(f, "{}", character.escape_default())?
-                } else {
-                    f.write_char(character)?
-                }
-            }
-            write!(f, "{}", chunk.invalid().escape_ascii())?;
+            write!(f, "{}{}", printable(chunk.valid()), chunk.invalid().escape_ascii())?;
         }
         Ok(())
     }

@@ -2,5 +2,6 @@
 
 pub mod netlink;
 pub mod privileges;
+pub mod socket;
 pub mod tun;
 pub mod udp;

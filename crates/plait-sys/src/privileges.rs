@@ -36,8 +36,12 @@ pub fn confine() -> io::Result<()> {
     Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
-/// Raises the limit on open files as far as it goes: a hub holds a connection for each peer and each stream.
-pub fn raise_descriptor_limit() -> io::Result<()> {
+/// Raises the limit on open files as far as it goes, since the usual 1,024 is too few for a hub, a proxy or a wide
+/// copy. Returns the limit now in force, if there is one.
+pub fn raise_descriptor_limit() -> Option<u64> {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+    getrlimit(Resource::Nofile).current
 }

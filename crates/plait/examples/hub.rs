@@ -34,7 +34,7 @@ const HEADERS: usize = 28;
 fn main() -> Result<()> {
     let counts = env::args().skip(1).map(|count| count.parse()).collect::<Result<Vec<usize>, _>>()?;
     ensure!(!counts.is_empty() && counts.is_sorted() && counts[0] > 0, "give the numbers of peers, rising");
-    plait_sys::privileges::raise_descriptor_limit()?;
+    plait_sys::privileges::raise_descriptor_limit();
     let program = env::current_exe()?.parent().context("the example has no folder")?.with_file_name("plait");
     let (mut hub, branches) = (Site::new(program, &Host::new("hub")?)?, Host::new("branches")?);
     cable("wan0", (&hub.host, &format!("{CLOUD_WAN}/24")), (&branches, &format!("{OFFICE_WAN}/24")))?;

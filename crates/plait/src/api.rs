@@ -15,6 +15,7 @@ use std::{
 use ipnet::IpNet;
 use plait_control::failure::{LinkFailureKind, RefusalKind};
 use plait_core::api::{ChannelSnapshot, Features, FlowSnapshot, PathSnapshot, SiteSnapshot};
+use plait_core::frame;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The longest request, in bytes.
@@ -91,7 +92,7 @@ impl Client {
                 ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotRunning,
                 _ => self.broken(error),
             })?;
-        let sent = socket.set_read_timeout(Some(ANSWER_TIMEOUT)).and_then(|()| socket.write_all(&line(request)));
+        let sent = socket.set_read_timeout(Some(ANSWER_TIMEOUT)).and_then(|()| socket.write_all(&frame::line(request)));
         sent.map_err(|error| self.broken(error))?;
         Ok(socket)
     }
@@ -101,7 +102,7 @@ impl Client {
         if reader.take(MAX_ANSWER).read_line(&mut line).map_err(|error| self.broken(error))? == 0 {
             return Err(Error::NotRunning);
         }
-        match serde_json::from_str(&line).map_err(|error| self.broken(error.into()))? {
+        match frame::decode(line.as_bytes()).map_err(|error| self.broken(error))? {
             Answer::Ok(value) => Ok(value),
             Answer::BadConfig(message) => Err(Error::BadConfig(message)),
             Answer::Failed(message) => Err(Error::Failed(message)),
@@ -122,12 +123,6 @@ pub fn by_short_name<T>(socket: &Path, use_name: impl FnOnce(&Path) -> io::Resul
         }
         _ => use_name(socket),
     }
-}
-
-pub fn line(value: &impl Serialize) -> Vec<u8> {
-    let mut line = serde_json::to_vec(value).expect("requests and answers have only text for keys");
-    line.push(b'\n');
-    line
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -18,6 +18,7 @@ mod folder;
 mod global;
 mod metrics;
 mod show;
+mod systemd;
 
 use std::process::ExitCode;
 

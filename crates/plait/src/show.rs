@@ -26,11 +26,6 @@ pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     if items.is_empty() { NONE.into() } else { items.join(", ") }
 }
 
-/// Text that a peer may have written, with nothing left in it that could steer a terminal.
-pub fn plain(text: &str) -> String {
-    text.replace(char::is_control, " ")
-}
-
 pub fn up(up: bool) -> &'static str {
     if up { "up" } else { "down" }
 }

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use plait_core::frame::invalid;
 use plait_pki::{Clock, Tls};
 use rustls::server::Acceptor;
 use tokio::{
@@ -20,34 +21,23 @@ use tokio_rustls::LazyConfigAcceptor;
 
 use super::{
     Control,
-    connect::{Connection, HANDSHAKE_TIMEOUT, classify, describe, socket, within},
+    connect::{Connection, HANDSHAKE_TIMEOUT, classify, configure, describe, within},
 };
 use crate::{
     failure::LinkFailureKind,
-    message::{ALPN_JOIN, ALPN_LINK, ALPN_STREAM, MAX_FIRST_MESSAGE, Message, denial, invalid},
+    message::{ALPN_JOIN, ALPN_LINK, ALPN_STREAM, MAX_FIRST_MESSAGE, Message, denial},
     store::StoreRequest,
 };
 
 const MAX_PENDING: usize = 512;
 /// One copy opens dozens of streams at once, and many branches may share a NAT.
 const MAX_PENDING_PER_SOURCE: usize = 128;
-const BACKLOG: i32 = 4096;
 /// A lack of descriptors or memory passes, so it is waited out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Listens on `address`. `[::]` takes both families, or IPv4 alone on a host without IPv6. Needs a tokio runtime.
 pub fn listen(address: SocketAddr, mark: Option<u32>) -> io::Result<TcpListener> {
-    let socket = match socket(address, mark) {
-        Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => return listen(([0; 4], address.port()).into(), mark),
-        socket => socket?,
-    };
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_reuse_address(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    TcpListener::from_std(socket.into())
+    plait_sys::socket::listen_tcp(address, |socket| configure(socket, mark))
 }
 
 impl Control {
@@ -70,7 +60,7 @@ impl Control {
                     }
                     Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                     Err(error) => {
-                        self.with(|state, _| state.complain(format!("cannot accept connections for now: {error}")));
+                        self.with(|state, _| state.warn(format!("cannot accept connections for now: {error}")));
                         sleep(ACCEPT_PAUSE).await;
                     }
                 },
@@ -81,11 +71,11 @@ impl Control {
     async fn handshake(self, socket: TcpStream, source: IpAddr) -> IpAddr {
         let mut ours = false;
         if let Err(error) = within(HANDSHAKE_TIMEOUT, self.route_by_alpn(socket, &mut ours)).await {
-            let complaint = format!("a connection from {source} failed: {}", describe(&error));
+            let warning = format!("a connection from {source} failed: {}", describe(&error));
             // A site that cannot get in deserves a warning; a port scanner does not.
             match ours && classify(&error) != LinkFailureKind::Unreachable {
-                true => self.with(|state, _| state.complain(complaint)),
-                false => tracing::debug!("{complaint}"),
+                true => self.with(|state, _| state.warn(warning)),
+                false => tracing::debug!("{warning}"),
             }
         }
         source

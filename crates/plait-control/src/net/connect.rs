@@ -7,8 +7,8 @@ use std::{
     time::Duration,
 };
 
-use plait_core::api::Bind;
-use socket2::{Domain, Socket, TcpKeepalive, Type};
+use plait_core::{api::Bind, text::excerpt};
+use socket2::{Socket, TcpKeepalive, Type};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpSocket, TcpStream},
@@ -17,7 +17,6 @@ use tokio::{
 
 use crate::{
     failure::{LinkFailureKind, Unavailable},
-    message::Text,
     settings::{PathSettings, Proxy},
 };
 
@@ -36,21 +35,20 @@ const MAX_PROXY_ANSWER: usize = 16 << 10;
 
 pub(super) type Connection = tokio_rustls::TlsStream<TcpStream>;
 
-/// A socket as every connection between sites has it. Those accepted from it inherit all this.
-pub(super) fn socket(address: SocketAddr, mark: Option<u32>) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+/// Sets the options that every connection between sites has.
+pub(super) fn configure(socket: &Socket, mark: Option<u32>) -> io::Result<()> {
     socket.set_tcp_mss(MSS)?;
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&KEEPALIVE)?;
     socket.set_tcp_notsent_lowat(NOTSENT_LOWAT)?;
-    mark.map_or(Ok(()), |mark| socket.set_mark(mark))?;
-    Ok(socket)
+    mark.map_or(Ok(()), |mark| socket.set_mark(mark))
 }
 
 /// Connects to the path's endpoint. `address` is that of its first hop.
 pub(super) async fn connect(path: &PathSettings, address: SocketAddr, mark: Option<u32>) -> io::Result<TcpStream> {
     let about = |what: String| move |error: io::Error| io::Error::new(error.kind(), format!("{what}: {error}"));
-    let socket = socket(address, mark).map_err(about(address.to_string()))?;
+    let socket = plait_sys::socket::open(address, Type::STREAM).map_err(about(address.to_string()))?;
+    configure(&socket, mark).map_err(about(address.to_string()))?;
     match &path.bind {
         Some(Bind::Interface(name)) => {
             socket.bind_device(Some(name.as_bytes())).map_err(about(format!("bind {name}")))?
@@ -100,7 +98,7 @@ pub fn proxy_answer(answer: &[u8]) -> Option<Result<(), String>> {
             Err("it answered 407: give its credentials as http://USER:PASSWORD@HOST:PORT".into())
         }
         (Ok(httparse::Status::Complete(_)), Some(code)) => {
-            Err(Text::from(format!("it answered {code} {}", response.reason.unwrap_or_default())).0)
+            Err(excerpt(&format!("it answered {code} {}", response.reason.unwrap_or_default())))
         }
         _ => Err("its answer is not HTTP".into()),
     })

@@ -11,19 +11,17 @@ use super::connect::{HANDSHAKE_TIMEOUT, connect, describe, within};
 use crate::{
     failure::Unavailable,
     message::{ALPN_JOIN, MAX_MESSAGE, Message},
-    settings::{InvalidProxy, PathSettings},
+    settings::{PathSettings, Proxy},
 };
 
 /// Asks the authority at `endpoint` to admit this site. `tls` is from [`plait_pki::join_client`], so the request leaves
 /// only once the other end has proved that it is the authority. The error is permanent if that said no.
 pub async fn join(
     endpoint: &str,
-    proxy: Option<&str>,
+    proxy: Option<Proxy>,
     mut tls: ClientConfig,
     request: JoinRequest,
 ) -> Result<Grant, Unavailable> {
-    let proxy =
-        proxy.map(str::parse).transpose().map_err(|error: InvalidProxy| Unavailable::Permanent(error.to_string()))?;
     let path = PathSettings { endpoint: endpoint.to_owned(), proxy, ..PathSettings::default() };
     tls.alpn_protocols = vec![ALPN_JOIN.to_vec()];
     let (connector, request) = (TlsConnector::from(Arc::new(tls)), Message::Join { request });

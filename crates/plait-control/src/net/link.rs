@@ -2,6 +2,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
+use plait_core::frame::invalid;
 use plait_pki::{Clock, Credentials, Tls, no_server_name};
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt, split},
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::{
     failure::{LinkFailure, LinkFailureKind},
-    message::{ALPN_LINK, MAX_FIRST_MESSAGE, MAX_MESSAGE, Message, Text, invalid},
+    message::{ALPN_LINK, MAX_FIRST_MESSAGE, MAX_MESSAGE, Message, Text},
     node::{Attempt, Candidate, LinkId},
 };
 

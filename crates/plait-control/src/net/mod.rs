@@ -21,6 +21,7 @@ use ipnet::IpNet;
 use plait_core::{
     api::{Event, Features},
     policy::route::PeerId,
+    throttle::Throttle,
 };
 use plait_data::Plane;
 use serde_json::Value;
@@ -39,7 +40,6 @@ pub use self::{accept::listen, calls::PeerStream, connect::proxy_answer, join::j
 use self::{calls::Calls, outbox::Outbox};
 use crate::{
     KeyLog,
-    complaints::Complaints,
     message::Message,
     node::{LinkId, Node, NodeReport, Now, Output, Requester, Start},
     routing::Routing,
@@ -95,7 +95,7 @@ struct State {
     dials: HashMap<PeerId, (CancellationToken, DropGuard)>,
     calls: Calls,
     key_log: Option<KeyLog>,
-    complaints: Complaints,
+    warnings: Throttle,
 }
 
 impl Control {
@@ -115,7 +115,7 @@ impl Control {
             dials: HashMap::new(),
             calls: Calls::default(),
             key_log,
-            complaints: Complaints::default(),
+            warnings: Throttle::default(),
         };
         let (incoming, receiver) = mpsc::channel(MAX_INCOMING);
         let control = Self(Arc::new(Shared {
@@ -209,7 +209,7 @@ impl Control {
                 if let Some(log) = &mut state.key_log
                     && let Err(error) = log.record(&command)
                 {
-                    state.complain(format!("cannot write the key log: {error}"));
+                    state.warn(format!("cannot write the key log: {error}"));
                 }
                 self.0.plane.send(command);
             }
@@ -279,9 +279,9 @@ impl State {
         }
     }
 
-    fn complain(&mut self, complaint: String) {
-        if self.complaints.is_news(&complaint, Instant::now()) {
-            tracing::warn!("{complaint}");
+    fn warn(&mut self, warning: String) {
+        if self.warnings.allow_distinct(&warning, Instant::now()) {
+            tracing::warn!("{warning}");
         }
     }
 }

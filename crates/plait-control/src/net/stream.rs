@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use plait_core::policy::route::PeerId;
+use plait_core::{frame::invalid, policy::route::PeerId};
 use plait_crypto::Cipher;
 use plait_data::Carrier;
 use plait_pki::{Certificate, Clock, Tls};
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     failure::Unavailable,
-    message::{ALPN_STREAM, MAX_FIRST_MESSAGE, Message, Opening, Purpose, Text, invalid},
+    message::{ALPN_STREAM, MAX_FIRST_MESSAGE, Message, Opening, Purpose, Text},
     node::{Admission, Call, LinkId},
 };
 

@@ -201,7 +201,7 @@ impl Dialler {
         found: &Result<Vec<SocketAddr>, String>,
         site: &mut LocalSite,
     ) -> Option<String> {
-        let mut complaint = None;
+        let mut warning = None;
         for path in self.paths.iter_mut().filter(|path| path.looking_up && path.settings.first_hop() == name) {
             (path.looking_up, path.look_up_at) = (false, None);
             let suits = |address: &SocketAddr| match path.settings.bind {
@@ -212,7 +212,7 @@ impl Dialler {
             if fresh.is_empty() {
                 let why = found.as_ref().err().map_or("it has no address of the family of `bind`", String::as_str);
                 path.last_error = Some(format!("cannot resolve {name}: {why}"));
-                complaint = path.last_error.clone();
+                warning = path.last_error.clone();
                 path.resolve_again(false, site);
                 continue;
             }
@@ -225,7 +225,7 @@ impl Dialler {
             }
             site.outputs.extend((path.addresses != known).then_some(Output::Routing));
         }
-        complaint
+        warning
     }
 
     /// Whether a new attempt on the same path would go the same way.

@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use plait_core::{
     api::{Command, Features, Spis},
     policy::{route::PeerId, table::Table},
+    throttle::Throttle,
 };
 use plait_pki::{Certificate, Clock, Credentials, Document, SignedTable, Tls};
 
@@ -19,7 +20,6 @@ use super::{
     time::{Alarm, Now},
 };
 use crate::{
-    complaints::Complaints,
     message::{Hello, Message, Reasons, SiteState, Text},
     settings::Settings,
     store::StoreSnapshot,
@@ -47,7 +47,7 @@ pub(super) struct LocalSite {
     instance: u32,
     serial: u64,
     random: fastrand::Rng,
-    complaints: Complaints,
+    warnings: Throttle,
 }
 
 impl LocalSite {
@@ -77,7 +77,7 @@ impl LocalSite {
             instance: random.u32(..),
             serial: 0,
             random,
-            complaints: Complaints::default(),
+            warnings: Throttle::default(),
         };
         site.adopt(snapshot);
         site
@@ -183,8 +183,8 @@ impl LocalSite {
         self.now.mono + wait.mul_f64(0.8 + 0.2 * self.random.f64())
     }
 
-    pub fn complain(&mut self, error: &impl Display) {
-        if self.complaints.is_news(&error.to_string(), self.now.mono) {
+    pub fn warn(&mut self, error: &impl Display) {
+        if self.warnings.allow_distinct(&error.to_string(), self.now.mono) {
             tracing::warn!("{error}");
         }
     }

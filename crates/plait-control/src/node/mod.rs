@@ -135,7 +135,7 @@ impl Node {
         }
         match (requester, response) {
             (Requester::Own, Ok(_)) => {}
-            (Requester::Own, Err(error)) => self.site.complain(&error),
+            (Requester::Own, Err(error)) => self.site.warn(&error),
             (Requester::Peer(id) | Requester::Renewal(id), response) => {
                 self.on_peer(id, now, |peer, site| peer.handle_store_response(requester, response, site));
             }

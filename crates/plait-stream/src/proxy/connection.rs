@@ -2,8 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use rustls::HandshakeKind;
 use tokio::io::AsyncWriteExt;
@@ -16,11 +15,9 @@ use super::metrics::{Counters, Failure, Metrics};
 use super::tls_config::Acceptor;
 use super::{Error, Settings, header};
 use crate::backend;
+use crate::net::SharedThrottle;
 use crate::relay::{Idle, relay};
 use crate::tls::TlsStream;
-
-/// A back end that is down fails every client, and a warning for each would flood the log.
-const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// One table, with its files read.
 pub struct Frontend {
@@ -28,14 +25,15 @@ pub struct Frontend {
     pub expiries: Vec<Expiry>,
     acceptor: Acceptor,
     counters: Counters,
-    warned: Mutex<Option<Instant>>,
+    warnings: SharedThrottle,
 }
 
 impl Frontend {
     pub fn new(settings: Settings, metrics: &Metrics) -> Result<Self, Error> {
         let (certificates, expiries) = Certificates::load(&settings.certs)?;
         let acceptor = Acceptor::new(&settings, certificates)?;
-        Ok(Self { counters: metrics.listener(settings.listen), settings, expiries, acceptor, warned: Mutex::default() })
+        let counters = metrics.listener(settings.listen);
+        Ok(Self { settings, expiries, acceptor, counters, warnings: SharedThrottle::new() })
     }
 
     /// Takes a place under the connection limit, if there is one.
@@ -86,10 +84,7 @@ impl Frontend {
     }
 
     fn warn(&self, message: std::fmt::Arguments<'_>) {
-        if let Ok(mut warned) = self.warned.try_lock()
-            && warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL)
-        {
-            *warned = Some(Instant::now());
+        if self.warnings.allow() {
             tracing::warn!(listen = %self.settings.listen, "{message}");
         }
     }

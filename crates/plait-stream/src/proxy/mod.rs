@@ -15,7 +15,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use plait_sys::privileges::raise_descriptor_limit;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
@@ -49,7 +49,10 @@ struct Listener {
 impl Proxy {
     /// Must be called on a tokio runtime.
     pub fn start(tables: &[Settings]) -> Result<Self, Error> {
-        raise_file_limit(tables);
+        let wanted = tables.iter().fold(0, |sum: u64, table| sum.saturating_add(table.max_connections.get() as u64));
+        if let Some(most) = raise_descriptor_limit().map(|files| files / 2).filter(|most| *most < wanted) {
+            tracing::warn!("the limit on open files allows about {most} connections, fewer than max_connections");
+        }
         let mut proxy = Self {
             listeners: HashMap::new(),
             monitors: HashMap::new(),
@@ -138,22 +141,10 @@ fn bind<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> Result<HashMap<S
 
 async fn accept(socket: TcpListener, frontend: watch::Receiver<Arc<Frontend>>, connections: TaskTracker) {
     loop {
-        let (client, from) = net::accept(&socket).await;
+        let (client, from) = net::accept(|| socket.accept()).await;
         let frontend = frontend.borrow().clone();
         if let Some(permit) = frontend.admit() {
             connections.spawn(permit.serve(client, from));
         }
-    }
-}
-
-/// The usual soft limit of 1,024 would stop the proxy at 500 connections.
-fn raise_file_limit(tables: &[Settings]) {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
-        tracing::warn!(%error, "cannot raise the limit on open files");
-    }
-    let wanted = tables.iter().fold(0, |sum: u64, table| sum.saturating_add(table.max_connections.get() as u64));
-    if let Some(files) = maximum.filter(|files| files / 2 < wanted) {
-        tracing::warn!("the limit on open files allows about {} connections, fewer than max_connections", files / 2);
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use plait_core::units::Span;
+use plait_core::units::{deserialize_span, seconds};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
@@ -37,14 +37,14 @@ pub struct Settings {
     pub resumption: bool,
     #[serde(default = "default_max_connections")]
     pub max_connections: NonZeroUsize,
-    #[serde(default = "seconds::<10>", deserialize_with = "timeout")]
+    #[serde(default = "seconds::<10>", deserialize_with = "deserialize_span")]
     pub handshake_timeout: Duration,
-    #[serde(default = "seconds::<10>", deserialize_with = "timeout")]
+    #[serde(default = "seconds::<10>", deserialize_with = "deserialize_span")]
     pub connect_timeout: Duration,
-    #[serde(default = "seconds::<3600>", deserialize_with = "timeout")]
+    #[serde(default = "seconds::<3600>", deserialize_with = "deserialize_span")]
     pub idle_timeout: Duration,
     /// How long open connections may go on after SIGTERM.
-    #[serde(default = "seconds::<30>", deserialize_with = "timeout")]
+    #[serde(default = "seconds::<30>", deserialize_with = "deserialize_span")]
     pub drain_timeout: Duration,
     /// Threads are shared by all tables, so the largest number counts. One for each core by default.
     pub workers: Option<NonZeroU16>,
@@ -147,7 +147,7 @@ impl FromStr for ProxyProtocol {
     }
 }
 
-deserialize_from_str!(TlsVersion, ProxyProtocol);
+plait_core::deserialize_from_str!(TlsVersion, ProxyProtocol);
 
 fn certificates<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<CertificateFiles>, D::Error> {
     let certs = Vec::deserialize(from)?;
@@ -162,20 +162,12 @@ fn protocols<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error
     names.iter().map(|name| Settings::parse_protocol(name).map_err(D::Error::custom)).collect()
 }
 
-fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    Span::deserialize(from).map(|span| span.0)
-}
-
 fn default_resumption() -> bool {
     true
 }
 
 fn default_max_connections() -> NonZeroUsize {
     const { NonZeroUsize::new(20_000).unwrap() }
-}
-
-fn seconds<const N: u64>() -> Duration {
-    Duration::from_secs(N)
 }
 
 #[cfg(test)]

@@ -6,13 +6,15 @@ mod message;
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     os::fd::{AsFd, AsRawFd, BorrowedFd},
 };
 
 pub use message::{Datagram, Inbox};
-use rustix::{io::Errno, net::sockopt};
-use socket2::{Domain, Socket, Type};
+use rustix::net::sockopt;
+use socket2::{Socket, Type};
+
+use crate::socket;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Options {
@@ -32,12 +34,8 @@ pub struct Udp {
 impl Udp {
     /// Binds `count` sockets to one address. Each datagram goes to the socket whose index is its fourth byte modulo
     /// `count`. `[::]` takes both families, or IPv4 alone where there is no IPv6.
-    pub fn listen(mut address: SocketAddr, count: usize, options: &Options) -> io::Result<Vec<Self>> {
-        let lacks_ipv6 = |error: io::Error| Errno::from_io_error(&error) == Some(Errno::AFNOSUPPORT);
-        if address.ip() == Ipv6Addr::UNSPECIFIED && Socket::new(Domain::IPV6, Type::DGRAM, None).is_err_and(lacks_ipv6)
-        {
-            address.set_ip(Ipv4Addr::UNSPECIFIED.into());
-        }
+    pub fn listen(address: SocketAddr, count: usize, options: &Options) -> io::Result<Vec<Self>> {
+        let mut address = socket::bindable(address);
         let mut group = Vec::new();
         for _ in 0..count {
             let udp = Self::new(address, options)?;
@@ -90,10 +88,8 @@ impl Udp {
     }
 
     fn new(address: SocketAddr, options: &Options) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
-        let udp = Self { socket, is_v6: address.is_ipv6() };
+        let udp = Self { socket: socket::open(address, Type::DGRAM)?, is_v6: address.is_ipv6() };
         if udp.is_v6 {
-            udp.socket.set_only_v6(false)?;
             udp.socket.set_recv_tclass_v6(true)?;
             udp.set(libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, &libc::IPV6_PMTUDISC_PROBE)?;
             udp.set(libc::IPPROTO_IPV6, libc::IPV6_DONTFRAG, &1)?;

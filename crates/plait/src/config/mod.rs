@@ -13,7 +13,7 @@ mod values;
 pub use self::check::no_such;
 pub use self::schema::{Config, Contents, Peer, PeerPath, Service, Share};
 pub use self::source::{Error, Source, load_proxies};
-pub use self::values::{Endpoint, Target, parse_address, parse_network, parse_proxy};
+pub use self::values::{Endpoint, Target, parse_address, parse_network};
 
 #[cfg(test)]
 mod tests;

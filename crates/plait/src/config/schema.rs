@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
+use plait_control::settings::Proxy;
 use plait_core::api::{Bind, Transport};
 use plait_core::policy::rule::Rule;
 use plait_core::policy::table::{Channel, Multipath, Table};
-use plait_core::units::{self, Rate};
+use plait_core::units::{self, Rate, seconds};
 use plait_crypto::Cipher;
 use plait_pki::{Name, Policy};
 use plait_stream::proxy;
@@ -89,9 +90,9 @@ pub struct SiteSection {
     pub workers: Option<usize>,
     #[serde(default = "yes")]
     pub offload: bool,
-    #[serde(default = "seconds::<600>", deserialize_with = "values::duration")]
+    #[serde(default = "seconds::<600>", deserialize_with = "units::deserialize_span")]
     pub rekey_after: Duration,
-    #[serde(default = "seconds::<10>", deserialize_with = "values::duration")]
+    #[serde(default = "seconds::<10>", deserialize_with = "units::deserialize_span")]
     pub failback_after: Duration,
     #[serde(default = "default_min_cipher")]
     pub min_cipher: Cipher,
@@ -102,9 +103,9 @@ pub struct SiteSection {
     pub on_change: Vec<String>,
     #[serde(default)]
     pub transit: bool,
-    #[serde(default = "seconds::<NINETY_DAYS>", deserialize_with = "values::duration")]
+    #[serde(default = "seconds::<NINETY_DAYS>", deserialize_with = "units::deserialize_span")]
     pub cert_lifetime: Duration,
-    #[serde(default = "seconds::<NINETY_DAYS>", deserialize_with = "values::duration")]
+    #[serde(default = "seconds::<NINETY_DAYS>", deserialize_with = "units::deserialize_span")]
     pub renew_grace: Duration,
 }
 
@@ -140,9 +141,7 @@ pub struct PeerPath {
     pub channels: Option<Vec<Name>>,
     #[serde(default)]
     pub metered: bool,
-    /// An `http://` URL. It may hold a password, so keep it out of the log.
-    #[serde(default, deserialize_with = "values::proxy")]
-    pub proxy: Option<String>,
+    pub proxy: Option<Proxy>,
 }
 
 /// A `[[channel]]` as the file writes it. Unlike a [`Channel`] on the wire, it may have no unknown key.
@@ -277,8 +276,4 @@ fn default_min_cipher() -> Cipher {
 
 fn yes() -> bool {
     true
-}
-
-fn seconds<const N: u64>() -> Duration {
-    Duration::from_secs(N)
 }

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{self, Path, PathBuf};
 
+use plait_control::settings::Proxy;
 use plait_pki::Credentials;
 use plait_stream::proxy;
 use toml_edit::{Document, Item};
@@ -131,18 +132,11 @@ impl Source {
         let width = after.char_indices().take_while(|(at, _)| *at < span.len()).count().clamp(1, CONTEXT);
 
         let skipped = column.saturating_sub(CONTEXT);
-        let line = hide_password(&format!("{before}{after}"));
+        let line = Proxy::hide_password(&format!("{before}{after}"));
         let line: String =
             line.chars().skip(skipped).take(2 * CONTEXT).map(|c| if c.is_control() { ' ' } else { c }).collect();
         let (margin, indent) = (" ".repeat(number.to_string().len()), " ".repeat(column - skipped));
         let marks = "^".repeat(width);
         Usage(format!("{path}:{number}:{}: {message}\n {number} | {line}\n {margin} | {indent}{marks}", column + 1))
     }
-}
-
-/// Errors reach the log, and a proxy's URL may hold a password.
-fn hide_password(line: &str) -> String {
-    let Some((start, end)) = line.rsplit_once('@') else { return line.to_owned() };
-    let Some((kept, password)) = start.rsplit_once(':') else { return line.to_owned() };
-    format!("{kept}:{}@{end}", "*".repeat(password.chars().count()))
 }

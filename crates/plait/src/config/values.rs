@@ -4,21 +4,19 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 use std::str::FromStr;
-use std::time::Duration;
 
 use ipnet::IpNet;
 use plait_core::api::{Bind, Transport};
-use plait_core::units::{Rate, Span};
+use plait_core::units::Rate;
 use plait_data::MAX_WORKERS;
 use plait_pki::Name;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use toml::Value;
-use url::{Host, Url};
+use url::Host;
 
 /// `HOST:PORT`, where the host is a name, an IPv4 address, or an IPv6 address in brackets.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     text: String,
     port: u16,
@@ -57,13 +55,7 @@ impl FromStr for Endpoint {
     }
 }
 
-impl TryFrom<String> for Endpoint {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
+plait_core::deserialize_from_str!(Endpoint);
 
 impl Deref for Endpoint {
     type Target = str;
@@ -152,14 +144,6 @@ pub fn parse_address(text: &str) -> Result<IpNet, String> {
     Ok(address)
 }
 
-/// The error leaves the text out, since it may hold a password.
-pub fn parse_proxy(text: &str) -> Result<String, String> {
-    match Url::parse(text.trim()) {
-        Ok(url) if url.scheme() == "http" && url.has_host() => Ok(text.trim().to_owned()),
-        _ => Err("a proxy is written \"http://HOST:PORT\" or \"http://USER:PASSWORD@HOST:PORT\"".into()),
-    }
-}
-
 pub(super) fn networks<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpNet>, D::Error> {
     // Each item is read by itself, so that an error points at it and not at the whole list.
     #[derive(Deserialize)]
@@ -183,10 +167,6 @@ pub(super) fn socket<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D
 
 pub(super) fn optional_socket<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
     socket(from).map(Some)
-}
-
-pub(super) fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    Span::deserialize(from).map(|span| span.0)
 }
 
 pub(super) fn default_interface() -> Option<String> {
@@ -225,10 +205,6 @@ pub(super) fn transport<'de, D: Deserializer<'de>>(from: D) -> Result<Transport,
         "tcp" => Ok(Transport::Tcp),
         _ => Err(format!("{text:?} is not \"auto\", \"udp\" or \"tcp\"")),
     })
-}
-
-pub(super) fn proxy<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
-    text(from, parse_proxy).map(Some)
 }
 
 /// What Linux accepts, less `%`, which it would take for a pattern.

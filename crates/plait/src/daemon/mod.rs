@@ -8,7 +8,6 @@ mod socket;
 mod state;
 mod status;
 mod streams;
-mod systemd;
 
 use std::{
     fs::{File, TryLockError},
@@ -23,7 +22,7 @@ use plait_sys::privileges;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::state::Daemon;
-use crate::{config::Config, failure, folder::Folder};
+use crate::{config::Config, failure, folder::Folder, systemd};
 
 /// Streams encrypt on the runtime's threads; the control plane alone would need one.
 const MAX_RUNTIME_THREADS: usize = 8;
@@ -31,7 +30,7 @@ const MAX_RUNTIME_THREADS: usize = 8;
 /// Runs the site until it is told to stop. No thread may have started yet.
 pub fn run(folder: Folder, config: Config, key_log: Option<PathBuf>) -> Result<()> {
     privileges::confine().context("cannot drop privileges")?;
-    privileges::raise_descriptor_limit().context("cannot raise the limit on open files")?;
+    privileges::raise_descriptor_limit();
     folder.make()?;
     let _lock = lock(&folder)?;
     let key_log = key_log.as_deref().map(open_key_log).transpose()?;
@@ -87,13 +86,18 @@ async fn serve(folder: Folder, config: Config, engine: Engine, key_log: Option<K
             daemon.control.handle_event(event);
         }
     };
+    let both_planes_answer = || async {
+        daemon.plane.sync().await;
+        let peers = daemon.control.routing().peers;
+        systemd::status(&format!("{} of {} peers up", peers.values().filter(|peer| peer.up).count(), peers.len()));
+    };
     let outcome = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
         () = reloads => Ok(()),
         () = plane_events => Err(anyhow!("the data plane has stopped")),
         never = socket.serve(&daemon) => match never {},
-        never = systemd::watchdog(&daemon.plane, &daemon.control) => match never {},
+        never = systemd::watchdog(both_planes_answer) => match never {},
     };
     systemd::stopping();
     drop((socket, events));

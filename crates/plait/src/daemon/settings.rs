@@ -6,7 +6,6 @@ use plait_control::{
     settings::{PathSettings, PeerSettings, Settings},
     store::NetworkConfig,
 };
-
 use plait_core::api::Features;
 
 use crate::{
@@ -20,43 +19,42 @@ pub fn load(folder: &Folder) -> Result<Config> {
     Ok(Config::load_for(&folder.file(), &credentials)?)
 }
 
-pub fn settings(config: &Config) -> Result<Settings> {
+pub fn settings(config: &Config) -> Settings {
     let site = &config.site;
     let addresses = site.address.iter().map(|address| IpNet::from(address.addr()));
-    Ok(Settings {
+    Settings {
         local: addresses.chain(site.routes.iter().copied()).collect(),
         transit: site.transit,
         rate: site.rate,
         failback_after: site.failback_after,
         rekey_after: site.rekey_after,
         min_cipher: site.min_cipher,
-        peers: config.peers.iter().map(peer).collect::<Result<_>>()?,
-    })
+        peers: config.peers.iter().map(peer).collect(),
+    }
 }
 
-fn peer(peer: &Peer) -> Result<PeerSettings> {
-    Ok(PeerSettings {
+fn peer(peer: &Peer) -> PeerSettings {
+    PeerSettings {
         name: peer.name.to_string(),
         routes: peer.routes.clone(),
         learn: peer.learn.clone(),
         preference: peer.preference,
-        paths: peer.paths.iter().map(path).collect::<Result<_>>()?,
-    })
+        paths: peer.paths.iter().map(path).collect(),
+    }
 }
 
-fn path(path: &PeerPath) -> Result<PathSettings> {
-    let proxy = path.proxy.as_deref().map(str::parse).transpose().map_err(failure::usage)?;
-    Ok(PathSettings {
+fn path(path: &PeerPath) -> PathSettings {
+    PathSettings {
         name: path.name.to_string(),
         endpoint: path.endpoint.to_string(),
         bind: path.bind.clone(),
-        proxy,
+        proxy: path.proxy.clone(),
         transport: path.transport,
         up: path.rate.up,
         down: path.rate.down,
         channels: path.channels.as_ref().map(|names| names.iter().map(ToString::to_string).collect()),
         metered: path.metered,
-    })
+    }
 }
 
 /// `None` on every site but the authority.

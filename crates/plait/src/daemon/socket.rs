@@ -11,24 +11,24 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use plait_core::frame;
+use plait_stream::net;
 use serde::Serialize;
 use socket2::{Domain, SockAddr, Type};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
-    time::{sleep, timeout},
+    time::timeout,
 };
 
 use super::state::Daemon;
 use crate::{
-    api::{Answer, Explanation, MAX_REQUEST, Request, by_short_name, line},
+    api::{Answer, Explanation, MAX_REQUEST, Request, by_short_name},
     failure::Usage,
 };
 
 /// How long a command may take to send its request, and to read the answer.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// A lack of descriptors or memory passes, so it is waited out.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const BACKLOG: i32 = 1024;
 
 /// Its file goes when it is dropped.
@@ -46,10 +46,8 @@ impl Socket {
 
     pub async fn serve(&self, daemon: &Arc<Daemon>) -> Infallible {
         loop {
-            match self.listener.accept().await {
-                Ok((connection, _)) => drop(tokio::spawn(serve_request(daemon.clone(), connection))),
-                Err(_) => sleep(ACCEPT_PAUSE).await,
-            }
+            let (connection, _) = net::accept(|| self.listener.accept()).await;
+            tokio::spawn(serve_request(daemon.clone(), connection));
         }
     }
 }
@@ -74,7 +72,7 @@ async fn serve_request(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::R
     let mut text = Vec::new();
     let mut reader = BufReader::new((&mut connection).take(MAX_REQUEST as u64));
     timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut text)).await??;
-    let reply = match serde_json::from_slice(&text).context("the running site does not know this request; restart it") {
+    let reply = match frame::decode(&text).context("the running site does not know this request; restart it") {
         Err(error) => answer::<()>(Err(error)),
         Ok(Request::Status) => answer(Ok(daemon.status().await)),
         Ok(Request::Flows) => answer(Ok(daemon.plane.snapshot().await.flows)),
@@ -97,7 +95,7 @@ async fn serve_request(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::R
 }
 
 fn answer<T: Serialize>(outcome: Result<T>) -> Vec<u8> {
-    line(&match outcome {
+    frame::line(&match outcome {
         Ok(value) => Answer::Ok(value),
         Err(error) if error.chain().any(|cause| cause.is::<Usage>()) => Answer::BadConfig(format!("{error:#}")),
         Err(error) => Answer::Failed(format!("{error:#}")),

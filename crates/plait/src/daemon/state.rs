@@ -21,9 +21,8 @@ use super::{
     router::{self, Router},
     settings,
     streams::Streams,
-    systemd,
 };
-use crate::{api::Reloaded, config::Config, failure, folder::Folder};
+use crate::{api::Reloaded, config::Config, failure, folder::Folder, systemd};
 
 pub struct Daemon {
     folder: Folder,
@@ -47,7 +46,7 @@ impl Daemon {
         engine: Engine,
         key_log: Option<KeyLog>,
     ) -> Result<(Arc<Self>, mpsc::Receiver<Event>)> {
-        let (site, settings) = (&config.site, settings::settings(&config)?);
+        let (site, settings) = (&config.site, settings::settings(&config));
         let worker = StoreWorker::new(folder.store(), settings::network(&config));
         let snapshot = worker.maintain(SystemTime::now()).map_err(|error| failure::classify(error.into()))?;
         let tun = site.interface.as_deref().map(|name| create_tun(name, site.offload)).transpose()?;
@@ -89,7 +88,7 @@ impl Daemon {
         let mut config = self.config.lock().await;
         systemd::reloading();
         let outcome = self.apply(&mut config).await;
-        systemd::ready();
+        systemd::reloaded(outcome.is_ok());
         match &outcome {
             Ok(Reloaded { needs_restart }) if needs_restart.is_empty() => tracing::info!("the file is applied"),
             Ok(Reloaded { needs_restart }) => tracing::warn!("{}", settings::restart_warning(needs_restart)),
@@ -102,9 +101,8 @@ impl Daemon {
     async fn apply(&self, config: &mut Config) -> Result<Reloaded> {
         let folder = self.folder.clone();
         let new = spawn_blocking(move || settings::load(&folder)).await??;
-        let settings = settings::settings(&new)?;
         self.streams.reload(&new).map_err(failure::usage)?;
-        if let Err(error) = self.control.reload(settings, settings::network(&new)).await {
+        if let Err(error) = self.control.reload(settings::settings(&new), settings::network(&new)).await {
             self.streams.reload(config)?;
             return Err(failure::classify(error.into()));
         }

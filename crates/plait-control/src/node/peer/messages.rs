@@ -90,7 +90,7 @@ impl Peer {
                 self.ask_store(Requester::Peer(self.id), StoreRequest::Install(grant), site)
             }
             Message::Denied { reason } => {
-                self.complain(LinkFailure::new(Certificate, format!("renewal was refused: {}", reason.0)), site)
+                self.warn(LinkFailure::new(Certificate, format!("renewal was refused: {}", reason.0)), site)
             }
             Message::Table { document } if document.number() > site.state.stored => {
                 self.ask_store(Requester::Peer(self.id), StoreRequest::AcceptTable(document), site);

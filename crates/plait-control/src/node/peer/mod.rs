@@ -126,13 +126,13 @@ impl Peer {
         if self.dialler.finish(attempt) {
             self.dialler.fail(attempt, &failure, site);
             let message = format!("cannot link on path {}: {failure}", attempt.path.name);
-            self.complain(LinkFailure { message, ..failure }, site);
+            self.warn(LinkFailure { message, ..failure }, site);
         }
     }
 
     pub fn handle_addresses(&mut self, name: &str, found: Result<Vec<SocketAddr>, String>, site: &mut LocalSite) {
         if let Some(error) = self.dialler.handle_addresses(name, &found, site) {
-            self.complain(LinkFailure::new(LinkFailureKind::Dns, error), site);
+            self.warn(LinkFailure::new(LinkFailureKind::Dns, error), site);
         }
     }
 
@@ -164,7 +164,7 @@ impl Peer {
         if let Err(error) = &response {
             let refused_renewal = matches!((requester, error), (Requester::Renewal(_), plait_pki::Error::Refused(_)));
             let kind = if refused_renewal { LinkFailureKind::Certificate } else { LinkFailureKind::Store };
-            self.complain(LinkFailure::new(kind, error), site);
+            self.warn(LinkFailure::new(kind, error), site);
         }
         let Some(link) = &mut self.link else { return };
         match (requester, response) {
@@ -229,7 +229,7 @@ impl Peer {
         self.up = up;
         site.output(Output::Routing);
         if up {
-            self.complaints.clear();
+            self.warnings = Default::default();
             tracing::info!(peer = self.name(), "the peer is up");
         } else {
             tracing::warn!(peer = self.name(), "the peer is down");
@@ -286,6 +286,6 @@ impl Peer {
             None if !self.wins_tie(site) => self.dialler.hold(site.now.mono + TIE_BREAK_DELAY),
             _ => self.dialler.hold(site.now.mono + REDIAL_PAUSE),
         }
-        self.complain(why, site);
+        self.warn(why, site);
     }
 }

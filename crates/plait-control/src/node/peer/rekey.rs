@@ -241,7 +241,7 @@ impl Peer {
             rounds.failures = 0;
         }
         for (channel, why) in round.failed.into_iter().filter(|(name, _)| round.table.channel(name).is_some()) {
-            self.complain(
+            self.warn(
                 LinkFailure::new(Protocol, format!("the handshake of channel {channel} failed: {}", why.0)),
                 site,
             );

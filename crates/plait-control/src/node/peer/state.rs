@@ -6,12 +6,12 @@ use ipnet::IpNet;
 use plait_core::{
     api::{Command, Features, PathConfig, PeerConfig},
     policy::{route::PeerId, table::Channel},
+    throttle::Throttle,
 };
 use plait_crypto::Cipher;
 use plait_pki::{Certificate, Refusal};
 
 use crate::{
-    complaints::Complaints,
     failure::{ChannelRefusal, LinkFailure, RefusalKind},
     message::Reasons,
     node::{
@@ -52,7 +52,7 @@ pub struct Peer {
     pub features: Features,
     pub skew_ms: Option<i64>,
     pub last_error: Option<LinkFailure>,
-    pub(super) complaints: Complaints,
+    pub(super) warnings: Throttle,
 }
 
 impl Peer {
@@ -77,7 +77,7 @@ impl Peer {
             features: Features::default(),
             skew_ms: None,
             last_error: None,
-            complaints: Complaints::default(),
+            warnings: Throttle::default(),
         }
     }
 
@@ -147,8 +147,8 @@ impl Peer {
         site.output(Output::Store(requester, request));
     }
 
-    pub fn complain(&mut self, error: LinkFailure, site: &LocalSite) {
-        if self.complaints.is_news(&error.message, site.now.mono) {
+    pub fn warn(&mut self, error: LinkFailure, site: &LocalSite) {
+        if self.warnings.allow_distinct(&error.message, site.now.mono) {
             tracing::warn!(peer = self.name(), "{error}");
         }
         self.last_error = Some(error);

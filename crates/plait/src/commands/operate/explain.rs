@@ -4,6 +4,7 @@ use std::io::{Write, stdout};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::bail;
+use plait_core::text::printable;
 use plait_core::wire::headers::{ICMP, ICMPV6, TCP, UDP};
 
 use crate::api::{Client, Explanation};
@@ -73,7 +74,7 @@ impl Explain {
 fn describe(explanation: &Explanation) -> String {
     let rule = explanation.rule.as_deref().unwrap_or("none matches, so the channel is the one that takes the rest");
     let (channel, paths) =
-        (explanation.channel.as_deref().unwrap_or(show::NONE), show::plain(&show::list(&explanation.paths)));
+        (explanation.channel.as_deref().unwrap_or(show::NONE), printable(&show::list(&explanation.paths)));
     format!(
         "rule     {rule}\nchannel  {channel}\npeer     {}, by its route {}\npath     {paths}\n",
         explanation.peer, explanation.route

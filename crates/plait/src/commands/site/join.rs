@@ -4,6 +4,7 @@ use std::io::{Read, stdin};
 use std::time::SystemTime;
 
 use anyhow::Context;
+use plait_control::settings::Proxy;
 use plait_pki::{Clock, Grant, Name, Store, Token, join_client};
 use serde::Deserialize;
 use zeroize::Zeroizing;
@@ -11,8 +12,8 @@ use zeroize::Zeroizing;
 use super::invite::Welcome;
 use super::shared::{ExistingFile, apply};
 use super::template;
+use crate::config::Endpoint;
 use crate::config::edit::FileLock;
-use crate::config::{Endpoint, parse_proxy};
 use crate::failure::usage;
 use crate::folder::Folder;
 
@@ -36,7 +37,8 @@ pub struct Join {
 impl Join {
     pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
         let token = self.token()?;
-        let proxy = self.proxy.as_deref().map(parse_proxy).transpose().map_err(usage)?;
+        // Not left to clap, whose error would quote the password.
+        let proxy = self.proxy.as_deref().map(str::parse::<Proxy>).transpose().map_err(usage)?;
         let endpoint = self.endpoint.clone().map_or_else(|| token.endpoint.parse(), Ok).map_err(usage)?;
         folder.make()?;
         let lock = FileLock::wait(&folder.file())?;
@@ -58,13 +60,13 @@ impl Join {
             }
         }
 
-        let grant = enrol(&store, &token, &endpoint, proxy.as_deref())?;
+        let grant = enrol(&store, &token, &endpoint, proxy.as_ref())?;
         let welcome = Welcome::deserialize(&grant.welcome).context("the authority's answer is malformed")?;
         store.finish_join(&token, &grant, SystemTime::now())?;
         if let ExistingFile::Other(kept) = present {
             let Welcome { address, routes, authority_routes } = &welcome;
             let own = template::SiteSection { name: site, address, routes, no_interface: self.no_interface };
-            lock.save(&(kept + &own.as_member(authority, authority_routes, &endpoint, proxy.as_deref())))?;
+            lock.save(&(kept + &own.as_member(authority, authority_routes, &endpoint, self.proxy.as_deref())))?;
         }
         drop(lock);
         eprintln!("{site} has joined {authority}. Its file is {}.", folder.file().display());
@@ -86,11 +88,11 @@ impl Join {
 }
 
 /// The first answer names the channels, and the second has their certificates.
-fn enrol(store: &Store, token: &Token, endpoint: &Endpoint, proxy: Option<&str>) -> anyhow::Result<Grant> {
+fn enrol(store: &Store, token: &Token, endpoint: &Endpoint, proxy: Option<&Proxy>) -> anyhow::Result<Grant> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ask = |channels: &[Name]| -> anyhow::Result<Grant> {
         let (request, tls) = (store.join_request(token, channels)?, join_client(token, Clock::System)?);
-        let grant = runtime.block_on(plait_control::join(endpoint, proxy, tls, request));
+        let grant = runtime.block_on(plait_control::join(endpoint, proxy.cloned(), tls, request));
         grant.with_context(|| format!("cannot join {} at {endpoint}", token.authority))
     };
     ask(&ask(&[])?.offered)

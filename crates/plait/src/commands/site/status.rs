@@ -6,6 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::bail;
+use plait_core::text::printable;
 use plait_core::units::Span;
 
 use crate::api::{self, ChannelStatus, Client, PeerStatus};
@@ -85,7 +86,7 @@ fn describe(status: &api::Status, now: i64) -> Result<String, fmt::Error> {
     let expiry = show::from_now(status.cert_expiry - now);
     writeln!(text, "{up} of {} peers up; certificate expiry {expiry}", status.peers.len())?;
     for warning in &status.warnings {
-        writeln!(text, "warning: {}", show::plain(&warning.message))?;
+        writeln!(text, "warning: {}", printable(&warning.message))?;
     }
     if status.peers.len() <= MAX_DETAILED {
         status.peers.iter().try_for_each(|peer| detail(&mut text, peer))?;
@@ -98,11 +99,11 @@ fn describe(status: &api::Status, now: i64) -> Result<String, fmt::Error> {
         table.add_row([
             peer.name.clone(),
             show::peer_state(peer).into(),
-            show::list(paths().map(|path| format!("{} ({})", show::plain(&path.name), path.transport))),
+            show::list(paths().map(|path| format!("{} ({})", printable(&path.name), path.transport))),
             show::delay(paths().find_map(|path| path.rtt_ms)),
             total(|channel| channel.state.tx_bytes),
             total(|channel| channel.state.rx_bytes),
-            show::plain(peer.last_error.as_deref().filter(|_| !peer.up).unwrap_or_default()),
+            printable(peer.last_error.as_deref().filter(|_| !peer.up).unwrap_or_default()),
         ]);
     }
     writeln!(text, "\n{}\n\n`plait status PEER` shows a peer's paths and channels.", table.trim_fmt())?;
@@ -116,12 +117,12 @@ fn detail(text: &mut String, peer: &PeerStatus) -> fmt::Result {
         writeln!(text, "  learned: {}", show::list(&peer.learned))?;
     }
     if let Some(error) = peer.last_error.as_ref().filter(|_| !peer.linked) {
-        writeln!(text, "  last error: {}", show::plain(error))?;
+        writeln!(text, "  last error: {}", printable(error))?;
     }
     let mut paths = show::table(["PATH", "STATE", "REMOTE", "RTT", "LOSS", "MTU", "PACE"]);
     for path in &peer.paths {
         paths.add_row([
-            show::plain(&path.name),
+            printable(&path.name),
             show::up(path.up).into(),
             path.remote.map_or(show::NONE.into(), |remote| format!("{} {remote}", path.transport)),
             show::delay(path.rtt_ms),
@@ -139,7 +140,7 @@ fn detail(text: &mut String, peer: &PeerStatus) -> fmt::Result {
             if refused.is_some() { "refused" } else { show::up(state.up) }.into(),
             state.cipher.to_string(),
             state.priority.to_string(),
-            show::plain(&show::list(&state.active_paths)),
+            printable(&show::list(&state.active_paths)),
             show::bytes(state.tx_bytes),
             show::bytes(state.rx_bytes),
             show::queue(state),
@@ -152,7 +153,7 @@ fn detail(text: &mut String, peer: &PeerStatus) -> fmt::Result {
     let paths = peer.paths.iter().filter_map(|path| Some(("path", &path.name, path.last_error.as_ref()?)));
     let channels = peer.channels.iter().filter_map(|one| Some(("channel", &one.state.name, one.refused.as_ref()?)));
     for (kind, name, why) in paths.chain(channels) {
-        writeln!(text, "  {kind} {}: {}", show::plain(name), show::plain(why))?;
+        writeln!(text, "  {kind} {}: {}", printable(name), printable(why))?;
     }
     Ok(())
 }

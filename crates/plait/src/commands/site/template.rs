@@ -34,7 +34,7 @@ impl SiteSection<'_> {
             format!("learn = {}\n", list(PRIVATE_RANGES)),
             "\n# A way to reach it. Add one for each uplink, in order of preference.\n[[peer.path]]\n".into(),
             format!("name = \"main\"\nendpoint = {}\n", Value::from(&**endpoint)),
-            proxy.map(|proxy| format!("proxy = {}\n", Value::from(proxy))).unwrap_or_default(),
+            proxy.map(|proxy| format!("proxy = {}\n", Value::from(proxy.trim()))).unwrap_or_default(),
         ]
         .concat()
     }

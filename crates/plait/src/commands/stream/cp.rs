@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
-use plait_core::units::Span;
+use plait_core::units::{Span, parse_duration};
 use plait_stream::copy::{self, Event, Excludes, Kind, Location, Options, Progress};
 
 use super::remote::{Address, Daemon};
@@ -35,9 +35,9 @@ pub struct Args {
     /// Print what would be copied, and change nothing
     #[arg(short = 'n', long)]
     dry_run: bool,
-    /// Keep trying through an outage for this long
-    #[arg(long, value_name = "DURATION", default_value = "1m")]
-    pub(super) retry_for: Span,
+    /// Keep trying through an outage for this long; 0s gives up at the first break
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_duration)]
+    pub(super) retry_for: Duration,
     /// Print each name as it is copied
     #[arg(short, long)]
     verbose: bool,
@@ -47,6 +47,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, global: &Global) -> anyhow::Result<()> {
+    plait_sys::privileges::raise_descriptor_limit();
     let options = Options {
         recursive: args.recursive,
         dry_run: args.dry_run,
@@ -83,7 +84,7 @@ fn locate(args: &Args, global: &Global, progress: &Arc<Progress>) -> anyhow::Res
             Some(address) if address.share.is_empty() => {
                 return Err(usage(format_args!("{0}: name a share; `plait ls {0}` lists them", text.display())));
             }
-            Some(address) => daemon.locate(address, &locations, args.retry_for.0, progress),
+            Some(address) => daemon.locate(address, &locations, args.retry_for.min(Span::MAX), progress),
             None if text.is_empty() => return Err(usage("a path is empty")),
             None => Location::Local(text.into()),
         });

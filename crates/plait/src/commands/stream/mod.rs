@@ -40,13 +40,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_capital_m_is_a_minute_in_every_command() {
+    fn a_capital_m_is_a_minute_and_retries_may_be_brief_or_none() {
         let parse = |line: &str| {
             let matches =
                 Command::augment_subcommands(clap::Command::new("plait")).try_get_matches_from(line.split(' '));
             Command::from_arg_matches(&matches.unwrap()).unwrap()
         };
-        assert!(matches!(parse("plait cp a b: --retry-for 1M"), Command::Cp(cp) if cp.retry_for.0.as_secs() == 60));
+        for (text, milliseconds) in [("1M", 60_000), ("500ms", 500), ("0s", 0)] {
+            let command = parse(&format!("plait cp a b: --retry-for {text}"));
+            assert!(matches!(command, Command::Cp(cp) if cp.retry_for.as_millis() == milliseconds), "{text}");
+        }
         assert!(
             matches!(parse("plait speedtest b --duration 1M"), Command::Speedtest(it) if it.duration.as_secs() == 60)
         );

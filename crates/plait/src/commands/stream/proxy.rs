@@ -3,15 +3,13 @@
 use std::net::SocketAddr;
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
-use std::time::Duration;
 
 use plait_core::units::Span;
 use plait_stream::proxy::{self, Backend, CertificateFiles, Proxy, ProxyProtocol, Settings, TlsVersion};
-use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::failure::usage;
-use crate::{Global, config};
+use crate::{Global, config, systemd};
 
 #[derive(clap::Args)]
 #[command(after_help = "With no --listen, the proxy serves the [[proxy]] tables of plait.toml.\n\
@@ -84,15 +82,16 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
         let mut stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
 
         let mut proxy = Proxy::start(&tables).map_err(classify)?;
-        tokio::spawn(feed_watchdog());
-        notify(&[NotifyState::Ready]);
+        // It runs among the connections, so it stops if their threads do.
+        tokio::spawn(systemd::watchdog(|| async {}));
+        systemd::ready();
         loop {
             tokio::select! {
                 _ = hangup.recv() => reload(&mut proxy, args, global, workers),
                 () = stop() => break,
             }
         }
-        notify(&[NotifyState::Stopping]);
+        systemd::stopping();
         tokio::select! {
             left = proxy.drain() => if left > 0 {
                 tracing::warn!("closing {left} connections that outlasted drain_timeout");
@@ -104,39 +103,15 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
 }
 
 fn reload(proxy: &mut Proxy, args: &Args, global: &Global, running_workers: usize) {
-    if let Ok(now) = NotifyState::monotonic_usec_now() {
-        notify(&[NotifyState::Reloading, now]);
-    }
+    systemd::reloading();
     let tables = args.tables(global).inspect_err(|_| proxy.reload_failed());
-    let status = match tables.and_then(|tables| Ok(proxy.reload(&tables).map(|()| workers(&tables))?)) {
-        Ok(workers) => {
-            if workers != running_workers {
-                tracing::warn!("a change to `workers` needs a restart");
-            }
-            tracing::info!("reloaded");
-            "STATUS="
-        }
-        Err(error) => {
-            tracing::error!("the reload was refused, and the old settings keep serving: {error:#}");
-            "STATUS=The last reload was refused"
-        }
-    };
-    notify(&[NotifyState::Custom(status), NotifyState::Ready]);
-}
-
-/// Runs among the connections, so it stops if their threads do.
-async fn feed_watchdog() {
-    let mut microseconds = 0;
-    while sd_notify::watchdog_enabled(false, &mut microseconds) {
-        notify(&[NotifyState::Watchdog]);
-        tokio::time::sleep(Duration::from_micros(microseconds / 3)).await;
+    let outcome = tables.and_then(|tables| Ok(proxy.reload(&tables).map(|()| workers(&tables))?));
+    match &outcome {
+        Ok(workers) if *workers == running_workers => tracing::info!("reloaded"),
+        Ok(_) => tracing::warn!("reloaded, but a change to `workers` needs a restart"),
+        Err(error) => tracing::error!("the reload was refused, and the old settings keep serving: {error:#}"),
     }
-}
-
-fn notify(states: &[NotifyState<'_>]) {
-    if let Err(error) = sd_notify::notify(false, states) {
-        tracing::warn!(%error, "cannot notify systemd");
-    }
+    systemd::reloaded(outcome.is_ok());
 }
 
 fn workers(tables: &[Settings]) -> usize {

@@ -1,8 +1,7 @@
 //! Streams that this site opens: for its forwards, and for `cp`, `ls` and `speedtest`.
 
 use std::io;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use plait_control::failure::Unavailable;
 use plait_stream::open::{self, LocalRequest, Purpose, Refusal};
@@ -19,26 +18,22 @@ use crate::config::Target;
 /// For each forward.
 const MAX_CONNECTIONS: usize = 16_384;
 const MAX_KNOWN_CHANNELS: usize = 4096;
-/// A forward that fails does so for every client, and one line says as much as thousands.
-const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 impl Streams {
     pub(super) async fn accept(self, listener: TcpListener, to: watch::Receiver<Target>) {
-        let (permits, warned) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(Mutex::new(None::<Instant>)));
+        let (permits, warnings) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(net::SharedThrottle::new()));
         loop {
-            let (client, _) = net::accept(&listener).await;
-            let (streams, to, warned) = (self.clone(), to.borrow().clone(), warned.clone());
+            let (client, _) = net::accept(|| listener.accept()).await;
+            let (streams, to, warnings) = (self.clone(), to.borrow().clone(), warnings.clone());
             let permit = permits.clone().try_acquire_owned();
             tokio::spawn(async move {
                 let result = match permit {
                     Ok(_permit) => streams.forward(client, &to).await,
                     Err(_) => Err(Refusal::temporary(format_args!("it has {MAX_CONNECTIONS} connections already"))),
                 };
-                let mut warned = lock(&warned);
                 if let Err(refusal) = result
-                    && warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL)
+                    && warnings.allow()
                 {
-                    *warned = Some(Instant::now());
                     tracing::warn!("the forward to {}/{} failed: {refusal}", to.peer, to.service);
                 }
             });

@@ -4,7 +4,7 @@ use std::io::{self, Write, stdout};
 
 use serde::Serialize;
 
-use crate::show;
+use plait_core::text::printable;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Diagnosis {
@@ -58,8 +58,8 @@ impl Diagnosis {
         let mut out = stdout().lock();
         for Finding { severity, cause, fix, .. } in &self.findings {
             let label = if *severity == Severity::Fault { "FAULT" } else { "warning" };
-            let cause: Vec<_> = cause.lines().map(show::plain).collect();
-            writeln!(out, "{label:8} {}\n{:8} {}\n", cause.join("\n         "), "  fix", show::plain(fix))?;
+            let cause: Vec<_> = cause.lines().map(printable).collect();
+            writeln!(out, "{label:8} {}\n{:8} {}\n", cause.join("\n         "), "  fix", printable(fix))?;
         }
         self.skipped.iter().try_for_each(|what| writeln!(out, "Not checked: {what}."))?;
         match (self.count(Severity::Fault), self.count(Severity::Warning)) {

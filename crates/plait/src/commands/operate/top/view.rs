@@ -1,5 +1,6 @@
 //! The screen: graphs, the peers, the chosen peer's paths and channels, and the heaviest flows.
 
+use plait_core::text::printable;
 use plait_core::wire::headers::{ICMP, ICMPV6, TCP, UDP};
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
@@ -50,7 +51,7 @@ fn headline(model: &Model) -> Line<'static> {
     let up = status.peers.iter().filter(|peer| peer.up).count();
     let note = match (&model.error, status.warnings.first()) {
         (Some(error), _) => error.to_string().red().bold(),
-        (None, Some(warning)) => show::plain(&warning.message).yellow(),
+        (None, Some(warning)) => printable(&warning.message).yellow(),
         (None, None) if status.peers.len() > 1 => "arrows choose a peer, q quits".dim(),
         (None, None) => "q quits".dim(),
     };
@@ -122,7 +123,7 @@ fn table<const N: usize>(header: [&'static str; N], rows: impl Iterator<Item = (
     let widest = |column: usize| rows.iter().map(|(_, row)| row[column].len()).fold(header[column].len(), usize::max);
     let widths: Vec<_> = (0..N - 1).map(|column| Length(widest(column) as u16)).chain([Fill(1)]).collect();
     let rows = rows.into_iter().map(|(well, row)| {
-        Row::new(row.map(|cell| show::plain(&cell))).style(if well { Style::new() } else { Style::new().red() })
+        Row::new(row.map(|cell| printable(&cell))).style(if well { Style::new() } else { Style::new().red() })
     });
     Table::new(rows, widths).header(Row::new(header).bold().top_margin(1)).column_spacing(2)
 }

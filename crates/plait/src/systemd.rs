@@ -2,8 +2,6 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use plait_control::Control;
-use plait_data::Plane;
 use sd_notify::NotifyState;
 
 pub fn ready() {
@@ -15,27 +13,33 @@ pub fn reloading() {
     notify(&[NotifyState::Reloading].into_iter().chain(now).collect::<Vec<_>>());
 }
 
+pub fn reloaded(applied: bool) {
+    notify(&[NotifyState::Ready, NotifyState::Status(if applied { "" } else { "The last reload was refused" })]);
+}
+
+pub fn status(text: &str) {
+    notify(&[NotifyState::Status(text)]);
+}
+
 pub fn stopping() {
     notify(&[NotifyState::Stopping]);
 }
 
-/// Feeds the watchdog for as long as both planes answer.
-pub async fn watchdog(plane: &Plane, control: &Control) -> Infallible {
+/// Feeds the watchdog for as long as this is polled and `check` returns.
+pub async fn watchdog<F: Future<Output = ()>>(check: impl Fn() -> F) -> Infallible {
     let mut microseconds = 0;
     if !sd_notify::watchdog_enabled(false, &mut microseconds) {
         return std::future::pending().await;
     }
     loop {
-        plane.sync().await;
-        let peers = control.routing().peers;
-        let up = peers.values().filter(|peer| peer.up).count();
-        notify(&[NotifyState::Watchdog, NotifyState::Status(&format!("{up} of {} peers up", peers.len()))]);
+        check().await;
+        notify(&[NotifyState::Watchdog]);
         tokio::time::sleep(Duration::from_micros(microseconds) / 3).await;
     }
 }
 
 fn notify(states: &[NotifyState]) {
     if let Err(error) = sd_notify::notify(false, states) {
-        tracing::debug!("cannot notify systemd: {error}");
+        tracing::warn!("cannot notify systemd: {error}");
     }
 }

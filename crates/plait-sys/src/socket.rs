@@ -1,0 +1,35 @@
+//! Sockets for which `[::]` means both families, or IPv4 alone on a host without IPv6.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use socket2::{Domain, Socket, Type};
+use tokio::net::TcpListener;
+
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: i32 = 65_535;
+
+/// Accepted sockets inherit the options that `configure` sets. Needs a tokio runtime.
+pub fn listen_tcp(address: SocketAddr, configure: impl FnOnce(&Socket) -> io::Result<()>) -> io::Result<TcpListener> {
+    let address = bindable(address);
+    let socket = open(address, Type::STREAM)?;
+    configure(&socket)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+/// A non-blocking socket of the address's family. One for IPv6 takes IPv4 too.
+pub fn open(address: SocketAddr, kind: Type) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    Ok(socket)
+}
+
+pub(crate) fn bindable(address: SocketAddr) -> SocketAddr {
+    let lacks_ipv6 = address.ip() == Ipv6Addr::UNSPECIFIED && open(address, Type::DGRAM).is_err();
+    if lacks_ipv6 { (Ipv4Addr::UNSPECIFIED, address.port()).into() } else { address }
+}
