@@ -14,9 +14,10 @@ pub struct Metric {
     pub better: Better,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Better {
+    #[default]
     Higher,
     Lower,
     Neither,

@@ -93,7 +93,7 @@ pub struct OwnMetric {
     pub pattern: String,
     #[serde(default)]
     pub unit: String,
-    #[serde(default = "higher", deserialize_with = "better")]
+    #[serde(default, deserialize_with = "better")]
     pub better: Better,
 }
 
@@ -112,10 +112,6 @@ pub struct Figure {
     pub percent: bool,
     #[serde(default)]
     pub note: String,
-}
-
-fn higher() -> Better {
-    Better::Higher
 }
 
 fn better<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Better, D::Error> {

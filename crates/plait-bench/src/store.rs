@@ -24,7 +24,8 @@ pub struct Store {
     _lock: Option<File>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum State {
     Waiting,
     Done,
@@ -178,7 +179,7 @@ impl Store {
             let mut insert = transaction.prepare_cached("INSERT INTO timeline VALUES (?, ?, ?, ?, ?, ?)")?;
             insert.execute(params![case, run, quantity, line, seconds, value])?;
         }
-        let state = if last { State::Done } else { State::Waiting }.name();
+        let state = if last { State::Done } else { State::Waiting }.to_string();
         transaction
             .execute("UPDATE cases SET runs = ?, state = ?, reason = '' WHERE id = ?", params![run, state, case])?;
         Ok(transaction.commit()?)
@@ -191,14 +192,14 @@ impl Store {
             transaction.execute(&format!("DELETE FROM {table} WHERE case_id = ?"), [case])?;
         }
         let update = "UPDATE cases SET runs = 0, state = ?, reason = ? WHERE id = ?";
-        transaction.execute(update, params![state.name(), reason, case])?;
+        transaction.execute(update, params![state.to_string(), reason, case])?;
         Ok(transaction.commit()?)
     }
 
     /// The number of cases in a state.
     pub fn count(&self, state: State) -> Result<usize> {
         let query = "SELECT count(*) FROM cases WHERE state = ?";
-        Ok(self.database.query_row(query, [state.name()], |row| row.get::<_, u32>(0))? as usize)
+        Ok(self.database.query_row(query, [state.to_string()], |row| row.get::<_, u32>(0))? as usize)
     }
 
     pub fn outline(&self) -> Result<Outline> {
@@ -218,7 +219,7 @@ impl Store {
         let (mut records, mut index) = (Vec::new(), HashMap::<i64, usize>::new());
         let cases = "SELECT id, test, point, state, reason FROM cases ORDER BY position";
         for (id, test, point, state, reason) in self.rows::<(_, _, String, String, _)>(cases)? {
-            let state = State::ALL.into_iter().find(|known| known.name() == state).context("an unknown state")?;
+            let state = state.parse().context("an unknown state")?;
             let (notes, values, timeline) = Default::default();
             index.insert(id, records.len());
             records.push(Record { test, point: serde_json::from_str(&point)?, state, reason, notes, values, timeline });
@@ -259,15 +260,6 @@ impl Store {
 
 impl State {
     pub const ALL: [Self; 4] = [Self::Done, Self::Failed, Self::Skipped, Self::Waiting];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Waiting => "waiting",
-            Self::Done => "done",
-            Self::Failed => "failed",
-            Self::Skipped => "skipped",
-        }
-    }
 }
 
 impl Results {

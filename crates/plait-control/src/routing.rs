@@ -27,8 +27,7 @@ pub struct PeerRouting {
     pub up: bool,
     pub routes: Vec<IpNet>,
     pub learned: Vec<IpNet>,
-    /// Whether reaching it takes DNS.
-    pub named: bool,
+    pub needs_dns: bool,
 }
 
 /// What belongs in Plait's routing table, which the kernel consults before the main one.
@@ -37,11 +36,11 @@ pub struct Plan {
     /// The peers' networks, and whether some peer that is up serves each.
     pub tunnelled: BTreeMap<IpNet, bool>,
     /// Networks inside those that are the site's own, and stay with the main table.
-    pub spared: BTreeSet<IpNet>,
+    pub excluded: BTreeSet<IpNet>,
     /// The endpoints that a peer's route covers.
     pub endpoints: BTreeSet<SocketAddr>,
     /// A peer that takes all traffic is down, and could never be found again if DNS were unreachable too.
-    pub spare_dns: bool,
+    pub bypass_dns: bool,
     pub warnings: Vec<String>,
 }
 
@@ -65,16 +64,16 @@ impl Routing {
                         "the route {route} of peer {name} {fate} this host's own network {lan}; renumber one of the two"
                     ));
                 }
-                plan.spare_dns |= route.prefix_len() <= 1 && peer.named && !peer.up;
+                plan.bypass_dns |= route.prefix_len() <= 1 && peer.needs_dns && !peer.up;
             }
         }
         let covered = |network: IpNet| {
             std::iter::successors(Some(network), IpNet::supernet).any(|wider| plan.tunnelled.contains_key(&wider))
         };
         let own = self.local.iter().chain(attached).chain([&LINK_LOCAL]).map(IpNet::trunc);
-        plan.spared = own.filter(|network| covered(*network)).collect();
+        plan.excluded = own.filter(|network| covered(*network)).collect();
         plan.endpoints = self.endpoints.iter().copied().filter(|endpoint| covered(endpoint.ip().into())).collect();
-        plan.tunnelled.retain(|network, _| !plan.spared.contains(network));
+        plan.tunnelled.retain(|network, _| !plan.excluded.contains(network));
         plan
     }
 }
@@ -104,7 +103,7 @@ mod tests {
     }
 
     fn routing(routes: &str, learned: &str, up: bool) -> Routing {
-        let peer = PeerRouting { up, routes: nets(routes), learned: nets(learned), named: true };
+        let peer = PeerRouting { up, routes: nets(routes), learned: nets(learned), needs_dns: true };
         let endpoints = ["192.0.2.1:7443".parse().unwrap()].into();
         Routing { local: nets("10.9.0.0/16"), peers: [("hub".to_owned(), peer)].into(), endpoints }
     }
@@ -112,11 +111,11 @@ mod tests {
     #[test]
     fn a_route_to_everything_spares_the_sites_own_networks_and_the_endpoint() {
         let plan = routing("0.0.0.0/0", "", true).plan(&nets::<Vec<_>>("192.168.1.0/24 fd00::/64"));
-        assert_eq!(plan.spared, nets("10.9.0.0/16 169.254.0.0/16 192.168.1.0/24"));
-        assert_eq!((plan.endpoints.len(), plan.spare_dns), (1, false));
-        assert!(routing("0.0.0.0/0", "", false).plan(&[]).spare_dns);
+        assert_eq!(plan.excluded, nets("10.9.0.0/16 169.254.0.0/16 192.168.1.0/24"));
+        assert_eq!((plan.endpoints.len(), plan.bypass_dns), (1, false));
+        assert!(routing("0.0.0.0/0", "", false).plan(&[]).bypass_dns);
         let narrow = routing("10.20.0.0/16", "", false).plan(&[]);
-        assert_eq!((narrow.spared.len(), narrow.endpoints.len(), narrow.spare_dns), (0, 0, false));
+        assert_eq!((narrow.excluded.len(), narrow.endpoints.len(), narrow.bypass_dns), (0, 0, false));
     }
 
     #[test]

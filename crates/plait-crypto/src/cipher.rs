@@ -1,19 +1,24 @@
 //! The five ciphers, and their names.
 
-use std::fmt;
-use std::str::FromStr;
-
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize};
+use strum::{Display, EnumString, IntoStaticStr};
 
 /// What protects a channel or a file.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Display, EnumString, IntoStaticStr, Serialize)]
+#[strum(ascii_case_insensitive, parse_err_ty = UnknownCipher, parse_err_fn = unknown)]
+#[serde(into = "&str")]
 pub enum Cipher {
     /// AES-256-GMAC: AES-256-GCM with no text, and everything in the associated data.
+    #[strum(to_string = "integrity-only")]
     IntegrityOnly,
+    #[strum(to_string = "aes-128-gcm")]
     Aes128Gcm,
+    #[strum(to_string = "aes-192-gcm")]
     Aes192Gcm,
     #[default]
+    #[strum(to_string = "aes-256-gcm")]
     Aes256Gcm,
+    #[strum(to_string = "chacha20-poly1305")]
     ChaCha20Poly1305,
 }
 
@@ -23,14 +28,8 @@ impl Cipher {
         [Self::IntegrityOnly, Self::Aes128Gcm, Self::Aes192Gcm, Self::Aes256Gcm, Self::ChaCha20Poly1305];
 
     /// The name that users type and read.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::IntegrityOnly => "integrity-only",
-            Self::Aes128Gcm => "aes-128-gcm",
-            Self::Aes192Gcm => "aes-192-gcm",
-            Self::Aes256Gcm => "aes-256-gcm",
-            Self::ChaCha20Poly1305 => "chacha20-poly1305",
-        }
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 
     /// The length of a key in bytes.
@@ -58,29 +57,6 @@ impl Cipher {
     }
 }
 
-impl fmt::Display for Cipher {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for Cipher {
-    type Err = UnknownCipher;
-
-    fn from_str(name: &str) -> Result<Self, UnknownCipher> {
-        Self::ALL
-            .into_iter()
-            .find(|cipher| cipher.name().eq_ignore_ascii_case(name))
-            .ok_or_else(|| UnknownCipher(name.to_owned()))
-    }
-}
-
-impl Serialize for Cipher {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
-    }
-}
-
 impl<'de> Deserialize<'de> for Cipher {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
@@ -91,3 +67,7 @@ impl<'de> Deserialize<'de> for Cipher {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("unknown cipher {:?}; the ciphers are {}", .0, Cipher::ALL.map(Cipher::name).join(", "))]
 pub struct UnknownCipher(String);
+
+fn unknown(name: &str) -> UnknownCipher {
+    UnknownCipher(name.to_owned())
+}

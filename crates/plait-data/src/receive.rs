@@ -10,14 +10,14 @@ use plait_core::{
 };
 use plait_sys::{
     tun::Tun,
-    udp::{Datagram, Inbox, Udp},
+    udp::{Datagram, RecvBatch, Udp},
 };
 
 use crate::poller::{Poller, Ready};
 
 /// One thread's way in.
 pub struct Receiver {
-    inbox: Inbox,
+    inbox: RecvBatch,
     /// How many datagrams to ask for: few while they are large, so that they are opened while still in the cache.
     batch_size: usize,
     pub pipeline: Pipeline,
@@ -33,7 +33,7 @@ impl Receiver {
     pub fn new(shared: Arc<Shared>, tun: Option<Arc<Tun>>, parallel: bool) -> Self {
         let (tcp, udp) = tun.as_ref().map_or((false, false), |tun| (tun.tcp_offload(), tun.udp_offload()));
         let pipeline = Pipeline::new(shared.clone(), Coalescer::new(tcp, udp), parallel);
-        Self { inbox: Inbox::default(), batch_size: Inbox::SLOTS, pipeline, writer: TunWriter { tun, shared } }
+        Self { inbox: RecvBatch::default(), batch_size: RecvBatch::SLOTS, pipeline, writer: TunWriter { tun, shared } }
     }
 
     /// Serves every socket that is ready, and the first priority among them the most.
@@ -75,7 +75,7 @@ impl Receiver {
                 self.pipeline.handle_packets(bytes, packets, Some(Endpoints { remote, local }), class, now, write);
                 total += len;
             }
-            self.batch_size = if total > count * 16_384 { 2 } else { Inbox::SLOTS };
+            self.batch_size = if total > count * 16_384 { 2 } else { RecvBatch::SLOTS };
             if drained {
                 return;
             }

@@ -157,8 +157,11 @@ impl Store {
 fn request(disk: &Disk<'_>, token: Option<Digest>, channels: &[Name]) -> Result<Request, Error> {
     at_most(MAX_CHANNELS, "channels", channels.len())?;
     let ask = |channel| disk.key_or_new(KeyName::Own(token, channel))?.request();
-    let channels = channels.iter().map(|name| Ok((name.clone(), ask(Some(name))?)));
-    Ok(Request { site: ask(None)?, channels: channels.collect::<Result<_, Error>>()? })
+    let mut request = Request { site: ask(None)?, channels: BTreeMap::new() };
+    for name in channels {
+        request.channels.insert(name.clone(), ask(Some(name))?);
+    }
+    Ok(request)
 }
 
 /// Checks that each certificate is for this site and its keys. Those of other channels stay until they expire, since

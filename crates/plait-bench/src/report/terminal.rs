@@ -37,7 +37,7 @@ pub fn findings(results: &Results) -> String {
 pub fn state_counts(count: impl Fn(State) -> usize) -> String {
     let counts = State::ALL.map(|state| (count(state), state));
     let shown = counts.into_iter().filter(|&(count, state)| count > 0 || state == State::Done);
-    shown.map(|(count, state)| format!("{count} {}", state.name())).collect::<Vec<_>>().join(", ")
+    shown.map(|(count, state)| format!("{count} {state}")).collect::<Vec<_>>().join(", ")
 }
 
 pub fn comparison(both: &SideBySide, [first, second]: &[String; 2]) -> String {

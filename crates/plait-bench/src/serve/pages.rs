@@ -86,7 +86,7 @@ pub fn run(app: &App, name: &str) -> Result<Markup> {
         @if let Some(results) = &results {
             @let (all, waiting) = (results.records.len(), results.count(State::Waiting));
             progress max=(all) value=(all - waiting) {}
-            p #tally { (terminal::state_counts(|state| results.count(state))) }
+            p #counts { (terminal::state_counts(|state| results.count(state))) }
             nav {
                 @if has_report && !active { a #report href=(link("/report")) { "Report" } }
                 a href=(link("/results.csv")) { "results.csv" }

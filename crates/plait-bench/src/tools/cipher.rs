@@ -84,7 +84,7 @@ pub fn on_engine(host: Host, work: engine::Work, place: Command) -> Result<Runne
             .with("throughput", speed.bytes_per_second)
             .with("cpu", speed.cpu_percent)
             .with("card_share", speed.card_percent)
-            .with("driver_threads", speed.staffing.map(|staffing| staffing.threads as f64))
-            .with("in_flight", speed.staffing.map(|staffing| staffing.depth as f64)))
+            .with("driver_threads", speed.concurrency.map(|concurrency| concurrency.threads as f64))
+            .with("in_flight", speed.concurrency.map(|concurrency| concurrency.depth as f64)))
     }))
 }

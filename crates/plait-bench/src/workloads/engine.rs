@@ -68,7 +68,8 @@ pub struct Speed {
     /// None beside a simulated card, whose thread would count.
     pub cpu_percent: Option<f64>,
     pub card_percent: Option<f64>,
-    pub staffing: Option<Concurrency>,
+    #[serde(rename = "staffing")]
+    pub concurrency: Option<Concurrency>,
 }
 
 pub fn check(work: &Work) -> Result<Check> {
@@ -139,7 +140,7 @@ pub fn time(work: &Work, duration: Duration) -> Result<Speed> {
         bytes_per_second,
         cpu_percent: (!simulated).then(|| 100.0 * cpu.div_duration_f64(elapsed)),
         card_percent: status.as_ref().map(|status| on_card(status.counters.requests - requests_before)),
-        staffing: status.and_then(|status| Some(status.calibration?.concurrency)),
+        concurrency: status.and_then(|status| Some(status.calibration?.concurrency)),
     })
 }
 

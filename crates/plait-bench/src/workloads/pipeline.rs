@@ -81,7 +81,13 @@ fn on_four_threads(keys: &RoundKeys, exchange: &mut Exchange) {
             Step::AddRoundKey.apply(&mut batch, keys, lap);
             _ = to_second.send((lap, batch));
         };
-        let mut circling = Step::ALL.iter().filter_map(|_| exchange(None)).map(|batch| send(0, batch)).count();
+        let mut circling = 0;
+        for _ in Step::ALL {
+            if let Some(batch) = exchange(None) {
+                send(0, batch);
+                circling += 1;
+            }
+        }
         while circling > 0
             && let Ok((lap, mut batch)) = from_last.recv()
         {

@@ -87,7 +87,7 @@ fn a_plan_is_composed_followed_stopped_resumed_and_compared_in_a_browser() -> Re
     browser
         .fill("[name=plan]", &SCORE.replace("test $0", "while test $0 = 20 -a ! -e go; do sleep 0.1; done; test $0"))?;
     browser.click("#start")?;
-    browser.see("#tally", "2 done, 2 waiting")?;
+    browser.see("#counts", "2 done, 2 waiting")?;
     browser.screenshot("follow")?;
     // The page reloads itself while the run goes on, which can swallow a click.
     eventually("the run stops", || {
@@ -96,7 +96,7 @@ fn a_plan_is_composed_followed_stopped_resumed_and_compared_in_a_browser() -> Re
     })?;
     dir.write("go", "")?;
     browser.click("#resume")?;
-    browser.see("#tally", "4 done")?;
+    browser.see("#counts", "4 done")?;
     browser.see("#state", "Not running")?;
 
     dir.write("plan.toml", &SCORE.replace("GAIN = 3", "GAIN = 2"))?;

@@ -28,8 +28,15 @@ pub(super) struct Calls {
     pub waiting: HashMap<u64, (LinkId, oneshot::Sender<Answer>)>,
     /// How many of each peer's calls are being worked on.
     pub serving: HashMap<PeerId, usize>,
-    /// The carriers being dialled, by peer, path and channel.
-    pub carriers: HashSet<(PeerId, String, String)>,
+    /// The carriers being dialled.
+    pub carriers: HashSet<CarrierKey>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct CarrierKey {
+    pub peer: PeerId,
+    pub path: String,
+    pub channel: String,
 }
 
 pub(super) enum Answer {

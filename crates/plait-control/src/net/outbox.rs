@@ -13,28 +13,28 @@ const MAX_BACKLOG: usize = 2 * MAX_MESSAGE;
 /// A link's queue of messages. Dropping it closes the link.
 pub(super) struct Outbox {
     frames: mpsc::UnboundedSender<Frame>,
-    room: Arc<Semaphore>,
+    capacity: Arc<Semaphore>,
     _open: DropGuard,
 }
 
 pub(super) struct Frame {
     pub bytes: Vec<u8>,
     pub promises_keys: bool,
-    _room: OwnedSemaphorePermit,
+    _capacity: OwnedSemaphorePermit,
 }
 
 impl Outbox {
     /// `closed` is cancelled when the outbox is dropped.
     pub fn new(frames: mpsc::UnboundedSender<Frame>, closed: CancellationToken) -> Self {
-        Self { frames, room: Arc::new(Semaphore::new(MAX_BACKLOG)), _open: closed.drop_guard() }
+        Self { frames, capacity: Arc::new(Semaphore::new(MAX_BACKLOG)), _open: closed.drop_guard() }
     }
 
     /// False if the queue is full.
     pub fn push(&self, message: &Message) -> bool {
         let bytes = message.encode();
         let cost = u32::try_from(bytes.capacity() + size_of::<Frame>()).unwrap_or(u32::MAX);
-        let Ok(_room) = self.room.clone().try_acquire_many_owned(cost) else { return false };
-        _ = self.frames.send(Frame { bytes, promises_keys: message.promises_keys(), _room });
+        let Ok(_capacity) = self.capacity.clone().try_acquire_many_owned(cost) else { return false };
+        _ = self.frames.send(Frame { bytes, promises_keys: message.promises_keys(), _capacity });
         true
     }
 }

@@ -17,7 +17,7 @@ use tokio_rustls::{StartHandshake, TlsConnector, TlsStream};
 
 use super::{
     Control, Incoming, State,
-    calls::{Answer, PeerStream},
+    calls::{Answer, CarrierKey, PeerStream},
     connect::{Connection, HANDSHAKE_TIMEOUT, connect, within},
 };
 use crate::{
@@ -136,7 +136,7 @@ impl Control {
     }
 
     pub(super) fn want_carrier(&self, peer: PeerId, path: String, channel: String) {
-        let (control, key) = (self.clone(), (peer, path.clone(), channel.clone()));
+        let (control, key) = (self.clone(), CarrierKey { peer, path: path.clone(), channel: channel.clone() });
         if !self.with(|state, _| state.calls.carriers.insert(key.clone())) {
             return;
         }

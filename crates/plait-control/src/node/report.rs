@@ -73,7 +73,10 @@ impl Node {
     pub fn routing(&self) -> Routing {
         let describe = |peer: &Peer| {
             let (routes, learned) = (peer.settings.routes.clone(), peer.learned.clone());
-            (peer.name().to_owned(), PeerRouting { up: peer.up, routes, learned, named: peer.dialler.needs_names() })
+            (
+                peer.name().to_owned(),
+                PeerRouting { up: peer.up, routes, learned, needs_dns: peer.dialler.needs_names() },
+            )
         };
         Routing {
             local: self.site.settings.local.clone(),

@@ -35,10 +35,11 @@ impl DriverPool {
         let threads = concurrency.threads.clamp(1, Concurrency::MAX.threads);
         let depth = concurrency.depth.clamp(1, Concurrency::MAX.depth);
         let deadline = tuning.coalesce.then_some(tuning.coalesce_deadline);
-        let drivers = (0..threads)
-            .map(|_| Driver::spawn(provider, deadline, Arc::clone(counters)))
-            .collect::<Result<_, _>>()
-            .map_err(|error| Fault::NoThread(error.to_string()))?;
+        let mut drivers = Vec::new();
+        for _ in 0..threads {
+            let driver = Driver::spawn(provider, deadline, Arc::clone(counters));
+            drivers.push(driver.map_err(|error| Fault::NoThread(error.to_string()))?);
+        }
         Ok(Self {
             drivers,
             depth,

@@ -217,15 +217,11 @@ impl<'a> Transaction<'a> {
 fn own_certificates(disk: &Disk<'_>, ca: &Ca, site: &Name, policy: &Policy, now: u64) -> Result<SiteFile, Error> {
     let key = disk.key_or_new(KeyName::Own(None, None))?;
     let holder = Holder { site, site_key: key.id(), issued: now, expires: ca.expiry(policy.cert_lifetime, now) };
-    let channels = policy.channels.iter().map(|channel| {
+    let mut channels = BTreeMap::new();
+    for channel in &policy.channels {
         let key = disk.key_or_new(KeyName::Own(None, Some(channel)))?;
-        Ok((channel.clone(), ca.issue(&holder, Some(channel), key.pair())?))
-    });
-    Ok(SiteFile {
-        site: site.clone(),
-        authority: site.clone(),
-        token: None,
-        certificate: ca.issue(&holder, None, key.pair())?,
-        channels: channels.collect::<Result<_, Error>>()?,
-    })
+        channels.insert(channel.clone(), ca.issue(&holder, Some(channel), key.pair())?);
+    }
+    let certificate = ca.issue(&holder, None, key.pair())?;
+    Ok(SiteFile { site: site.clone(), authority: site.clone(), token: None, certificate, channels })
 }

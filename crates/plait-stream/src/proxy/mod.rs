@@ -135,8 +135,11 @@ fn prepare(tables: &[Settings], metrics: &Metrics) -> Result<Vec<Frontend>, Erro
 }
 
 fn bind<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> Result<HashMap<SocketAddr, TcpListener>, Error> {
-    let bind = |&address| Ok((address, net::listen(address).map_err(|cause| Error::Listen { address, cause })?));
-    addresses.map(bind).collect()
+    let mut listeners = HashMap::new();
+    for &address in addresses {
+        listeners.insert(address, net::listen(address).map_err(|cause| Error::Listen { address, cause })?);
+    }
+    Ok(listeners)
 }
 
 async fn accept(socket: TcpListener, frontend: watch::Receiver<Arc<Frontend>>, connections: TaskTracker) {

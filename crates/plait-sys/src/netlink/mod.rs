@@ -76,7 +76,7 @@ impl Netlink {
     }
 
     /// Yields whenever someone may have undone this site's work, or the host's own networks have changed.
-    pub fn disturbances(&self) -> io::Result<impl Stream<Item = ()> + Unpin + use<>> {
+    pub fn monitor(&self) -> io::Result<impl Stream<Item = ()> + Unpin + use<>> {
         use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link};
         let groups = [Link, Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule];
         let (connection, _, messages) = rtnetlink::new_multicast_connection(&groups)?;

@@ -17,13 +17,13 @@ use super::{MARK, Netlink, PROTOCOL, to_io, unless};
 /// Just before the main table's rule, so that the user's own policy applies as it would to a route there.
 const BYPASS: u32 = 32_700;
 const LOOKUP: u32 = BYPASS + 1;
-const LANDING: u32 = BYPASS + 2;
+const GOTO_TARGET: u32 = BYPASS + 2;
 
 /// Sorted in the order to add them in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rule {
     /// Where the bypasses jump to.
-    Landing(Family),
+    GotoTarget(Family),
     Bypass(Family, Bypass),
     Lookup(Family),
 }
@@ -91,7 +91,7 @@ impl Netlink {
         let (family, action, priority) = match rule {
             Rule::Bypass(family, _) => (family, RuleAction::Goto, BYPASS),
             Rule::Lookup(family) => (family, RuleAction::ToTable, LOOKUP),
-            Rule::Landing(family) => (family, RuleAction::Nop, LANDING),
+            Rule::GotoTarget(family) => (family, RuleAction::Nop, GOTO_TARGET),
         };
         let mut message = RuleMessage::default();
         message.header.family = if family == Family::V4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
@@ -103,9 +103,9 @@ impl Netlink {
             RuleAttribute::Protocol(PROTOCOL.into()),
         ]);
         // The reverse-path filter looks at ports only if some rule without `iif lo` does. This one does nothing else.
-        attributes.extend((rule == Rule::Landing(Family::V4)).then_some(RuleAttribute::IpProtocol(IpProtocol::Udp)));
+        attributes.extend((rule == Rule::GotoTarget(Family::V4)).then_some(RuleAttribute::IpProtocol(IpProtocol::Udp)));
         let Rule::Bypass(_, bypass) = rule else { return message };
-        attributes.push(RuleAttribute::Goto(LANDING));
+        attributes.push(RuleAttribute::Goto(GOTO_TARGET));
         let only = |port| RulePortRange { start: port, end: port };
         let (transport, port) = match bypass {
             Bypass::Marked => {
@@ -147,7 +147,7 @@ impl Netlink {
         match message.header.action {
             RuleAction::Goto => Some(Rule::Bypass(family, bypass)),
             RuleAction::ToTable => Some(Rule::Lookup(family)),
-            RuleAction::Nop => Some(Rule::Landing(family)),
+            RuleAction::Nop => Some(Rule::GotoTarget(family)),
             _ => None,
         }
     }

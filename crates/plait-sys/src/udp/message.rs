@@ -20,7 +20,7 @@ const SLOT: usize = 65_536;
 struct Control([u8; 160]);
 
 /// Buffers for one [`Udp::receive`]. Their pages cost nothing until datagrams reach them.
-pub struct Inbox {
+pub struct RecvBatch {
     bytes: Vec<u8>,
     /// Each datagram's length and that of its control messages, unless it was cut short.
     received: Vec<Option<(usize, usize)>>,
@@ -41,7 +41,7 @@ pub struct Datagram<'a> {
     pub class: u8,
 }
 
-impl Default for Inbox {
+impl Default for RecvBatch {
     fn default() -> Self {
         // SAFETY: a socket address of zeros is valid.
         let names = unsafe { mem::zeroed() };
@@ -54,7 +54,7 @@ impl Default for Inbox {
     }
 }
 
-impl Inbox {
+impl RecvBatch {
     pub const SLOTS: usize = 16;
 
     pub fn get(&mut self, index: usize) -> Option<Datagram<'_>> {
@@ -117,12 +117,12 @@ impl Udp {
         if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
-    /// Fills the first slots of `inbox`, at most `most`, and returns how many.
-    pub fn receive(&self, inbox: &mut Inbox, most: usize) -> io::Result<usize> {
+    /// Fills the first slots of `batch`, at most `most`, and returns how many.
+    pub fn receive(&self, batch: &mut RecvBatch, most: usize) -> io::Result<usize> {
         // SAFETY: headers and vectors of zeros are valid.
-        let (mut headers, mut vectors): ([libc::mmsghdr; Inbox::SLOTS], [libc::iovec; Inbox::SLOTS]) =
+        let (mut headers, mut vectors): ([libc::mmsghdr; RecvBatch::SLOTS], [libc::iovec; RecvBatch::SLOTS]) =
             unsafe { mem::zeroed() };
-        let buffers = inbox.bytes.chunks_exact_mut(SLOT).zip(&mut inbox.names).zip(&mut inbox.controls);
+        let buffers = batch.bytes.chunks_exact_mut(SLOT).zip(&mut batch.names).zip(&mut batch.controls);
         for ((header, vector), ((bytes, name), control)) in headers.iter_mut().zip(&mut vectors).zip(buffers).take(most)
         {
             let header = &mut header.msg_hdr;
@@ -131,14 +131,14 @@ impl Udp {
             (header.msg_iov, header.msg_iovlen) = (vector, 1);
             (header.msg_control, header.msg_controllen) = (control.0.as_mut_ptr().cast(), size_of::<Control>() as _);
         }
-        let most = most.min(Inbox::SLOTS) as _;
+        let most = most.min(RecvBatch::SLOTS) as _;
         // SAFETY: the first `most` headers point to buffers of the stated sizes, which outlive the call.
         let count = unsafe { libc::recvmmsg(self.socket.as_raw_fd(), headers.as_mut_ptr(), most, 0, ptr::null_mut()) };
         let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
-        inbox.received.clear();
+        batch.received.clear();
         for header in &headers[..count] {
             let whole = header.msg_hdr.msg_flags & libc::MSG_TRUNC == 0;
-            inbox.received.push(whole.then_some((header.msg_len as usize, header.msg_hdr.msg_controllen as _)));
+            batch.received.push(whole.then_some((header.msg_len as usize, header.msg_hdr.msg_controllen as _)));
         }
         Ok(count)
     }

@@ -10,7 +10,7 @@ use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd},
 };
 
-pub use message::{Datagram, Inbox};
+pub use message::{Datagram, RecvBatch};
 use rustix::net::sockopt;
 use socket2::{Socket, Type};
 
@@ -147,14 +147,14 @@ mod tests {
 
     /// Each segment's bytes, and what came with them.
     fn receive(socket: &Udp, segments: usize) -> Vec<(Vec<u8>, SocketAddr, Option<IpAddr>, u8)> {
-        let (mut inbox, mut all) = (Inbox::default(), Vec::new());
+        let (mut batch, mut all) = (RecvBatch::default(), Vec::new());
         while all.len() < segments {
             assert_eq!(
                 poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&rustix::fs::Timespec { tv_sec: 30, tv_nsec: 0 })),
                 Ok(1)
             );
-            for index in 0..socket.receive(&mut inbox, 4).unwrap() {
-                let Datagram { bytes, segment, remote, local, class } = inbox.get(index).unwrap();
+            for index in 0..socket.receive(&mut batch, 4).unwrap() {
+                let Datagram { bytes, segment, remote, local, class } = batch.get(index).unwrap();
                 all.extend(bytes.chunks(segment).map(|bytes| (bytes.to_vec(), remote, local, class)));
             }
         }

@@ -32,8 +32,8 @@ impl Kernel {
         Ok(Self { netlink, port, addresses, attached: Vec::new(), routes, rules, address_faults: Vec::new() })
     }
 
-    pub fn disturbances(&self) -> io::Result<impl Stream<Item = ()> + Unpin + use<>> {
-        self.netlink.disturbances()
+    pub fn monitor(&self) -> io::Result<impl Stream<Item = ()> + Unpin + use<>> {
+        self.netlink.monitor()
     }
 
     /// Gives the interface its addresses, and reads what the kernel really has.
@@ -100,18 +100,18 @@ fn routes(plan: &Plan) -> BTreeSet<Route> {
     let route = |target| move |network: &IpNet| Route { target, network: *network };
     let up = plan.tunnelled.iter().filter(|(_, up)| **up).map(|(network, _)| network);
     let guards = plan.tunnelled.keys().map(route(Target::Unreachable));
-    plan.spared.iter().map(route(Target::Throw)).chain(guards).chain(up.map(route(Target::Tunnel))).collect()
+    plan.excluded.iter().map(route(Target::Throw)).chain(guards).chain(up.map(route(Target::Tunnel))).collect()
 }
 
 fn rules(plan: &Plan, port: Option<u16>) -> BTreeSet<Rule> {
     let mut rules = BTreeSet::new();
     for family in plan.tunnelled.keys().map(|network| Family::of(network.addr())).collect::<BTreeSet<_>>() {
-        rules.extend([Rule::Landing(family), Rule::Bypass(family, Bypass::Marked), Rule::Lookup(family)]);
+        rules.extend([Rule::GotoTarget(family), Rule::Bypass(family, Bypass::Marked), Rule::Lookup(family)]);
         for transport in [Transport::Tcp, Transport::Udp] {
             let endpoints = plan.endpoints.iter().filter(|endpoint| Family::of(endpoint.ip()) == family);
             let bypasses = (endpoints.map(|endpoint| Bypass::To(transport, (endpoint.ip(), endpoint.port()).into())))
                 .chain(port.map(|port| Bypass::FromPort(transport, port)))
-                .chain(plan.spare_dns.then_some(Bypass::ToPort(transport, DNS)));
+                .chain(plan.bypass_dns.then_some(Bypass::ToPort(transport, DNS)));
             rules.extend(bypasses.map(|bypass| Rule::Bypass(family, bypass)));
         }
     }

@@ -40,7 +40,7 @@ struct State {
     kernel: Option<Kernel>,
     addresses: Vec<IpNet>,
     /// Whether the kernel may have other than what this site gave it.
-    disturbed: bool,
+    dirty: bool,
     warnings: Vec<String>,
     hook: Hook,
     on_change: Vec<String>,
@@ -66,11 +66,11 @@ impl Router {
     /// `index` is the interface's, if there is one.
     pub async fn start(control: Control, config: &Config, index: Option<u32>, folder: &Path) -> Result<Self> {
         let site = &config.site;
-        let (mut kernel, mut disturbances) = (None, stream::pending().boxed());
+        let (mut kernel, mut events) = (None, stream::pending().boxed());
         if let Some((name, index)) = site.interface.as_deref().zip(index) {
             let context = || format!("cannot set up the interface {name}");
             let opened = Kernel::open(name, index, site.listen.map(|at| at.port())).await.with_context(context)?;
-            disturbances = opened.disturbances().with_context(context)?.boxed();
+            events = opened.monitor().with_context(context)?.boxed();
             kernel = Some(opened);
         }
         let (changes, learned) = (control.watch_routing(), watch::Sender::new(load_learned(folder)));
@@ -80,21 +80,21 @@ impl Router {
             changes: changes.clone(),
             kernel,
             addresses: Vec::new(),
-            disturbed: true,
+            dirty: true,
             warnings: Vec::new(),
             hook: Hook::start(site.name.to_string()),
             on_change: Vec::new(),
             learned,
         }))));
         router.reload(config).await;
-        tokio::spawn(router.clone().follow(changes, disturbances));
+        tokio::spawn(router.clone().follow(changes, events));
         Ok(router)
     }
 
     pub async fn reload(&self, config: &Config) {
         self.reconcile(|state| {
             (state.addresses, state.on_change) = (config.site.address.clone(), config.site.on_change.clone());
-            state.disturbed = true;
+            state.dirty = true;
         })
         .await;
     }
@@ -114,22 +114,22 @@ impl Router {
         hook.stop().await;
     }
 
-    async fn follow(self, mut changes: watch::Receiver<()>, mut disturbances: impl Stream<Item = ()> + Unpin) {
+    async fn follow(self, mut changes: watch::Receiver<()>, mut events: impl Stream<Item = ()> + Unpin) {
         let mut debounce = std::pin::pin!(sleep(DEBOUNCE));
-        let mut disturbed = false;
+        let mut dirty = false;
         loop {
             tokio::select! {
                 Ok(()) = changes.changed() => {
                     self.sync().await;
                     sleep(MIN_INTERVAL).await;
                 }
-                Some(()) = disturbances.next(), if !disturbed => {
-                    disturbed = true;
+                Some(()) = events.next(), if !dirty => {
+                    dirty = true;
                     debounce.set(sleep(DEBOUNCE));
                 }
-                () = &mut debounce, if disturbed => {
-                    while let Some(Some(())) = disturbances.next().now_or_never() {}
-                    self.reconcile(|state| state.disturbed = std::mem::take(&mut disturbed)).await;
+                () = &mut debounce, if dirty => {
+                    while let Some(Some(())) = events.next().now_or_never() {}
+                    self.reconcile(|state| state.dirty = std::mem::take(&mut dirty)).await;
                 }
                 else => return,
             }
@@ -140,7 +140,7 @@ impl Router {
         let mut state = self.0.lock().await;
         let Some(state) = state.as_mut() else { return Vec::new() };
         change(state);
-        if state.disturbed || state.changes.has_changed().unwrap_or_default() {
+        if state.dirty || state.changes.has_changed().unwrap_or_default() {
             state.changes.mark_unchanged();
             state.apply(state.control.routing()).await;
         }
@@ -150,10 +150,10 @@ impl Router {
 
 impl State {
     async fn apply(&mut self, routing: Routing) {
-        let disturbed = std::mem::take(&mut self.disturbed);
+        let dirty = std::mem::take(&mut self.dirty);
         if let Some(kernel) = &mut self.kernel {
-            let refreshed = if disturbed { kernel.refresh(&self.addresses).await } else { Ok(()) };
-            self.disturbed = refreshed.is_err();
+            let refreshed = if dirty { kernel.refresh(&self.addresses).await } else { Ok(()) };
+            self.dirty = refreshed.is_err();
             let mut warnings = kernel.apply(&routing).await;
             warnings.extend(refreshed.err().map(|error| format!("cannot read the kernel's routes: {error}")));
             warnings.iter().filter(|warning| !self.warnings.contains(warning)).for_each(|new| tracing::warn!("{new}"));

@@ -47,11 +47,14 @@ impl Folder {
             Err(fault) if dry_run && fault.cause == Cause::NotFound => None,
             folder => Some(folder?),
         };
-        let prepare = |entry: &Entry| match &folder {
-            Some(folder) => prepare(folder.as_fd(), entry, dry_run).unwrap_or_else(Outcome::Failed),
-            None => outcome_of_making(entry),
-        };
-        Ok(Response::Outcomes(entries.iter().map(prepare).collect()))
+        let mut outcomes = Vec::with_capacity(entries.len());
+        for entry in entries {
+            outcomes.push(match &folder {
+                Some(folder) => prepare(folder.as_fd(), entry, dry_run).unwrap_or_else(Outcome::Failed),
+                None => outcome_of_making(entry),
+            });
+        }
+        Ok(Response::Outcomes(outcomes))
     }
 
     /// Stores whole files. All are written before any is synced, so that one commit of the journal serves them all.

@@ -6,7 +6,8 @@ use std::{fs, process, thread};
 
 use anyhow::Result;
 use plait_lab::{Host, Pair, Site, listen};
-use tokio::signal::unix::{SignalKind, signal};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 
 use super::print::{self, Chart, say};
 use super::workload::{CLASSES, Service, Workload};
@@ -56,18 +57,9 @@ fn free_address(host: &Host) -> Result<SocketAddr> {
 
 /// The sites die with this process, but without a private file system their folders would stay.
 fn remove_when_interrupted(folders: [PathBuf; 2]) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    let (mut interrupt, mut terminate) = {
-        let _inside = runtime.enter();
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?)
-    };
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
     thread::spawn(move || {
-        let number = runtime.block_on(async {
-            tokio::select! {
-                _ = interrupt.recv() => libc::SIGINT,
-                _ = terminate.recv() => libc::SIGTERM,
-            }
-        });
+        let Some(number) = signals.forever().next() else { return };
         for folder in folders {
             let _ = fs::remove_dir_all(folder);
         }

@@ -10,8 +10,8 @@ pub fn output(program: &str, arguments: &[&str]) -> io::Result<String> {
     let output =
         Command::new(program).args(arguments).env("PATH", path).env("LC_ALL", "C").stdin(Stdio::null()).output()?;
     if !output.status.success() {
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        return Err(io::Error::other(complaint.lines().next().unwrap_or("it failed")));
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        return Err(io::Error::other(stderr.lines().next().unwrap_or("it failed")));
     }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
