@@ -27,7 +27,7 @@ pub fn control(input: &[u8]) {
 }
 
 pub fn control_seeds() -> Vec<Vec<u8>> {
-    let messages = include_str!("../../plait-control/tests/node/messages-1.jsonl").lines();
+    let messages = include_str!("../../plait-control/tests/messages-1.jsonl").lines();
     let hello = r#"{"type":"hello","release":"9","instance":1,"time_ms":1,"features":["port_ranges","teleport"]}"#;
     messages
         .chain([

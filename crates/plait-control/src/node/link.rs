@@ -44,6 +44,7 @@ pub(super) struct Link {
     pub outdated: bool,
     /// When the oldest unanswered message times out.
     pub answer_due: Option<Instant>,
+    pub heard: Instant,
     pinged: Option<Instant>,
     opened: Instant,
     pub own: Certificate,
@@ -80,6 +81,7 @@ impl Link {
             rounds: Rounds::default(),
             outdated: false,
             answer_due: None,
+            heard: site.now.mono,
             pinged: None,
             opened: site.now.mono,
             own,
@@ -117,6 +119,14 @@ impl Link {
         if self.pinged.is_none_or(|at| site.now.mono >= at + PING_INTERVAL) {
             self.pinged = Some(site.now.mono);
             self.ask(Message::Ping { time_ms: site.now.unix_ms() }, site);
+        }
+    }
+
+    /// Pings a link that has fallen silent while more is expected of it.
+    pub fn ping_if_silent(&mut self, site: &mut LocalSite, alarm: &mut Alarm) {
+        let due = (self.heard + PING_TIMEOUT).max(self.pinged.map_or(self.heard, |at| at + PING_INTERVAL));
+        if alarm.passed(due, site.now) {
+            self.ping(site);
         }
     }
 

@@ -11,7 +11,7 @@ use super::{
 use crate::store::StoreRequest;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
-/// The answer backs_off on the authority's clock, so a site whose own runs ahead may find every new certificate due for renewal.
+/// The authority's clock dates a certificate, so a site whose own runs ahead may find every new one due for renewal.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10 * 60);
 /// How often the authority looks whether the revocation list needs signing again.
 const MAINTAIN_EVERY: Duration = Duration::from_secs(60 * 60);

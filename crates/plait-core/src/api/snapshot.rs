@@ -33,6 +33,8 @@ pub struct SiteSnapshot {
 pub struct PeerSnapshot {
     pub paths: Vec<PathSnapshot>,
     pub channels: Vec<ChannelSnapshot>,
+    /// The keys under which its packets are accepted.
+    pub inbound_keys: usize,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -29,10 +29,13 @@ pub struct Lane {
     pub priority: u8,
     pub sealer: Option<Sealer>,
     pub receives: bool,
-    /// On the dialler: the socket and its port, and the socket before it, for what is still on its way there.
+    /// On the dialler: the socket and its port, and the last that worked before it, to which the listener may still
+    /// send.
     pub socket: Option<SocketId>,
     pub port: Option<u16>,
     previous: Option<SocketId>,
+    /// Whether the present socket has had an echo.
+    proven: bool,
     /// Where packets go.
     pub endpoints: Option<Endpoints>,
     /// On the listener: an address that packets came from, which has yet to echo.
@@ -56,8 +59,10 @@ struct Check {
     last_sent: Instant,
     /// When it began to send, if it had heard nothing since by its last packet.
     waiting_since: Option<Instant>,
-    last_probe: Instant,
+    /// The probes that have had no answer, and when the first and the last of them went.
     unanswered: u32,
+    first_probe: Instant,
+    last_probe: Instant,
     /// Whether a probe is to go at once.
     urgent: bool,
 }
@@ -74,11 +79,19 @@ impl Lane {
             socket: None,
             port: None,
             previous: None,
+            proven: false,
             endpoints: None,
             challenge: None,
             lead: 0,
             part_id,
-            check: Check { last_sent: now, waiting_since: None, last_probe: now, unanswered: 0, urgent: false },
+            check: Check {
+                last_sent: now,
+                waiting_since: None,
+                first_probe: now,
+                last_probe: now,
+                unanswered: 0,
+                urgent: false,
+            },
         }
     }
 
@@ -99,8 +112,11 @@ impl Lane {
     }
 
     pub fn disconnect(&mut self, cx: &mut Context) {
-        if let Some(oldest) = self.socket.take().and_then(|socket| self.previous.replace(socket)) {
-            cx.act(Action::Close(oldest));
+        if self.socket.is_some() && (std::mem::take(&mut self.proven) || self.previous.is_none()) {
+            std::mem::swap(&mut self.socket, &mut self.previous);
+        }
+        if let Some(socket) = self.socket.take() {
+            cx.act(Action::Close(socket));
         }
         (self.endpoints, self.port, self.challenge) = (None, None, None);
     }
@@ -132,7 +148,7 @@ impl Lane {
     }
 
     pub fn handle_echo(&mut self) {
-        self.check.unanswered = 0;
+        (self.check.unanswered, self.proven) = (0, true);
     }
 
     /// When the next probe is due. `timeout` is how long an answer may take.
@@ -150,16 +166,25 @@ impl Lane {
         }
     }
 
-    /// Counts a probe that is about to go, and says whether it should go from a new port.
-    pub fn start_probe(&mut self, timeout: Duration, now: Instant) -> bool {
+    /// Counts a probe that is about to go, and says whether it should go from a new port. The port is blamed only if
+    /// another lane has had an echo meanwhile: `last_echo` is the path's latest.
+    pub fn start_probe(&mut self, timeout: Duration, last_echo: Instant, now: Instant) -> bool {
         let tries = self.check.unanswered;
         self.check.urgent = false;
         // An extra probe neither hurries the count nor holds it up.
         if tries > 0 && now < self.check.last_probe + self.retry_interval(timeout) {
             return false;
         }
-        (self.check.unanswered, self.check.last_probe) = (tries.saturating_add(1), now);
-        tries > 0 && tries.is_multiple_of(TRIES_PER_PORT)
+        let (check, port_failed) = (&mut self.check, tries > 0 && tries.is_multiple_of(TRIES_PER_PORT));
+        check.last_probe = now;
+        if port_failed && last_echo <= check.first_probe {
+            return false;
+        }
+        if tries.is_multiple_of(TRIES_PER_PORT) {
+            check.first_probe = now;
+        }
+        check.unanswered = tries.saturating_add(1);
+        port_failed
     }
 
     fn retry_interval(&self, timeout: Duration) -> Duration {

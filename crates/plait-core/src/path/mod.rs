@@ -71,7 +71,7 @@ pub(crate) struct Path {
     finder: RateFinder,
     /// When the dialler next tries new source ports.
     redial: Backoff,
-    /// When the dialler last probed every lane because the listener asked.
+    /// When every lane was last probed for a sign of trouble.
     refreshed: Option<Instant>,
     log: Throttle,
     error: Option<String>,

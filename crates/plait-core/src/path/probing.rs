@@ -41,9 +41,8 @@ impl Path {
         if let Some(feedback) = feedback.filter(|_| over == self.liveness.over() && self.config.rate.is_none()) {
             self.finder.handle_feedback(feedback, notice.arrival.at);
         }
-        if frame.refresh && self.peer.dials && self.refreshed.is_none_or(|at| now >= at + IDLE_INTERVAL) {
-            self.refreshed = Some(now);
-            self.lanes.iter_mut().for_each(Lane::probe_now);
+        if frame.refresh && self.peer.dials {
+            self.probe_all_lanes(now);
         }
         match frame.purpose {
             _ if !frame.is_echo => {
@@ -76,6 +75,10 @@ impl Path {
         }
         let monitors = [self.poll_monitor(Udp, has_spare, cx, now), self.poll_monitor(Tcp, has_spare, cx, now)];
         self.update_liveness(now);
+        // It may be only the port of the lane that probes. An echo on any other then keeps the path up.
+        if self.liveness.monitor(Udp).is_overdue(now) {
+            self.probe_all_lanes(now);
+        }
         let rest = [
             self.poll_lanes(cx, now),
             self.poll_mtu(cx, now),
@@ -149,6 +152,13 @@ impl Path {
         self.send_frame(probe, envelope, cx, now);
     }
 
+    fn probe_all_lanes(&mut self, now: Instant) {
+        if self.refreshed.is_none_or(|at| now >= at + IDLE_INTERVAL) {
+            self.refreshed = Some(now);
+            self.lanes.iter_mut().for_each(Lane::probe_now);
+        }
+    }
+
     fn update_liveness(&mut self, now: Instant) {
         let change = self.liveness.update(now);
         match change.udp {
@@ -178,13 +188,14 @@ impl Path {
     fn poll_lanes(&mut self, cx: &mut Context, now: Instant) -> Option<Instant> {
         let udp = self.liveness.monitor(Udp);
         let (timeout, up, keepalive) = (udp.answer_time(), udp.is_up(), self.peer.dials && !self.activity.standby);
+        let last_echo = udp.last_echo();
         for index in 0..self.lanes.len() {
             let envelope = Envelope::new(index, Udp);
             if let Some((to, secret)) = self.lanes[index].poll_challenge(timeout, now) {
                 self.probe(Purpose::ADDRESS, secret, Envelope { to: Some(to), ..envelope }, cx, now);
             }
             if self.lanes[index].next_probe(timeout, keepalive, up).is_some_and(|due| due <= now) {
-                if self.lanes[index].start_probe(timeout, now) && self.peer.dials {
+                if self.lanes[index].start_probe(timeout, last_echo, now) && self.peer.dials {
                     self.lanes[index].disconnect(cx);
                     self.connect_lanes(cx);
                 }

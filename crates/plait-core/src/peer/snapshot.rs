@@ -20,7 +20,11 @@ const NOTICEABLE: Duration = Duration::from_micros(500);
 impl Peer {
     pub fn snapshot(&self, site_paced: bool, now: Instant) -> PeerSnapshot {
         let channels = (0..self.channels.len()).map(|index| self.describe(index, site_paced, now));
-        PeerSnapshot { paths: self.paths.iter().map(Path::snapshot).collect(), channels: channels.collect() }
+        PeerSnapshot {
+            paths: self.paths.iter().map(Path::snapshot).collect(),
+            channels: channels.collect(),
+            inbound_keys: self.inbound.len(),
+        }
     }
 
     pub fn active_paths(&self, channel: usize) -> Vec<String> {

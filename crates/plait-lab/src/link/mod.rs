@@ -15,8 +15,7 @@ use tun_rs::{DeviceBuilder, Layer, SyncDevice};
 
 use crate::wiring::bring_up;
 use crate::{End, Host};
-pub use wire::Shape;
-use wire::Wire;
+pub use wire::{ETHERNET_HEADER, Policer, Shape, Wire};
 
 /// Frames read from one end before the other has its turn.
 const BATCH: usize = 64;

@@ -1,5 +1,7 @@
 //! One direction of the emulated link, with no device and no clock:
-//! loss -> size limit -> the link's queue -> the flow's queue -> delay -> duplication.
+//! loss -> size limit -> policer -> the link's queue -> the flow's queue -> CE mark -> delay -> duplication.
+//!
+//! The lab runs it in real time, and the simulator on virtual time.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -9,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-const ETHERNET_HEADER: usize = 14;
+pub const ETHERNET_HEADER: usize = 14;
 /// More frames than this on their way are lost: about 1.5 s at 1 Gbit/s.
 const MOST_FRAMES: usize = 1 << 17;
 /// Past this many flows, the idle ones are forgotten.
@@ -20,17 +22,31 @@ const MOST_IDLE_FLOWS: usize = 4096;
 pub struct Shape {
     /// One way.
     pub delay: Duration,
+    /// Each frame takes up to this much longer, and none overtakes another.
+    pub jitter: Duration,
     pub rate: Option<u64>,
+    pub policer: Option<Policer>,
     /// The most that one flow (addresses, protocol and ports) gets, as between cloud regions.
     pub flow_rate: Option<u64>,
     /// The depth of the drop-tail queue ahead of `rate`, and of each one ahead of `flow_rate`.
     pub buffer: Duration,
-    /// The share of frames lost at random, from 0 to 1.
+    /// A frame that uses ECN and waits longer than this is marked CE.
+    pub mark_above: Option<Duration>,
+    /// The share of frames lost at random, from 0 to 1, and the mean number that are lost in a row.
     pub loss: f64,
+    pub loss_burst: f64,
     /// The share of frames delivered twice.
     pub duplicate: f64,
     /// Larger IP packets vanish, with no ICMP.
     pub largest_packet: Option<usize>,
+}
+
+/// A token bucket, which drops what exceeds its rate and queues nothing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Policer {
+    pub rate: u64,
+    /// The bucket's depth, as the time that it takes to fill.
+    pub burst: Duration,
 }
 
 impl Shape {
@@ -38,10 +54,14 @@ impl Shape {
     pub const fn new() -> Self {
         Self {
             delay: Duration::ZERO,
+            jitter: Duration::ZERO,
             rate: None,
+            policer: None,
             flow_rate: None,
             buffer: Duration::from_millis(100),
+            mark_above: None,
             loss: 0.0,
+            loss_burst: 1.0,
             duplicate: 0.0,
             largest_packet: None,
         }
@@ -74,6 +94,11 @@ pub struct Wire {
     /// By arrival time, then by the order of sending.
     in_flight: BinaryHeap<Reverse<(Instant, u64, Vec<u8>)>>,
     frames_sent: u64,
+    last_arrival: Option<Instant>,
+    /// Whether the last frame was lost.
+    in_burst: bool,
+    /// A bucket that lacks tokens is a queue that delays nothing.
+    policer: Queue,
     link: Queue,
     flows: FxHashMap<u64, Queue>,
     delivered: Vec<u8>,
@@ -86,6 +111,9 @@ impl Wire {
         Self {
             in_flight: BinaryHeap::new(),
             frames_sent: 0,
+            last_arrival: None,
+            in_burst: false,
+            policer: Queue::default(),
             link: Queue::default(),
             flows: FxHashMap::default(),
             delivered: Vec::new(),
@@ -96,20 +124,52 @@ impl Wire {
 
     pub fn handle_frame(&mut self, frame: &[u8], shape: &Shape, now: Instant) {
         let too_big = shape.largest_packet.is_some_and(|largest| frame.len() > largest + ETHERNET_HEADER);
-        if too_big || self.random.f64() < shape.loss || self.in_flight.len() >= MOST_FRAMES {
+        if too_big || self.loses(shape) || self.in_flight.len() >= MOST_FRAMES {
             return;
         }
         let Some(sent) = self.pass_queues(frame, shape, now) else { return };
+        let mut arrival = sent + shape.delay;
+        if !shape.jitter.is_zero() {
+            arrival = (arrival + shape.jitter.mul_f64(self.random.f64())).max(self.last_arrival.unwrap_or(arrival));
+            self.last_arrival = Some(arrival);
+        }
         for _ in 0..1 + usize::from(self.random.f64() < shape.duplicate) {
             let mut copy = self.spare_buffers.pop().unwrap_or_default();
             frame.clone_into(&mut copy);
+            if shape.mark_above.is_some_and(|threshold| sent - now > threshold) {
+                mark_congestion(copy.get_mut(ETHERNET_HEADER..).unwrap_or_default());
+            }
             self.frames_sent += 1;
-            self.in_flight.push(Reverse((sent + shape.delay, self.frames_sent, copy)));
+            self.in_flight.push(Reverse((arrival, self.frames_sent, copy)));
         }
+    }
+
+    /// How long a frame would now wait in the link's queue.
+    pub fn backlog(&self, now: Instant) -> Duration {
+        self.link.busy_until.map_or(Duration::ZERO, |busy| busy.saturating_duration_since(now))
+    }
+
+    /// The link sends nothing for a while, as a radio or a busy CPU may.
+    pub fn stall(&mut self, length: Duration, now: Instant) {
+        self.link.busy_until = Some(now + self.backlog(now) + length);
+    }
+
+    /// Gilbert's two states, with the chances that give the shape's share and mean burst.
+    fn loses(&mut self, &Shape { loss, loss_burst, .. }: &Shape) -> bool {
+        let chance = match self.in_burst {
+            _ if loss_burst <= 1.0 || loss <= 0.0 || loss >= 1.0 => loss,
+            true => 1.0 - 1.0 / loss_burst,
+            false => loss / (1.0 - loss) / loss_burst,
+        };
+        self.in_burst = self.random.f64() < chance;
+        self.in_burst
     }
 
     fn pass_queues(&mut self, frame: &[u8], shape: &Shape, now: Instant) -> Option<Instant> {
         let mut sent = now;
+        if let Some(Policer { rate, burst }) = shape.policer {
+            self.policer.pass(frame.len(), rate, burst, now)?;
+        }
         if let Some(rate) = shape.rate {
             sent = self.link.pass(frame.len(), rate, shape.buffer, sent)?;
         }
@@ -149,6 +209,19 @@ impl Queue {
         }
         self.busy_until = Some(start + Duration::from_nanos((size as u64 * 8_000_000_000).checked_div(rate)?));
         self.busy_until
+    }
+}
+
+/// Sets CE on an IP packet whose sender uses ECN (RFC 3168 section 5).
+fn mark_congestion(packet: &mut [u8]) {
+    match packet {
+        [0x60..=0x6f, class, ..] if *class & 0x30 != 0 => *class |= 0x30,
+        [0x45, class, _, _, _, _, _, _, _, _, high, low, ..] if *class & 3 != 0 => {
+            let (sum, borrowed) = u16::from_be_bytes([*high, *low]).overflowing_sub((3 - (*class & 3)).into());
+            [*high, *low] = (sum - u16::from(borrowed)).to_be_bytes();
+            *class |= 3;
+        }
+        _ => {}
     }
 }
 
@@ -210,6 +283,43 @@ mod tests {
         assert!((8800..9200).contains(&count(Shape { loss: 0.1, ..Shape::new() })));
         assert!((10_800..11_200).contains(&count(Shape { duplicate: 0.1, ..Shape::new() })));
         assert_eq!(count(Shape { loss: 1.0, ..Shape::new() }), 0);
+    }
+
+    #[test]
+    fn a_policer_passes_its_burst_at_once_and_then_its_rate() {
+        let policer = Some(Policer { rate: 10_000_000, burst: Duration::from_millis(4) });
+        assert_eq!(arrivals(Shape { policer, ..Shape::new() }, [1; 10]), [0; 5]);
+    }
+
+    #[test]
+    fn bursts_of_loss_keep_the_share_and_have_the_mean_length() {
+        let (mut wire, shape) = (Wire::new(7), Shape { loss: 0.1, loss_burst: 5.0, ..Shape::new() });
+        let lost: Vec<_> = (0..100_000).map(|_| wire.loses(&shape)).collect();
+        let bursts = lost.windows(2).filter(|pair| !pair[0] && pair[1]).count();
+        let count = lost.iter().filter(|lost| **lost).count();
+        assert!((9500..10_500).contains(&count) && (1900..2100).contains(&bursts), "{count} in {bursts}");
+    }
+
+    #[test]
+    fn jitter_spreads_frames_and_keeps_their_order() {
+        let (mut wire, now) = (Wire::new(7), Instant::now());
+        let shape = Shape { jitter: Duration::from_millis(10), ..Shape::new() };
+        (0..100).for_each(|port| wire.handle_frame(&frame(port), &shape, now));
+        assert!(wire.poll_frame(now).is_none());
+        assert!((0..100).all(|port| wire.poll_frame(now + shape.jitter).unwrap()[ETHERNET_HEADER + 21] == port));
+    }
+
+    #[test]
+    fn only_frames_that_use_ecn_and_wait_are_marked() {
+        let (mut wire, now) = (Wire::new(7), Instant::now());
+        let shape = Shape { mark_above: Some(Duration::from_millis(1)), ..Shape::new().mbit(10) };
+        for (class, expected) in [(2, [2, 0, 0]), (2, [3, 0xff, 0xfe]), (0, [0, 0, 0])] {
+            let mut frame = frame(1);
+            frame[ETHERNET_HEADER + 1] = class;
+            wire.handle_frame(&frame, &shape, now);
+            let arrived = wire.poll_frame(now + shape.buffer).unwrap();
+            assert_eq!([1, 10, 11].map(|at| arrived[ETHERNET_HEADER + at]), expected);
+        }
     }
 
     #[test]

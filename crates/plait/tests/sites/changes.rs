@@ -20,8 +20,8 @@ fn loses_nothing(pair: &Pair, port: u16, change: impl FnOnce() -> Result<()>) ->
 }
 
 #[test]
+#[ignore = "needs root"]
 fn set_changes_the_whole_network_and_keeps_the_files_comments() -> Result<()> {
-    require!(root);
     let (pair, _link) = running()?;
     pair.cloud.append("# ticket 1234")?;
     loses_nothing(&pair, ECHO, || {
@@ -35,8 +35,8 @@ fn set_changes_the_whole_network_and_keeps_the_files_comments() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_flow_moves_to_a_new_channel_and_back() -> Result<()> {
-    require!(root);
     let (pair, _link) = running()?;
     loses_nothing(&pair, VOICE, || {
         pair.cloud.set("channel.voice", &format!("cipher = 'aes-128-gcm'\npriority = 0\nmatch = ['udp/{VOICE}']"))?;
@@ -51,8 +51,8 @@ fn a_flow_moves_to_a_new_channel_and_back() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_bad_file_changes_nothing() -> Result<()> {
-    require!(root);
     let (pair, _link) = running()?;
     loses_nothing(&pair, ECHO, || {
         pair.cloud.set("channel.data", "priority = 3")?;
@@ -69,8 +69,8 @@ fn a_bad_file_changes_nothing() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_key_that_needs_a_restart_is_named() -> Result<()> {
-    require!(root);
     let (pair, _link) = running()?;
     loses_nothing(&pair, ECHO, || {
         pair.office.set("site", "interface = 'other0'")?;
@@ -82,8 +82,8 @@ fn a_key_that_needs_a_restart_is_named() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_new_rate_reaches_both_ends() -> Result<()> {
-    require!(root);
     let (pair, _link) = running()?;
     loses_nothing(&pair, ECHO, || {
         pair.office.set("peer.cloud.path.main", "rate = { up = '20mbit', down = '100mbit' }")?;
@@ -96,8 +96,8 @@ fn a_new_rate_reaches_both_ends() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_path_is_added_and_removed() -> Result<()> {
-    require!(root);
     let (pair, _link) = running()?;
     let _lte = pair.add_path("lte", Shape::new().delay_ms(10))?;
     loses_nothing(&pair, ECHO, || {
@@ -110,8 +110,8 @@ fn a_path_is_added_and_removed() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_route_is_added() -> Result<()> {
-    require!(root);
     let (pair, _link) = running()?;
     let server = lan(&pair.cloud.host, "10.20.0")?;
     loses_nothing(&pair, DNS, || {
@@ -124,8 +124,8 @@ fn a_route_is_added() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_peer_comes_and_goes_without_disturbing_another() -> Result<()> {
-    require!(root);
     let (mut pair, mut branch, mut switch) =
         (Pair::apart(PLAIT)?, Site::new(PLAIT, &Host::new("branch")?)?, Switch::new()?);
     switch.plug("wan0", (&pair.cloud.host, &format!("{CLOUD_WAN}/24")))?;

@@ -5,15 +5,13 @@ use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use plait_lab::{
-    Bulk, CLOUD, CLOUD_WAN, Echo, Host, Load, OFFICE, PORT, Pair, Probe, Shape, Site, eventually, lan, needs,
-};
+use plait_lab::{Bulk, CLOUD, CLOUD_WAN, Echo, Host, Load, OFFICE, PORT, Pair, Probe, Shape, Site, eventually, lan};
 
 use crate::fixtures::*;
 
 #[test]
+#[ignore = "needs root and ip"]
 fn five_commands_join_two_lans() -> Result<()> {
-    require!(root);
     let Pair { mut cloud, mut office } = Pair::cabled(PLAIT)?;
     let (server, desk) = (lan(&cloud.host, "10.20.0")?, lan(&office.host, "192.168.1")?);
     cloud.init(&format!("{CLOUD_WAN}:{PORT}"), "--route 10.20.0.0/16")?;
@@ -24,6 +22,9 @@ fn five_commands_join_two_lans() -> Result<()> {
     let address = Ipv4Addr::new(10, 20, 0, 9);
     carries(&desk, &server, address)?;
     reaches(&server, &desk, [192, 168, 1, 9])?;
+    // A frame that exceeds either limit of the device is cut into single packets before Plait reads it.
+    let device = office.host.run(command("ip -details link show plait0"))?;
+    assert!(device.contains("gso_max_size 65536 gso_max_segs 65535"), "{device}");
     let _echo = Echo::start(&server, DNS)?;
     eventually("fragments follow their first", || Probe::once(&desk, (address, DNS), 8000))?;
     assert_eq!(cloud.peer()?.drops("channel"), 0);
@@ -31,8 +32,8 @@ fn five_commands_join_two_lans() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn requests_and_replies_take_their_channel() -> Result<()> {
-    require!(root);
     let mut pair = cabled()?;
     pair.up()?;
     for (port, name) in [(OPS, "ops"), (SYNC, "sync"), (DATA, "data")] {
@@ -58,8 +59,8 @@ fn requests_and_replies_take_their_channel() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn every_cipher_carries_traffic_and_only_one_shows_it() -> Result<()> {
-    require!(root);
     const TEXT: &[u8] = b"plain text, sent through the tunnel";
     let mut pair = cabled()?;
     pair.set_both("min_cipher = 'integrity-only'")?;
@@ -85,46 +86,8 @@ fn every_cipher_carries_traffic_and_only_one_shows_it() -> Result<()> {
 }
 
 #[test]
-fn a_channel_below_the_floor_carries_nothing() -> Result<()> {
-    require!(root);
-    let mut pair = cabled()?;
-    pair.cloud.set("channel.data", "cipher = 'aes-128-gcm'")?;
-    pair.office.set("site", "min_cipher = 'aes-256-gcm'")?;
-    pair.up()?;
-    let (office, cloud) = (&pair.office.host, &pair.cloud.host);
-    trips_across(office, cloud, DNS, || Ok(()))?.ensure_whole()?;
-    let _echo = Echo::start(cloud, ECHO)?;
-    assert!(!Probe::once(office, (CLOUD, ECHO), 100)?);
-    assert!(!pair.office.peer()?.channel("data")?.up);
-    Ok(())
-}
-
-#[test]
-fn a_source_outside_the_peers_routes_is_dropped_and_counted() -> Result<()> {
-    require!(root);
-    let mut pair = cabled()?;
-    let desk = lan(&pair.office.host, "192.168.1")?;
-    pair.up()?;
-    let receiver = pair.cloud.host.enter(|| Ok(UdpSocket::bind((CLOUD, ECHO))?))?;
-    receiver.set_nonblocking(true)?;
-    assert!(!Probe::once(&desk, (CLOUD, ECHO), 100)?);
-    until(&pair.cloud, "the drop is counted", |peer| Ok(peer.drops("source") == 1))?;
-    assert!(receiver.recv(&mut [0; 100]).is_err());
-    Ok(())
-}
-
-#[test]
-fn duplicated_packets_are_delivered_once() -> Result<()> {
-    require!(root);
-    let (mut pair, _link) = linked(Shape { duplicate: 1.0, ..Shape::new() })?;
-    pair.up()?;
-    trips_across(&pair.office.host, &pair.cloud.host, ECHO, || Ok(()))?.ensure_whole()?;
-    until(&pair.cloud, "the copies are counted", |peer| Ok(peer.drops("replay") > 0)).map(drop)
-}
-
-#[test]
+#[ignore = "needs root"]
 fn rekeying_loses_nothing() -> Result<()> {
-    require!(root);
     let (mut pair, _link) = linked(Shape::new().delay_ms(20))?;
     pair.set_both("rekey_after = '1s'")?;
     pair.up()?;
@@ -133,8 +96,8 @@ fn rekeying_loses_nothing() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn either_site_may_be_killed_and_come_back_first() -> Result<()> {
-    require!(root);
     let mut pair = cabled()?;
     pair.up()?;
     pair.cloud.kill()?;
@@ -151,8 +114,8 @@ fn either_site_may_be_killed_and_come_back_first() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root and ip"]
 fn a_stopped_site_leaves_the_host_as_it_was() -> Result<()> {
-    require!(root, "ip");
     let mut pair = Pair::cabled(PLAIT)?;
     let office = pair.office.host.clone();
     let state = || -> Result<Vec<String>> {
@@ -171,8 +134,8 @@ fn a_stopped_site_leaves_the_host_as_it_was() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn every_thread_keeps_only_the_networking_capabilities() -> Result<()> {
-    require!(root);
     const NET_BIND_SERVICE_ADMIN_AND_RAW: u64 = 1 << 10 | 1 << 12 | 1 << 13;
     let mut pair = cabled()?;
     pair.up()?;
@@ -193,28 +156,19 @@ fn every_thread_keeps_only_the_networking_capabilities() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root and unshare"]
 fn a_site_runs_in_a_user_namespace() -> Result<()> {
-    require!(root, "unshare");
     let mut site = Site::new(PLAIT, &Host::new("cloud")?)?;
-    let unshare = || command("unshare --map-root-user --net");
-    let mut trial = unshare();
-    trial.arg("true");
-    if !needs::that(site.host.attempt(trial, "")?.status.success(), "user namespaces") {
-        return Ok(());
-    }
     site.init(&format!("{CLOUD_WAN}:{PORT}"), "")?;
-    let mut up = unshare();
+    let mut up = command("unshare --map-root-user --net");
     up.arg(PLAIT).args(site.command(["up"]).get_args());
     site.up_with(up)?;
     site.stop()
 }
 
 #[test]
+#[ignore = "needs root"]
 fn ipv6_works_inside_and_outside() -> Result<()> {
-    require!(root);
-    if !needs::ipv6() {
-        return Ok(());
-    }
     let mut pair = Pair::cabled(PLAIT)?;
     pair.cloud.host.add_address("wan0", "2001:db8::1/64")?;
     pair.office.host.add_address("wan0", "2001:db8::2/64")?;
@@ -233,8 +187,8 @@ fn ipv6_works_inside_and_outside() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn hosts_without_ipv6_work_too() -> Result<()> {
-    require!(root);
     let mut pair = Pair::cabled(PLAIT)?;
     [&pair.cloud.host, &pair.office.host].into_iter().try_for_each(Host::remove_ipv6)?;
     pair.enrol("", "")?;
@@ -244,8 +198,8 @@ fn hosts_without_ipv6_work_too() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_site_without_offloads_works_with_one_that_has_them() -> Result<()> {
-    require!(root);
     let mut pair = cabled()?;
     pair.office.set("site", "offload = false")?;
     pair.up()?;
@@ -258,22 +212,24 @@ fn a_site_without_offloads_works_with_one_that_has_them() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn several_workers_keep_each_flow_in_order() -> Result<()> {
-    require!(root);
     // The link has one thread, so unlike a veth pair it cannot reorder what different CPUs send.
     let (mut pair, _link) = linked(Shape::new())?;
     pair.set_both("workers = 4")?;
     pair.cloud.set("channel.data", "lanes = 4")?;
+    // Slow enough that no buffer overflows, so what is lost is the workers' fault.
+    pair.office.set("peer.cloud.path.main", "rate = '50mbit'")?;
     pair.up()?;
     let _echo = Echo::start(&pair.cloud.host, ECHO)?;
-    let start = |size| Probe::start_with(&pair.office.host, (CLOUD, ECHO), Duration::from_micros(500), size);
+    let start = |size| Probe::start_with(&pair.office.host, (CLOUD, ECHO), Duration::from_millis(4), size);
     let probes = [start(64)?, start(500)?, start(1400)?];
     let bulk = upload(&pair, DATA, 4)?;
     bulk.wait_for(5 * MEGABYTE)?;
     bulk.finish()?;
     for probe in probes {
         let trips = probe.finish()?;
-        assert!(trips.lost < trips.sent && trips.reordered + trips.duplicates + trips.corrupt == 0, "{trips:?}");
+        assert!(trips.lost <= trips.sent / 50 && trips.reordered + trips.duplicates + trips.corrupt == 0, "{trips:?}");
     }
     Ok(())
 }

@@ -59,6 +59,10 @@ impl Peer {
             link.send(Message::Routes { routes: others.copied().take(MAX_ROUTES).collect() }, site);
         }
         self.advance_rounds(link, site, alarm)?;
+        // Any message passes for an answer, and with no keys there are no probes to show that the path has died.
+        if link.dials() && link.answer_due.is_none() && (link.rounds.current.is_some() || !self.keys.can_send()) {
+            link.ping_if_silent(site, alarm);
+        }
         link.check(site, alarm)
     }
 
@@ -68,7 +72,7 @@ impl Peer {
         link: &mut Link,
         site: &mut LocalSite,
     ) -> Result<(), LinkFailure> {
-        link.answer_due = None;
+        (link.answer_due, link.heard) = (None, site.now.mono);
         if self.store_requests > MAX_STORE_REQUESTS {
             return Err(LinkFailure::new(Protocol, "too many requests at once"));
         }

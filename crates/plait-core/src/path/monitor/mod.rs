@@ -48,6 +48,7 @@ pub struct Monitor {
     pending: VecDeque<Pending>,
     last_probe: Option<Instant>,
     last_frame: Instant,
+    last_echo: Instant,
     last_data: Instant,
     last_proof: Instant,
     /// The first probe since the last proof, and how many there have been.
@@ -82,6 +83,7 @@ impl Monitor {
             pending: VecDeque::new(),
             last_probe: None,
             last_frame: now,
+            last_echo: now,
             last_data: now,
             last_proof: now,
             unanswered: None,
@@ -100,6 +102,10 @@ impl Monitor {
     /// When the path last came up or went down, or was last [retried](Self::retry).
     pub fn since(&self) -> Instant {
         self.since
+    }
+
+    pub fn last_echo(&self) -> Instant {
+        self.last_echo
     }
 
     pub fn rtt(&self) -> Option<Duration> {
@@ -165,7 +171,7 @@ impl Monitor {
     /// Takes any probe or echo. The echo of a path probe gives a report for the rate finder.
     pub fn handle_frame(&mut self, frame: &Probe, arrival: Arrival) -> Option<Feedback> {
         let now = arrival.at;
-        self.last_frame = now;
+        (self.last_frame, self.last_echo) = (now, if frame.is_echo { now } else { self.last_echo });
         let known = self.peer.filter(|(epoch, _)| *epoch == frame.epoch);
         if known.is_none() {
             (self.outward, self.inward) = Default::default();
@@ -233,6 +239,10 @@ impl Monitor {
         } else {
             deadline
         })
+    }
+
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        self.up && self.unanswered.is_some_and(|(first, _)| now >= first + self.answer_time())
     }
 
     /// After this, an answer is overdue.

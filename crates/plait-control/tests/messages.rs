@@ -1,10 +1,7 @@
 //! The messages as they travel.
 
 use plait_control::message::{MAX_FIRST_MESSAGE, Message};
-use plait_core::api::Event;
 use serde_json::{Value, json};
-
-use crate::world::{CLOUD, OFFICE, World};
 
 /// One of each message of the first release. Never edit a line: every later release must read them all.
 const FROZEN: &str = include_str!("messages-1.jsonl");
@@ -56,33 +53,4 @@ async fn a_frame_is_read_exactly_and_an_oversized_one_is_refused_unread() {
     let refusal = Message::read(&mut reader, MAX_FIRST_MESSAGE).await.unwrap_err();
     assert!(refusal.to_string().contains("the limit is 65536"), "{refusal}");
     assert!(Message::read(&mut &bytes[..10], MAX_FIRST_MESSAGE).await.is_err());
-}
-
-/// Real messages, damaged and out of turn, at any point of a round.
-#[test]
-fn no_message_from_a_peer_panics_a_site_or_harms_it_for_long() {
-    let (mut random, mut world) = (fastrand::Rng::with_seed(7), World::pair());
-    let real = world.transcript.iter().map(|(_, json)| json.as_str());
-    let samples: Vec<_> = real.chain(FROZEN.lines()).map(|json| json.as_bytes().to_vec()).collect();
-    let mut delivered = 0;
-    while delivered < 150 {
-        let mut json = random.choice(&samples).unwrap().clone();
-        for _ in 0..random.u8(..3) {
-            let at = random.usize(..json.len());
-            json[at] = if random.bool() { random.u8(..) } else { random.u8(b'0'..=b'9') };
-        }
-        let (site, Ok(message)) = (random.usize(..2), Message::decode(&json)) else { continue };
-        if let Ok(link) = world.node(site).link(world.id(site, 1 - site).unwrap()) {
-            world.input(site, |node, now| node.handle_message(link, message, now));
-            delivered += 1;
-        }
-        if random.u8(..8) == 0 {
-            world.event(OFFICE, CLOUD, |peer| Event::RekeyDue { peer, channel: "data".into() });
-        }
-        world.run(random.f64() * 0.05);
-    }
-    world.kill(OFFICE);
-    world.start(OFFICE);
-    world.run(1.0);
-    assert!(world.carries(CLOUD, OFFICE));
 }

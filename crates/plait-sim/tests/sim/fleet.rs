@@ -4,7 +4,7 @@ use std::process::Command;
 
 use plait_control::failure::{LinkFailureKind, RefusalKind, Unavailable};
 
-use crate::world::{CLOUD, DAY, OFFICE, World};
+use plait_sim::{CLOUD, DAY, OFFICE, World};
 
 const NORTH: usize = 1;
 const SOUTH: usize = 2;
@@ -43,10 +43,10 @@ fn a_learnt_route_stands_behind_a_direct_one() {
     let mut world = triangle();
     world.reload(CLOUD, |cloud| cloud.settings.transit = true);
     world.run(0.1);
-    let mut routes = world.sites[NORTH].plane.site.routes.clone();
+    let mut routes = world.ledger(NORTH).site.routes.clone();
     routes.retain(|route| route.network == world.sites[SOUTH].settings.local[0]);
     routes.sort_by_key(|route| route.preference);
-    let peers: Vec<_> = routes.iter().map(|route| Some(route.peer)).collect();
+    let peers: Vec<_> = routes.iter().map(|route| route.peer).collect();
     assert_eq!(peers, [world.id(NORTH, SOUTH), world.id(NORTH, CLOUD)]);
 }
 
@@ -66,7 +66,7 @@ fn a_new_channel_reaches_direct_peers_with_no_loss() {
     let mut world = triangle();
     world.set_table(r#"[{"name": "voice", "match": ["udp/5060"]}, {"name": "data"}]"#);
     assert!(world.losses(NORTH, SOUTH, 2.0).is_empty());
-    assert!(world.peer(NORTH, SOUTH).unwrap().sending.contains_key("voice"));
+    assert!(world.channel(NORTH, SOUTH, "voice").keyed);
 }
 
 #[test]
@@ -76,24 +76,24 @@ fn a_site_cut_off_from_the_authority_gets_the_table_and_revocations_from_a_peer(
         world.list(other, SOUTH, true);
         world.list(SOUTH, other, false);
     }
-    world.sites[SOUTH].settings.peers[0].paths[0].name = "dead".into();
-    world.cut.insert("dead".into());
+    world.sites[SOUTH].settings.peers[0].paths = vec![plait_sim::path("dead", CLOUD)];
+    world.link(SOUTH, "dead").cut();
     let mut world = world.running();
     world.set_table(r#"[{"name": "voice", "match": ["udp/5060"]}, {"name": "data"}]"#);
     world.revoke("west", None);
     world.run(0.5);
-    assert!(world.peer(SOUTH, 3).unwrap().receiving.is_empty() && world.report(SOUTH, 3).revoked);
+    assert!(world.peer(SOUTH, 3).inbound_keys == 0 && world.report(SOUTH, 3).revoked);
     world.run(11.0);
-    assert_eq!(world.losses(NORTH, SOUTH, 1.0), ["voice"], "it has no certificate for that, and nothing falls through");
+    assert_eq!(world.losses(NORTH, SOUTH, 1.0), [5060], "it has no certificate for that, and nothing falls through");
 }
 
 #[test]
 fn revocation_drops_keys_and_streams_at_once_and_survives_restarts() {
     let mut world = World::pair();
-    let id = world.id(CLOUD, OFFICE).unwrap();
+    let id = world.id(CLOUD, OFFICE);
     let stream = world.node(CLOUD).admit(id, "data").unwrap().cancelled;
     world.revoke("office", None);
-    assert!(stream.is_cancelled() && world.peer(CLOUD, OFFICE).unwrap().receiving.is_empty());
+    assert!(stream.is_cancelled() && world.peer(CLOUD, OFFICE).inbound_keys == 0);
     assert!(matches!(world.node(CLOUD).admit(id, "data"), Err(Unavailable::Permanent(_))));
     for site in [CLOUD, OFFICE] {
         world.run(1.0);
@@ -101,7 +101,7 @@ fn revocation_drops_keys_and_streams_at_once_and_survives_restarts() {
         world.start(site);
     }
     world.run(20.0);
-    assert!(world.peer(CLOUD, OFFICE).unwrap().receiving.is_empty() && world.report(CLOUD, OFFICE).revoked);
+    assert!(world.peer(CLOUD, OFFICE).inbound_keys == 0 && world.report(CLOUD, OFFICE).revoked);
     assert_eq!(world.report(OFFICE, CLOUD).refused["data"].kind, RefusalKind::Revoked, "it was told");
 }
 
@@ -109,14 +109,14 @@ fn revocation_drops_keys_and_streams_at_once_and_survives_restarts() {
 fn a_revocation_at_any_moment_of_a_round_leaves_no_key() {
     for milliseconds in (0..=120).step_by(20) {
         let mut world = World::pair();
-        world.set_table(r#"[{"name": "ops", "match": ["udp/53"]}, {"name": "data"}]"#);
+        world.set_table(r#"[{"name": "ops", "match": ["udp/53", "udp/123"]}, {"name": "data"}]"#);
         world.run(0.04 + f64::from(milliseconds) / 1000.0);
         world.revoke("office", Some("data"));
         for _ in 0..50 {
-            assert!(!world.peer(CLOUD, OFFICE).unwrap().sending.contains_key("data"), "at {milliseconds} ms");
+            assert!(!world.channel(CLOUD, OFFICE, "data").keyed, "at {milliseconds} ms");
             world.run(0.01);
         }
-        assert_eq!(world.losses(CLOUD, OFFICE, 0.1), ["data"]);
+        assert_eq!(world.losses(CLOUD, OFFICE, 0.1), [5060, 9]);
     }
 }
 
@@ -125,7 +125,7 @@ fn a_revoked_channel_is_not_issued_again_or_asked_for_in_a_loop() {
     let mut world = World::with_lifetime(&["office"], 30, 60).running();
     world.revoke("office", Some("data"));
     world.run(65.0);
-    assert_eq!(world.losses(CLOUD, OFFICE, 1.0), ["data"]);
+    assert_eq!(world.losses(CLOUD, OFFICE, 1.0), [5060, 9]);
     assert_eq!(world.count("renew"), 6);
     for site in [CLOUD, OFFICE] {
         assert_eq!(world.report(site, 1 - site).refused["data"].kind, RefusalKind::Revoked);
@@ -136,7 +136,8 @@ fn a_revoked_channel_is_not_issued_again_or_asked_for_in_a_loop() {
 fn a_replaced_gateway_takes_over_and_the_old_one_stays_out() {
     let mut world = World::pair();
     let new = world.enrol("office", true);
-    world.reload(CLOUD, |_| ());
+    let lan = world.sites[new].settings.local.clone();
+    world.reload(CLOUD, |cloud| cloud.settings.peers[0].routes = lan);
     world.start(new);
     world.run(1.0);
     assert!(world.losses(CLOUD, new, 12.0).is_empty() && !world.report(CLOUD, new).revoked);
@@ -149,10 +150,10 @@ fn renewal_loses_nothing_and_ends_no_stream_whoever_dials() {
         let mut world = World::with_lifetime(&["office"], 6, 60);
         if authority_dials {
             world.sites[OFFICE].settings.peers[0].paths.clear();
-            world.sites[CLOUD].settings.peers[0].paths.push(crate::world::path("main", OFFICE));
+            world.sites[CLOUD].settings.peers[0].paths.push(plait_sim::path("main", OFFICE));
         }
         let mut world = world.running();
-        let stream = world.node(CLOUD).admit(world.id(CLOUD, OFFICE).unwrap(), "data").unwrap().cancelled;
+        let stream = world.node(CLOUD).admit(world.id(CLOUD, OFFICE), "data").unwrap().cancelled;
         assert!(world.losses(CLOUD, OFFICE, 15.0).is_empty() && !stream.is_cancelled());
 
         for site in [OFFICE, CLOUD] {
@@ -168,13 +169,13 @@ fn renewal_loses_nothing_and_ends_no_stream_whoever_dials() {
 #[test]
 fn keys_die_with_their_certificates_and_past_the_grace_a_site_stays_out() {
     let mut world = World::with_lifetime(&["office"], 30, 30).running();
-    world.tcp_blocked = true;
+    world.link(OFFICE, "main").blocks_tcp = true;
     world.run(31.0);
-    assert!(world.peer(CLOUD, OFFICE).unwrap().receiving.is_empty());
+    assert!(world.peer(CLOUD, OFFICE).inbound_keys == 0);
     world.run(30.0);
-    world.tcp_blocked = false;
+    world.link(OFFICE, "main").blocks_tcp = false;
     world.run(60.0);
-    assert!(world.peer(CLOUD, OFFICE).unwrap().receiving.is_empty());
+    assert!(world.peer(CLOUD, OFFICE).inbound_keys == 0);
     let failure = world.report(OFFICE, CLOUD).last_error.unwrap();
     assert!(failure.kind == LinkFailureKind::Certificate && failure.message.contains("expired"));
 }
@@ -221,6 +222,16 @@ fn a_restored_authority_is_obeyed_and_takes_back_the_revocations_it_forgot() {
     world.sites[CLOUD].network = network;
     world.start(CLOUD);
     world.run(12.0);
-    assert!(world.carries(CLOUD, NORTH) && world.peer(NORTH, CLOUD).unwrap().sending.len() == 2);
-    assert!(world.report(CLOUD, SOUTH).revoked && world.peer(CLOUD, SOUTH).unwrap().receiving.is_empty());
+    assert!(world.carries(CLOUD, NORTH) && world.keyed(NORTH, CLOUD).len() == 2);
+    assert!(world.report(CLOUD, SOUTH).revoked && world.peer(CLOUD, SOUTH).inbound_keys == 0);
+}
+
+#[test]
+fn a_member_is_back_as_soon_as_a_hubs_clock_that_was_set_back_is_right_again() {
+    let mut world = World::pair();
+    world.sites[CLOUD].skew = -3600;
+    world.run(3.0);
+    world.sites[CLOUD].skew = 0;
+    world.run(2.0);
+    assert!(world.carries(CLOUD, OFFICE));
 }

@@ -4,7 +4,7 @@ use plait_control::store::StoreRequest;
 use plait_core::api::Features;
 use plait_pki::Error;
 
-use crate::world::{CLOUD, OFFICE, World, path, table};
+use plait_sim::{CLOUD, OFFICE, World, path, table};
 
 const NORTH: usize = 1;
 const SOUTH: usize = 2;
@@ -30,18 +30,19 @@ fn require_teleport(world: &mut World) {
 #[test]
 fn both_ends_use_the_features_that_they_share_for_as_long_as_the_keys_serve() {
     let mut world = World::pair();
-    let in_use = |world: &World| [CLOUD, OFFICE].map(|end| world.peer(end, 1 - end).unwrap().config.features.clone());
+    let in_use =
+        |world: &World| [CLOUD, OFFICE].map(|end| world.ledger(end).peers[&world.id(end, 1 - end)].features.clone());
     restart(&mut world, CLOUD, "a b");
     restart(&mut world, OFFICE, "b c");
     assert_eq!(world.report(CLOUD, OFFICE).features, features("b c"));
     world.reload(OFFICE, |office| office.settings.peers[0].paths.push(path("lte", CLOUD)));
     world.run(1.0);
-    world.tcp_blocked = true;
+    ["main", "lte"].into_iter().for_each(|name| world.link(OFFICE, name).blocks_tcp = true);
     world.run(700.0);
     assert!(!world.report(OFFICE, CLOUD).linked && world.carries(CLOUD, OFFICE));
     assert_eq!(in_use(&world), [features("b"), features("b")]);
 
-    world.tcp_blocked = false;
+    world.link(OFFICE, "main").blocks_tcp = false;
     restart(&mut world, OFFICE, "");
     assert_eq!(in_use(&world), [features(""), features("")]);
 }
@@ -59,7 +60,7 @@ fn the_authority_refuses_a_table_until_every_member_has_linked_with_what_it_requ
     restart(&mut world, OFFICE, "teleport");
     require_teleport(&mut world);
     assert!(world.losses(CLOUD, OFFICE, 1.0).is_empty());
-    assert_eq!(world.peer(OFFICE, CLOUD).unwrap().sending.len(), 1);
+    assert_eq!(world.keyed(OFFICE, CLOUD).len(), 1);
 }
 
 #[test]

@@ -1,0 +1,160 @@
+//! What a person does: enrol, start, stop and reload sites, and send traffic.
+
+use std::time::Duration;
+
+use plait_control::{
+    settings::PeerSettings,
+    store::{NetworkConfig, StoreRequest, StoreWorker},
+};
+use plait_core::api::Features;
+use plait_lab::Shape;
+use plait_pki::{Invitation, Policy};
+
+use super::{CLOUD, DAY, World};
+use crate::{
+    host::{Flow, FlowId, Route, Traffic},
+    link::Link,
+    site::{Site, listen_address, path, table},
+};
+
+const FIRST_TABLE: &str = r#"[{"name": "ops", "match": ["udp/53"], "priority": 0}, {"name": "data"}]"#;
+
+impl World {
+    /// The authority, with channels `ops` and `data`, and members that dial it on the path `main`. None runs yet.
+    pub fn new(members: &[&str]) -> Self {
+        Self::with_lifetime(members, 90 * DAY, 90 * DAY)
+    }
+
+    /// The same, with `cert_lifetime` and `renew_grace` in seconds.
+    pub fn with_lifetime(members: &[&str], lifetime: u64, grace: u64) -> Self {
+        Self::seeded(0, members, lifetime, grace)
+    }
+
+    pub fn seeded(seed: u64, members: &[&str], lifetime: u64, grace: u64) -> Self {
+        let mut world = Self::empty(seed);
+        world.add_site("cloud");
+        let [cert_lifetime, renew_grace] = [lifetime, grace].map(Duration::from_secs);
+        let policy =
+            Policy { cert_lifetime, renew_grace, channels: ["ops", "data"].map(|name| name.parse().unwrap()).into() };
+        let (now, cloud) = (world.now(CLOUD).wall, &mut world.sites[CLOUD]);
+        cloud.store.init(&"cloud".parse().unwrap(), &policy, now).unwrap();
+        cloud.network = Some(NetworkConfig { policy, table: table(FIRST_TABLE), requires: Features::default() });
+        StoreWorker::new(cloud.store.clone(), cloud.network.clone()).maintain(now).unwrap();
+        for name in members {
+            world.enrol(name, false);
+        }
+        world
+    }
+
+    /// The cloud and the office, running and keyed.
+    pub fn pair() -> Self {
+        Self::new(&["office"]).running()
+    }
+
+    /// Starts every site, and runs for a second.
+    pub fn running(mut self) -> Self {
+        (0..self.sites.len()).for_each(|site| self.start(site));
+        self.run(1.0);
+        self
+    }
+
+    pub fn enrol(&mut self, name: &str, replace: bool) -> usize {
+        let (number, now) = (self.add_site(name), self.now(CLOUD).wall);
+        let (cloud, store) = (&self.sites[CLOUD], &self.sites[number].store);
+        let (endpoint, valid_for, welcome) = ("cloud:7443".into(), Duration::from_secs(60), Default::default());
+        let invitation = Invitation { site: name.parse().unwrap(), endpoint, valid_for, replace, welcome };
+        let token = cloud.store.authority().invite(&invitation, now).unwrap();
+        let request = store.join_request(&token, &cloud.network.as_ref().unwrap().policy.channels).unwrap();
+        store.finish_join(&token, &cloud.store.authority().enrol(&request, now).unwrap().1, now).unwrap();
+        self.list(number, CLOUD, true);
+        if !replace {
+            self.list(CLOUD, number, false);
+        }
+        number
+    }
+
+    /// Adds `other` to the settings of `site`.
+    pub fn list(&mut self, site: usize, other: usize, dials: bool) {
+        let (name, routes) = (self.sites[other].name.clone(), self.sites[other].settings.local.clone());
+        let paths = dials.then(|| path("main", other)).into_iter().collect();
+        let learn = if other == CLOUD { vec!["10.0.0.0/8".parse().unwrap()] } else { Vec::new() };
+        self.sites[site].settings.peers.push(PeerSettings { name, routes, learn, preference: 0, paths });
+    }
+
+    pub fn start(&mut self, site: usize) {
+        self.update_policy(site);
+        let now = self.now(site);
+        self.sites[site].start(&mut self.random, now);
+        self.input(site, |_, _| ());
+    }
+
+    /// The kernel closes a killed process's connections.
+    pub fn kill(&mut self, site: usize) {
+        self.sites[site].process = None;
+        for connection in 0..self.connections.len() {
+            if let Some(end) = self.connections[connection].sites.iter().position(|owner| *owner == site) {
+                self.hang_up(connection, end, "closed");
+            }
+        }
+    }
+
+    /// Edits a site's settings or the network's, and reloads the site if it runs.
+    pub fn reload(&mut self, number: usize, edit: impl FnOnce(&mut Site)) {
+        edit(&mut self.sites[number]);
+        self.update_policy(number);
+        let (now, site) = (self.now(number), &mut self.sites[number]);
+        if !site.is_running() {
+            return;
+        }
+        let response = site.worker.run(StoreRequest::Reconfigure(site.network.clone().map(Box::new)), now.wall);
+        let (snapshot, settings) = (response.unwrap().snapshot.unwrap(), site.settings.clone());
+        self.input(number, |node, now| {
+            node.handle_snapshot(snapshot, now);
+            node.handle_settings(settings, now);
+        });
+    }
+
+    pub fn set_table(&mut self, json: &str) {
+        self.reload(CLOUD, |cloud| cloud.network.as_mut().unwrap().table = table(json));
+    }
+
+    pub fn revoke(&mut self, site: &str, channel: Option<&str>) {
+        self.sites[CLOUD].store.authority().revoke(site, channel, self.now(CLOUD).wall).unwrap();
+        self.reload(CLOUD, |_| ());
+    }
+
+    /// Starts a flow from a client behind one site to a service behind another.
+    pub fn send(&mut self, from: usize, to: usize, traffic: Traffic) -> FlowId {
+        self.add_flow(traffic, Route::Tunnel([from, to]))
+    }
+
+    /// Starts a flow of another host, which shares a site's link.
+    pub fn send_beside(&mut self, site: usize, link: &str, traffic: Traffic) -> FlowId {
+        let link = self.link_index(site, link);
+        self.add_flow(traffic, Route::Beside(link))
+    }
+
+    pub fn stop(&mut self, flow: FlowId) {
+        self.flows[flow.0].stopped = true;
+    }
+
+    fn add_flow(&mut self, traffic: Traffic, route: Route) -> FlowId {
+        let id = FlowId(self.flows.len());
+        self.flows.push(Flow::new(id, traffic, route, self.time));
+        self.wake_flow(id.0);
+        id
+    }
+
+    fn add_site(&mut self, name: &str) -> usize {
+        let number = self.sites.len();
+        self.sites.push_mut(Site::new(name, number)).links.push(self.links.len());
+        self.links.push(Link::new(number, "listen", listen_address(number), Shape::new(), &mut self.random));
+        number
+    }
+
+    fn update_policy(&mut self, site: usize) {
+        if let Some(NetworkConfig { policy, table, .. }) = &mut self.sites[site].network {
+            policy.channels = table.channels().iter().map(|channel| channel.name.parse().unwrap()).collect();
+        }
+    }
+}

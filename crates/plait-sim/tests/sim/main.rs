@@ -1,0 +1,12 @@
+//! Whole sites on virtual time.
+
+mod faults;
+mod features;
+mod fleet;
+mod links;
+mod paths;
+mod priority;
+mod rate;
+mod rekey;
+mod schedules;
+mod setup;

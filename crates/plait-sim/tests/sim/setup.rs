@@ -1,0 +1,72 @@
+//! The networks that the tests of traffic share.
+
+use plait_control::settings::PathSettings;
+use plait_core::units::Rate;
+use plait_sim::{CLOUD, OFFICE, Shape, World, path};
+
+pub const DNS: u16 = 53;
+pub const SYNC: u16 = 5432;
+pub const DATA: u16 = 5201;
+pub const FIBRE: Shape = Shape::new().delay_ms(10).mbit(50).buffer_ms(200);
+pub const LTE: Shape = Shape::new().delay_ms(30).mbit(30);
+/// TCP's payload in a full outer IP packet.
+pub const GOODPUT: f64 = 1398.0 / 1500.0;
+
+/// The channels that `plait init` writes, in short, with further keys for `sync` and `data`.
+pub fn channels(sync: &str, data: &str) -> String {
+    let ops = r#"{"name": "ops", "priority": 0, "priority_rate": "10%", "match": ["udp/53", "tcp/22"]}"#;
+    let comma = |keys: &str| if keys.is_empty() { "" } else { "," };
+    let priority = if sync.contains("priority") { "" } else { r#""priority": 1,"# };
+    format!(
+        r#"[{ops}, {{"name": "sync", {priority} "match": ["tcp/5432"] {} {sync}}}, {{"name": "data" {} {data}}}]"#,
+        comma(sync),
+        comma(data)
+    )
+}
+
+/// The office dials the cloud on `main`, and on `lte` if there is a second shape. Neither runs yet.
+pub fn linked(shapes: &[Shape]) -> World {
+    let mut world = World::new(&["office"]);
+    world.set_table(&channels("", ""));
+    paths(&mut world).clear();
+    for (name, shape) in ["main", "lte"].into_iter().zip(shapes) {
+        world.link(OFFICE, name).shapes = [*shape; 2];
+        paths(&mut world).push(path(name, CLOUD));
+    }
+    world
+}
+
+pub fn paths(world: &mut World) -> &mut Vec<PathSettings> {
+    &mut world.sites[OFFICE].settings.peers[0].paths
+}
+
+/// States each path's rate.
+pub fn with_rates(mut world: World, mbit: &[u64]) -> World {
+    for (path, mbit) in paths(&mut world).iter_mut().zip(mbit) {
+        (path.up, path.down) = (Some(Rate(mbit * 1_000_000)), Some(Rate(mbit * 1_000_000)));
+    }
+    world
+}
+
+/// Starts the sites with further keys for `data`, and runs until they have settled.
+pub fn started(mut world: World, data: &str) -> World {
+    world.set_table(&channels("", data));
+    let mut world = world.running();
+    world.run(2.0);
+    world
+}
+
+/// The paths that the office uses for a channel, if the cloud uses the same.
+pub fn in_use(world: &World, channel: &str) -> Option<Vec<String>> {
+    let [office, cloud] = [OFFICE, CLOUD].map(|end| world.channel(end, 1 - end, channel).active_paths);
+    (office == cloud).then_some(office)
+}
+
+pub fn uses(world: &World, channel: &str, paths: &[&str]) -> bool {
+    in_use(world, channel).is_some_and(|active| active == paths)
+}
+
+#[track_caller]
+pub fn assert_within(value: f64, least: f64, most: f64) {
+    assert!((least..=most).contains(&value), "{value} is not within {least} and {most}");
+}
