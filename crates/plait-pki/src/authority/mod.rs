@@ -132,7 +132,7 @@ impl<'a> Authority<'a> {
         require(&requires, &join.features).map_err(Refusal::MissingFeatures)?;
         record.features = join.features.clone();
         let welcome = record.welcome.clone();
-        let grant = transaction.grant(&site, record, &join.request)?;
+        let grant = transaction.grant(&site, record, &join.request, 0)?;
         Ok((site, Grant { welcome, ..grant }))
     }
 
@@ -157,7 +157,10 @@ impl<'a> Authority<'a> {
         if free {
             record.tokens.clear();
         }
-        transaction.grant(site, record, request)
+        // A certificate from the future may mean that this clock is behind. Once that is put right, the new one must
+        // not have expired long ago.
+        let least_expiry = if seconds(now) < certificate.not_before { certificate.not_after } else { 0 };
+        transaction.grant(site, record, request, least_expiry)
     }
 
     /// Shuts a site out, wholly or from one channel, and blocks reissue. Doing it twice is harmless.

@@ -153,11 +153,18 @@ impl<'a> Transaction<'a> {
         self.sign_revocations(Vec::new()).map(|()| true)
     }
 
-    /// Binds the name to the request's key, which the caller has checked, and issues its certificates.
-    pub fn grant(&mut self, site: &Name, mut record: Record, request: &Request) -> Result<Grant, Error> {
+    /// Binds the name to the request's key, which the caller has checked, and issues its certificates, to expire
+    /// no sooner than `least_expiry`.
+    pub fn grant(
+        &mut self,
+        site: &Name,
+        mut record: Record,
+        request: &Request,
+        least_expiry: u64,
+    ) -> Result<Grant, Error> {
         at_most(MAX_CHANNELS, "channels", request.channels.len())?;
         let (key, now) = (requested_key(&request.site)?, seconds(self.now));
-        let expires = self.ca.expiry(self.registry.policy.cert_lifetime, now);
+        let expires = self.ca.expiry(self.registry.policy.cert_lifetime, now).max(least_expiry);
         let holder = Holder { site, site_key: key_id(&key), issued: now, expires };
         let permitted = |channel: &&Name| {
             !record.revoked_channels.contains(*channel)

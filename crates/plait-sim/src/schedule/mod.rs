@@ -12,7 +12,7 @@ use std::{
 use fastrand::Rng;
 use plait_control::settings::PathSettings;
 use plait_core::{
-    api::{Event, Features},
+    api::{Event, Features, SiteSnapshot, Snapshot},
     units::Rate,
 };
 use plait_lab::{Policer, Shape};
@@ -304,6 +304,12 @@ impl Drop for Schedule {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("{}", self.steps.join("\n"));
+            for site in (0..self.world.sites.len()).filter(|site| self.world.sites[*site].is_running()) {
+                let Snapshot { site: SiteSnapshot { drops, .. }, peers, .. } = self.world.snapshot(site);
+                let channels =
+                    peers.values().flat_map(|peer| &peer.channels).map(|channel| (&channel.name, &channel.drops));
+                eprintln!("site {site} dropped {drops:?} and {:?}", channels.collect::<Vec<_>>());
+            }
         }
     }
 }

@@ -235,3 +235,14 @@ fn a_member_is_back_as_soon_as_a_hubs_clock_that_was_set_back_is_right_again() {
     world.run(2.0);
     assert!(world.carries(CLOUD, OFFICE));
 }
+
+#[test]
+fn a_renewal_while_every_clock_is_far_behind_locks_nobody_out() {
+    let mut world = World::pair();
+    world.sites.iter_mut().for_each(|site| site.skew = -YEAR);
+    world.run(10.0);
+    assert!(world.count("granted") > 0);
+    world.sites.iter_mut().for_each(|site| site.skew = 0);
+    world.run(5.0);
+    assert!(world.carries(CLOUD, OFFICE));
+}

@@ -125,3 +125,12 @@ fn probes_count_against_the_sites_rate() {
     // Ethernet adds 14 bytes to each of about 480 packets a second.
     assert_within((world.link(CLOUD, "listen").carried[UP] - before) as f64 * 8e-7, 1.0, 1.07);
 }
+
+#[test]
+fn the_floor_holds_from_the_start_whatever_a_channel_sent_while_the_link_was_free() {
+    let mut world = with_rates(linked(&[FIBRE]), &[3]).running();
+    let light = world.send(OFFICE, CLOUD, Traffic::udp(DATA).at(0.02, 128));
+    world.run(30.0);
+    world.send(OFFICE, CLOUD, Traffic::tcp(SYNC));
+    assert_within(world.measure([light], 5.0)[0].gap.as_secs_f64(), 0.05, 0.3);
+}

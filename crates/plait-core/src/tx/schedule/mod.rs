@@ -218,7 +218,8 @@ impl Scheduler {
         };
         let mut earliest = slot.start(rank, &path.clocks);
         slot.finish[Slot::clock(rank)] = earliest + amount / weight;
-        slot.floor = (slot.floor - amount).max(-(MAX_TURN as f64));
+        // What it sent while the path was free is no debt: on a slow path, that would take seconds to work off.
+        slot.floor = (slot.floor - amount).max(-amount);
         for allowance in [&mut slot.least, &mut slot.priority].into_iter().flatten() {
             // What was sent without the allowance is not owed to it.
             allowance.bytes -= if allowance.bytes > 0.0 { amount } else { 0.0 };
