@@ -9,7 +9,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use ipnet::IpNet;
 use plait_core::{
     api::{Features, OrderMark, PathConfig, Transport},
-    frame,
+    framing,
     text::excerpt,
     units::Rate,
 };
@@ -218,17 +218,17 @@ impl From<String> for Text {
 
 impl Message {
     pub fn decode(json: &[u8]) -> io::Result<Self> {
-        frame::decode(json)
+        framing::decode(json)
     }
 
     /// The message after its length.
     pub fn encode(&self) -> Vec<u8> {
-        frame::length_prefixed(self, &[])
+        framing::length_prefixed(self, &[])
     }
 
     /// Reads one message and not a byte more. Memory grows with what arrives, not with what is promised.
     pub async fn read(from: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<Self> {
-        let length = frame::check_length(from.read_u32().await?, limit)?;
+        let length = framing::check_length(from.read_u32().await?, limit)?;
         let mut json = Vec::new();
         if from.take(length as u64).read_to_end(&mut json).await? < length {
             return Err(io::ErrorKind::UnexpectedEof.into());

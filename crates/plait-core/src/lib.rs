@@ -7,15 +7,15 @@
 //!                      `----------------------- rx::Pipeline -----------'
 //! ```
 //!
-//! Each module uses only those before it: `units`, `drops`, `wire`, `policy`, `api`, `tx`, `rx`, `io`, `context`,
-//! `path`, `peer`, `tunnel`.
+//! Each module uses only those before it: `wire`, `policy`, `api`, `tx`, `rx`, `io`, `context`,
+//! `path`, `peer`, `tunnel`. The small files beside them serve any, and other crates too.
 
 #![cfg_attr(test, allow(clippy::disallowed_methods))]
 
 pub mod api;
 mod context;
 pub mod drops;
-pub mod frame;
+pub mod framing;
 pub mod io;
 pub mod path;
 mod peer;

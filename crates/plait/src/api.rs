@@ -15,7 +15,7 @@ use std::{
 use ipnet::IpNet;
 use plait_control::failure::{LinkFailureKind, RefusalKind};
 use plait_core::api::{ChannelSnapshot, Features, FlowSnapshot, PathSnapshot, SiteSnapshot};
-use plait_core::frame;
+use plait_core::framing;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The longest request, in bytes.
@@ -92,7 +92,8 @@ impl Client {
                 ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotRunning,
                 _ => self.broken(error),
             })?;
-        let sent = socket.set_read_timeout(Some(ANSWER_TIMEOUT)).and_then(|()| socket.write_all(&frame::line(request)));
+        let sent =
+            socket.set_read_timeout(Some(ANSWER_TIMEOUT)).and_then(|()| socket.write_all(&framing::line(request)));
         sent.map_err(|error| self.broken(error))?;
         Ok(socket)
     }
@@ -102,7 +103,7 @@ impl Client {
         if reader.take(MAX_ANSWER).read_line(&mut line).map_err(|error| self.broken(error))? == 0 {
             return Err(Error::NotRunning);
         }
-        match frame::decode(line.as_bytes()).map_err(|error| self.broken(error))? {
+        match framing::decode(line.as_bytes()).map_err(|error| self.broken(error))? {
             Answer::Ok(value) => Ok(value),
             Answer::BadConfig(message) => Err(Error::BadConfig(message)),
             Answer::Failed(message) => Err(Error::Failed(message)),

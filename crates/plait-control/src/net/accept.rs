@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use plait_core::frame::invalid;
+use plait_core::framing::invalid;
 use plait_pki::{Clock, Tls};
 use rustls::server::Acceptor;
 use tokio::{

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use plait_core::frame::invalid;
+use plait_core::framing::invalid;
 use plait_pki::{Clock, Credentials, Tls, no_server_name};
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt, split},

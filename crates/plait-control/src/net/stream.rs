@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use plait_core::{frame::invalid, policy::route::PeerId};
+use plait_core::{framing::invalid, policy::route::PeerId};
 use plait_crypto::Cipher;
 use plait_data::Carrier;
 use plait_pki::{Certificate, Clock, Tls};

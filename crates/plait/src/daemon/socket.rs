@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use plait_core::frame;
+use plait_core::framing;
 use plait_stream::net;
 use serde::Serialize;
 use socket2::{Domain, SockAddr, Type};
@@ -72,7 +72,7 @@ async fn serve_request(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::R
     let mut text = Vec::new();
     let mut reader = BufReader::new((&mut connection).take(MAX_REQUEST as u64));
     timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut text)).await??;
-    let reply = match frame::decode(&text).context("the running site does not know this request; restart it") {
+    let reply = match framing::decode(&text).context("the running site does not know this request; restart it") {
         Err(error) => answer::<()>(Err(error)),
         Ok(Request::Status) => answer(Ok(daemon.status().await)),
         Ok(Request::Flows) => answer(Ok(daemon.plane.snapshot().await.flows)),
@@ -95,7 +95,7 @@ async fn serve_request(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::R
 }
 
 fn answer<T: Serialize>(outcome: Result<T>) -> Vec<u8> {
-    frame::line(&match outcome {
+    framing::line(&match outcome {
         Ok(value) => Answer::Ok(value),
         Err(error) if error.chain().any(|cause| cause.is::<Usage>()) => Answer::BadConfig(format!("{error:#}")),
         Err(error) => Answer::Failed(format!("{error:#}")),
