@@ -1,6 +1,6 @@
 //! Decides whether an opened packet may enter the site.
 
-use std::{net::IpAddr, sync::Mutex, time::Instant};
+use std::{sync::Mutex, time::Instant};
 
 use super::{
     classify::Classifier,
@@ -9,7 +9,10 @@ use super::{
 };
 use crate::{
     drops::Dropped,
-    wire::{headers::Headers, rewrite::decapsulate_ecn},
+    wire::{
+        headers::{Headers, TCP, UDP},
+        rewrite::decapsulate_ecn,
+    },
 };
 
 /// Checks one batch of packets that came under one key.
@@ -18,8 +21,8 @@ pub struct IngressFilter<'a> {
     classifier: &'a Classifier,
     channel: usize,
     fragments: &'a Mutex<Fragments>,
-    /// The addresses that were last admitted; a batch is mostly one flow.
-    admitted: Option<(IpAddr, IpAddr)>,
+    /// The last packet that passed, if its headers alone decided that. A batch is mostly one flow.
+    admitted: Option<Headers>,
 }
 
 impl<'a> IngressFilter<'a> {
@@ -36,11 +39,12 @@ impl<'a> IngressFilter<'a> {
         now: Instant,
     ) -> Result<Headers, Dropped> {
         let headers = Headers::parse(packet)?;
-        if self.admitted != Some((headers.source, headers.destination)) {
+        if self.admitted != Some(headers) {
             routes.admit(self.peer, headers.source, headers.destination)?;
-            self.admitted = Some((headers.source, headers.destination));
+            self.check_channel(packet, &headers, now)?;
+            // An ICMP error goes by what it quotes, and a fragment by its first.
+            self.admitted = (matches!(headers.protocol, TCP | UDP) && headers.fragment.is_none()).then_some(headers);
         }
-        self.check_channel(packet, &headers, now)?;
         decapsulate_ecn(packet, outer_class)?;
         Ok(headers)
     }

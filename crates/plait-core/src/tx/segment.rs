@@ -19,7 +19,7 @@ pub struct Packet {
     buffer: Box<[u8]>,
     start: usize,
     end: usize,
-    joined: Option<Gso>,
+    gso: Option<Gso>,
     /// See [`Headers::flow`].
     pub flow: u32,
 }
@@ -41,7 +41,7 @@ impl Packet {
     pub fn read(frame: &mut Box<[u8]>, len: usize, seed: u32, pool: &mut Pool) -> Result<(Self, Headers), Dropped> {
         let (virtio, bytes) = frame[..len].split_first_chunk_mut().ok_or(Dropped::Malformed)?;
         let (virtio, headers) = (Virtio::read(virtio), Headers::parse(bytes)?);
-        let joined = match (virtio.kind, virtio.checksum) {
+        let gso = match (virtio.kind, virtio.checksum) {
             (0, None) => None,
             (0, Some((start, offset))) => {
                 let covered = bytes.get_mut(start..).filter(|covered| offset + 2 <= covered.len());
@@ -58,7 +58,7 @@ impl Packet {
             buffer[..len].copy_from_slice(&frame[..len]);
             buffer
         };
-        Ok((Self { buffer, start: virtio::LEN, end: len, joined, flow: headers.flow(seed) }, headers))
+        Ok((Self { buffer, start: virtio::LEN, end: len, gso, flow: headers.flow(seed) }, headers))
     }
 
     /// Cuts a frame that the coalescer joined into the frames of its packets. It allocates, so it is for rare use.
@@ -86,9 +86,9 @@ impl Packet {
     /// Parses the packet again.
     pub fn headers(&mut self) -> Result<Headers, Dropped> {
         let bytes = &mut self.buffer[self.start..self.end];
-        if let Some(joined) = self.joined {
+        if let Some(gso) = self.gso {
             let len = bytes.len();
-            set_ip_length(&mut bytes[..joined.transport.into()], len);
+            set_ip_length(&mut bytes[..gso.transport.into()], len);
         }
         Headers::parse(bytes)
     }
@@ -112,17 +112,17 @@ impl Packet {
     }
 
     pub fn segments(&self) -> usize {
-        self.joined.map_or(1, |joined| (self.bytes().len() - joined.header()).div_ceil(joined.segment()))
+        self.gso.map_or(1, |gso| (self.bytes().len() - gso.header()).div_ceil(gso.segment()))
     }
 
     pub fn segment_len(&self, index: usize) -> usize {
         let len = self.bytes().len();
-        self.joined.map_or(len, |joined| (len - index * joined.segment()).min(joined.header() + joined.segment()))
+        self.gso.map_or(len, |gso| (len - index * gso.segment()).min(gso.header() + gso.segment()))
     }
 
     /// The length of all segments, each with its headers.
     pub fn total_len(&self) -> usize {
-        self.bytes().len() + self.joined.map_or(0, |joined| (self.segments() - 1) * joined.header())
+        self.bytes().len() + self.gso.map_or(0, |gso| (self.segments() - 1) * gso.header())
     }
 
     /// Makes a TCP packet's segments fit `mtu`, where that is safe. Others stay too large, and go in parts.
@@ -130,57 +130,68 @@ impl Packet {
         if self.segment_len(0) <= mtu {
             return;
         }
-        if let Some(mut joined) = self.joined.or_else(|| Gso::of_whole(self.bytes()))
-            && joined.protocol == TCP
-            && joined.header() + MIN_RESEGMENT <= mtu
+        if let Some(mut gso) = self.gso.or_else(|| Gso::of_whole(self.bytes()))
+            && gso.protocol == TCP
+            && gso.header() + MIN_RESEGMENT <= mtu
         {
-            joined.segment = (mtu - joined.header()) as u16;
-            self.joined = Some(joined);
+            gso.segment = (mtu - gso.header()) as u16;
+            self.gso = Some(gso);
         }
     }
 
     /// Writes one segment, with its checksums, to `out`, which has [`segment_len`](Self::segment_len) bytes.
     pub fn write_segment(&self, index: usize, out: &mut [u8]) {
         let bytes = self.bytes();
-        let Some(joined) = self.joined else { return out.copy_from_slice(bytes) };
-        let (len, from) = (out.len(), joined.header() + index * joined.segment());
-        let (header, payload) = out.split_at_mut(joined.header());
+        let Some(gso) = self.gso else { return out.copy_from_slice(bytes) };
+        let (len, from) = (out.len(), gso.header() + index * gso.segment());
+        let (header, payload) = out.split_at_mut(gso.header());
         let to = from + payload.len();
-        header.copy_from_slice(&bytes[..joined.header()]);
+        header.copy_from_slice(&bytes[..gso.header()]);
         payload.copy_from_slice(&bytes[from..to]);
-        joined.advance(header, index);
+        gso.advance(header, index);
         if to < bytes.len() {
-            joined.cut_short(header);
+            gso.cut_short(header);
         }
-        let (ip, transport) = out.split_at_mut(joined.transport.into());
+        let (ip, transport) = out.split_at_mut(gso.transport.into());
         set_ip_length(ip, len);
-        let (field, covered) = (Headers::checksum_offset(joined.protocol), transport.len() as u16);
-        if joined.protocol == UDP {
+        let (field, covered) = (Headers::checksum_offset(gso.protocol), transport.len() as u16);
+        if gso.protocol == UDP {
             set_word(transport, 4, covered);
         }
         set_word(transport, field, 0);
-        let sum = u32::from(joined.pseudo) + u32::from(covered) + checksum::sum(transport);
-        set_word(transport, field, if joined.protocol == UDP { checksum::finish(sum) } else { !checksum::fold(sum) });
+        let sum = u32::from(gso.pseudo) + u32::from(covered) + checksum::sum(transport);
+        set_word(transport, field, if gso.protocol == UDP { checksum::finish(sum) } else { !checksum::fold(sum) });
     }
 
     /// Takes the first `count` segments away as a packet of their own, unless they are all that there is.
+    /// The shorter part is copied, so this packet's [`footprint`](Self::footprint) may shrink.
     pub fn split_front(&mut self, count: usize, pool: &mut Pool) -> Option<Self> {
-        let joined = self.joined.filter(|_| 0 < count && count < self.segments())?;
-        let (header, taken) = (joined.header(), count * joined.segment());
-        let mut buffer = pool.take(header + taken);
-        buffer[..header + taken].copy_from_slice(&self.bytes()[..header + taken]);
-        joined.cut_short(&mut buffer);
-        self.buffer.copy_within(self.start..self.start + header, self.start + taken);
-        self.start += taken;
-        joined.advance(&mut self.buffer[self.start..], count);
-        Some(Self { buffer, start: 0, end: header + taken, joined: self.joined, flow: self.flow })
+        let gso = self.gso.filter(|_| 0 < count && count < self.segments())?;
+        let (header, taken) = (gso.header(), count * gso.segment());
+        let (front, rest) = self.bytes().split_at(header + taken);
+        let mut front = if rest.len() < taken {
+            let rest = self.with_bytes(&front[..header], rest, pool);
+            Self { end: self.start + header + taken, ..std::mem::replace(self, rest) }
+        } else {
+            let front = self.with_bytes(front, &[], pool);
+            self.buffer.copy_within(self.start..self.start + header, self.start + taken);
+            self.start += taken;
+            front
+        };
+        gso.cut_short(&mut front.buffer[front.start..]);
+        gso.advance(&mut self.buffer[self.start..], count);
+        Some(front)
     }
 
     pub fn duplicate(&self, pool: &mut Pool) -> Self {
-        let len = self.bytes().len();
-        let mut buffer = pool.take(len);
-        buffer[..len].copy_from_slice(self.bytes());
-        Self { buffer, start: 0, end: len, joined: self.joined, flow: self.flow }
+        self.with_bytes(self.bytes(), &[], pool)
+    }
+
+    fn with_bytes(&self, head: &[u8], tail: &[u8], pool: &mut Pool) -> Self {
+        let (end, mut buffer) = (head.len() + tail.len(), pool.take(head.len() + tail.len()));
+        buffer[..head.len()].copy_from_slice(head);
+        buffer[head.len()..end].copy_from_slice(tail);
+        Self { buffer, start: 0, end, gso: self.gso, flow: self.flow }
     }
 }
 

@@ -98,7 +98,7 @@ impl Slot {
         self.frame.extend_from_slice(packet);
         self.first = Some(*headers);
         (self.segments, self.segment_len) = (1, packet.len() - headers.payload);
-        self.open = joinable && headers.tcp_flags & PSH == 0;
+        self.open = joinable;
     }
 
     fn append(&mut self, packet: &[u8], headers: &Headers) -> bool {
@@ -126,12 +126,13 @@ impl Slot {
         if !same_ip || !follows || held.len() + payload.len() > MAX_PACKET {
             return false;
         }
+        // PSH moves to the end: all that is held goes out with this batch (RFC 9293 section 3.9.1.2).
         if headers.protocol == TCP {
             held[at + 13] |= headers.tcp_flags;
         }
         self.frame.extend_from_slice(payload);
         self.segments += 1;
-        self.open = payload.len() == self.segment_len && headers.tcp_flags & PSH == 0 && self.segments < MAX_SEGMENTS;
+        self.open = payload.len() == self.segment_len && self.segments < MAX_SEGMENTS;
         true
     }
 

@@ -110,6 +110,13 @@ proptest! {
 }
 
 #[test]
+fn a_pushed_segment_does_not_end_a_frame_and_its_flag_goes_last() {
+    let first = Sample::tcp(7, 8).flags(ACK | PSH).payload(2000);
+    let packets = [cut(first, 1000), cut(Sample { sequence: 2000, id: 2, ..first.flags(ACK) }, 1000)].concat();
+    assert_eq!(unjoin(&coalesce(&packets)), cut(first.payload(4000), 1000));
+}
+
+#[test]
 fn a_joined_frame_carries_the_pseudo_headers_sum() {
     let sample = Sample::tcp(7, 8).payload(3000);
     let mut frame = coalesce(&cut(sample, 1000)).remove(0);

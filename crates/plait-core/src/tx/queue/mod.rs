@@ -186,7 +186,10 @@ impl Queue {
                     congested = flow.codel.signals(waited, backlog > 1 || packet.segments() > 1, &budget);
                     let fitting = (budget.bytes / (packet.segment_len(0) + budget.overhead)).clamp(1, budget.segments);
                     let count = if congested { 1 } else { fitting };
-                    packet.split_front(count, pool).map(Item::Packet)
+                    let (before, front) = (packet.footprint(), packet.split_front(count, pool));
+                    self.footprint -= before - packet.footprint();
+                    flow.footprint -= before - packet.footprint();
+                    front.map(Item::Packet)
                 }
             };
             let mut item = front.or_else(|| self.remove(index, 0))?;
