@@ -1,6 +1,10 @@
 //! What every peer uses of the site, and where its outputs wait.
 
-use std::{collections::VecDeque, sync::Arc, time::Instant};
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use plait_crypto::Engine;
 
@@ -10,10 +14,16 @@ use crate::{
     policy::route::PeerId,
     rx::shared::Shared,
     tx::{layout::Layout, pool::Pool, schedule::Pacer},
+    units::Rate,
 };
 
 /// The memory of all outbound packets together. Past it, the largest queue loses its oldest.
 const POOL_BYTES: usize = 24 << 20;
+
+/// The most of the site's rate that probes take from traffic, and the time over which that is judged. They wait for no
+/// turn and every one is echoed, so without a limit one peer's probes could stop all traffic.
+const PROBE_SHARE: f64 = 0.5;
+const PROBE_BURST: Duration = Duration::from_millis(100);
 
 /// What is fixed while a tunnel runs.
 #[derive(Debug, Clone, Copy)]
@@ -29,6 +39,7 @@ pub struct Context {
     pub options: Options,
     pub site: SiteConfig,
     pub site_pace: Option<Pacer>,
+    probe_pace: Option<Pacer>,
     pub shared: Arc<Shared>,
     pub engine: Engine,
     pub pool: Pool,
@@ -47,6 +58,7 @@ impl Context {
             options,
             site: SiteConfig::default(),
             site_pace: None,
+            probe_pace: None,
             shared: Arc::new(Shared::new(random.fork())),
             engine,
             pool: Pool::new(POOL_BYTES),
@@ -64,6 +76,19 @@ impl Context {
 
     pub fn emit(&mut self, event: Event) {
         self.act(Action::Event(event));
+    }
+
+    pub fn set_site_rate(&mut self, rate: Option<Rate>, now: Instant) {
+        Pacer::set(&mut self.site_pace, rate.map(|rate| rate.0 as f64), now);
+        Pacer::set(&mut self.probe_pace, rate.map(|rate| rate.0 as f64 * PROBE_SHARE), now);
+    }
+
+    /// Counts a probe against the site's rate, up to their share of it.
+    pub fn charge_probe(&mut self, bytes: usize, now: Instant) {
+        if let Some(pace) = self.probe_pace.as_mut().filter(|pace| pace.blocked_until(now + PROBE_BURST).is_none()) {
+            pace.charge(bytes, now);
+            self.charge_site(bytes, now);
+        }
     }
 
     /// Counts outer bytes against the site's rate.

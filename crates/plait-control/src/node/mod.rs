@@ -192,17 +192,8 @@ impl Node {
     }
 
     pub fn handle_timeout(&mut self, now: Now) {
-        self.site.now = now;
-        let expected = self.ticked.wall + (now.mono - self.ticked.mono);
-        let drift = expected.duration_since(now.wall).unwrap_or_else(|ahead| ahead.duration());
-        self.ticked = now;
-        if drift > CLOCK_STEP {
-            tracing::info!("the clock has moved by {} s", drift.as_secs());
-            self.renewal.reset_backoff(now);
-            self.peers.values_mut().for_each(|peer| peer.handle_clock_jump(&mut self.site));
-            self.site.refresh();
-            self.advance_all();
-        } else if self.site.refresh_at.is_some_and(|due| due <= now.mono) {
+        self.set_time(now);
+        if self.site.refresh_at.is_some_and(|due| due <= now.mono) {
             self.site.refresh();
             self.advance_all();
         }
@@ -270,11 +261,25 @@ impl Node {
     }
 
     fn on_peer<T>(&mut self, id: PeerId, now: Now, act: impl FnOnce(&mut Peer, &mut LocalSite) -> T) -> Option<T> {
-        self.site.now = now;
+        self.set_time(now);
         let outcome = act(self.peers.get_mut(&id)?, &mut self.site);
         self.advance(id);
         self.advance_site();
         Some(outcome)
+    }
+
+    /// Notices a clock that was set, before anything is judged by it.
+    fn set_time(&mut self, now: Now) {
+        let expected = self.ticked.wall + (now.mono - self.ticked.mono);
+        let step = expected.duration_since(now.wall).unwrap_or_else(|ahead| ahead.duration());
+        (self.site.now, self.ticked) = (now, now);
+        if step > CLOCK_STEP {
+            tracing::info!("the clock has moved by {} s", step.as_secs());
+            self.renewal.reset_backoff(now);
+            self.peers.values_mut().for_each(|peer| peer.handle_clock_jump(&mut self.site));
+            self.site.refresh();
+            self.advance_all();
+        }
     }
 
     fn advance_all(&mut self) {

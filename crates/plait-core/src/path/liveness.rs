@@ -65,8 +65,13 @@ impl Liveness {
 
     /// Follows the monitors.
     pub fn update(&mut self, now: Instant) -> Change {
-        let (udp, tcp) = (self.monitor(Udp).is_up(), self.monitor(Tcp).is_up());
+        let udp = self.monitor(Udp).is_up();
         let udp_changed = std::mem::replace(&mut self.udp_was_up, udp) != udp;
+        if udp_changed && !udp && self.over == Udp {
+            // Idle carriers have probably died with it, and would take seconds to show that.
+            self.monitor_mut(Tcp).declare_down(now);
+        }
+        let tcp = self.monitor(Tcp).is_up();
         if udp_changed {
             self.udp_flaps = if udp { self.udp_flaps } else { now < self.udp_changed + UDP_FLAP };
             self.udp_changed = now;

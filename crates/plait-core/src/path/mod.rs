@@ -156,6 +156,10 @@ impl Path {
     pub fn index_lanes(&mut self, table: Option<&Table>, receiving: &[LaneId], cx: &mut Context) {
         self.lanes.iter_mut().for_each(|lane| lane.receives = receiving.contains(&lane.shared.id));
         self.lanes.extract_if(.., |lane| !lane.receives && lane.sealer.is_none()).for_each(|lane| lane.close(cx));
+        for lane in self.lanes.iter_mut().filter(|lane| !self.peer.dials && lane.sealer.is_none()) {
+            // It cannot challenge a new address, so the one that it has may be stale by the time it sends again.
+            lane.disconnect(cx);
+        }
         // So the first is the one that probes the path.
         self.lanes.sort_by_key(|lane| (lane.priority, lane.number));
         self.carriers.retain(|channel| self.lanes.iter().any(|lane| lane.channel == channel), cx);

@@ -73,13 +73,17 @@ impl Path {
             self.lanes.iter_mut().for_each(Lane::reset);
             self.liveness.monitor_mut(Udp).retry(now);
         }
-        let monitors = [self.poll_monitor(Udp, has_spare, cx, now), self.poll_monitor(Tcp, has_spare, cx, now)];
+        let udp = self.poll_monitor(Udp, has_spare, cx, now);
+        self.update_liveness(now);
+        let tcp = self.poll_monitor(Tcp, has_spare, cx, now);
         self.update_liveness(now);
         // It may be only the port of the lane that probes. An echo on any other then keeps the path up.
         if self.liveness.monitor(Udp).is_overdue(now) {
             self.probe_all_lanes(now);
         }
-        let rest = [
+        let deadlines = [
+            udp,
+            tcp,
             self.poll_lanes(cx, now),
             self.poll_mtu(cx, now),
             self.poll_redial(cx, now),
@@ -87,7 +91,7 @@ impl Path {
             self.liveness.hold_down(cx.site.failback_after, now),
             self.activity.busy_until(),
         ];
-        monitors.into_iter().chain(rest).flatten().min()
+        deadlines.into_iter().flatten().min()
     }
 
     fn poll_monitor(

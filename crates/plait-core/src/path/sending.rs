@@ -106,7 +106,7 @@ impl Path {
             self.liveness.monitor_mut(envelope.over).count_sent(envelope.copies, bytes);
         }
         self.activity.unscheduled += bytes;
-        cx.charge_site(bytes, now);
+        cx.charge_probe(bytes, now);
     }
 
     /// Takes the contents of `layout`, and returns their outer bytes; or leaves them, and says why.

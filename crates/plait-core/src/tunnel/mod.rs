@@ -25,7 +25,7 @@ use crate::{
     policy::route::{PeerId, Routes},
     rx::{Notice, shared::Shared},
     top_flows::TopFlows,
-    tx::{ready::ReadyPeers, schedule::Pacer},
+    tx::ready::ReadyPeers,
     wire::virtio::MAX_FRAME,
 };
 
@@ -196,7 +196,7 @@ impl Tunnel {
     fn set_site(&mut self, site: SiteConfig, now: Instant) {
         (self.routes, self.last_route) = (Arc::new(Routes::new(&site.local, &site.routes, site.transit)), None);
         self.cx.shared.set_routes(self.routes.clone());
-        Pacer::set(&mut self.cx.site_pace, site.rate.map(|rate| rate.0 as f64), now);
+        self.cx.set_site_rate(site.rate, now);
         let old = std::mem::replace(&mut self.cx.site, site);
         if old.rate != self.cx.site.rate {
             for id in self.peers.keys().copied().collect::<Vec<_>>() {

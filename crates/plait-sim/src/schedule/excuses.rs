@@ -7,8 +7,8 @@ use std::{
 
 /// How long a packet may be on its way, and so how far back a fault reaches.
 const IN_FLIGHT: Duration = Duration::from_millis(500);
-/// The time to leave a path that has died, for one that is well.
-const FAILOVER: Duration = Duration::from_secs(1);
+/// The time to find that a path has died. An idle one is probed once a second, and traffic may return to it meanwhile.
+const FAILOVER: Duration = Duration::from_millis(1700);
 /// The time to come back on a path that works again: a dial that timed out, a link, a round and a probe.
 const RECOVERY: Duration = Duration::from_secs(8);
 /// The same for a metered path, which is probed every 20 s.

@@ -65,7 +65,7 @@ impl World {
     }
 
     /// One ESP packet, from there or over TCP.
-    pub(super) fn receive(&mut self, site: usize, esp: &[u8], from: Option<Endpoints>, class: u8) {
+    pub fn receive(&mut self, site: usize, esp: &[u8], from: Option<Endpoints>, class: u8) {
         let (now, mut frames) = (self.clock(site), Vec::new());
         let Some(process) = &mut self.sites[site].process else { return };
         let (key, write) = (process.ledger.inbound_key(esp), &mut |frame: &[u8], _| frames.push(frame.to_vec()));

@@ -213,3 +213,31 @@ fn with_a_peer_of_the_first_release_both_ends_classify_as_that_does() {
         assert_eq!(from_inside_a_range(features, SYNC, true), ["media", "sync"]);
     }
 }
+
+#[test]
+fn a_path_that_dies_while_its_carriers_are_still_open_is_left_as_quickly() {
+    let mut world = linked(&[FIBRE, LTE]);
+    world.link(OFFICE, "main").blocks_udp = true;
+    let mut world = started(world, "");
+    let flow = world.send(OFFICE, CLOUD, Traffic::echo(DATA));
+    world.link(OFFICE, "main").blocks_udp = false;
+    world.until(2.0, |world| world.path(CLOUD, OFFICE, "main").transport == Encapsulation::Udp);
+    world.run(1.0);
+    assert!(uses(&world, "data", &["main"]));
+    world.link(OFFICE, "main").cut();
+    assert_within(world.measure([flow], 4.0)[0].gap.as_secs_f64(), 0.25, 0.45);
+}
+
+#[test]
+fn a_channel_that_comes_back_does_not_go_to_an_address_that_the_nat_has_given_up() {
+    let mut world = linked(&[FIBRE]);
+    world.link(OFFICE, "main").nat = Some(Nat::new(NatKind::RestrictedCone));
+    let mut world = started(world, "");
+    world.set_table(r#"[{"name": "data"}]"#);
+    world.run(0.5);
+    world.link(OFFICE, "main").forget_mappings();
+    world.send(OFFICE, CLOUD, Traffic::echo(DATA));
+    world.run(1.0);
+    world.set_table(&channels("", ""));
+    assert!(world.losses(CLOUD, OFFICE, 1.0).is_empty());
+}

@@ -1,7 +1,12 @@
 //! Releases that differ share a network.
 
 use plait_control::store::StoreRequest;
-use plait_core::api::Features;
+use plait_core::{
+    api::Features,
+    drops::Dropped,
+    wire::esp::{self, Sealer, Unsealed},
+};
+use plait_crypto::{Cipher, Engine};
 use plait_pki::Error;
 
 use plait_sim::{CLOUD, OFFICE, World, path, table};
@@ -83,4 +88,20 @@ fn a_site_that_lacks_a_feature_keeps_its_table_and_passes_the_new_one_on() {
     }
     restart(&mut world, SOUTH, "teleport");
     assert_eq!(world.node(SOUTH).table().unwrap().channels().len(), 1);
+}
+
+#[test]
+fn a_frame_of_a_later_release_is_counted_and_does_no_harm() {
+    let mut world = World::pair();
+    let key = &world.ledger(OFFICE).sending[&(world.id(OFFICE, CLOUD), "data".into())][0];
+    let mut sealer = Sealer::new(&Engine::software(), Cipher::Aes256Gcm, key.spi, &key.secret).unwrap();
+    let (mut packet, mut unsealed) = (vec![200; esp::sealed_len(8)], Unsealed::default());
+    // Past the sequence numbers that the office itself will use.
+    sealer.reserve(1000, 0).unwrap();
+    let mut permit = sealer.reserve(1, 0).unwrap();
+    permit.wrap(&mut packet, 0, 8, esp::NEXT_PLAIT, 0, &mut unsealed);
+    permit.seal(&mut packet, &mut unsealed);
+    world.receive(CLOUD, &packet, None, 0);
+    assert_eq!(world.channel(CLOUD, OFFICE, "data").drops, [(Dropped::UnknownFrame, 1)].into());
+    assert!(world.carries(CLOUD, OFFICE));
 }

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use plait_control::failure::{LinkFailureKind, RefusalKind, Unavailable};
 
+use plait_core::{api::Event, policy::route::PeerId};
 use plait_sim::{CLOUD, DAY, OFFICE, World};
 
 const NORTH: usize = 1;
@@ -228,12 +229,19 @@ fn a_restored_authority_is_obeyed_and_takes_back_the_revocations_it_forgot() {
 
 #[test]
 fn a_member_is_back_as_soon_as_a_hubs_clock_that_was_set_back_is_right_again() {
-    let mut world = World::pair();
-    world.sites[CLOUD].skew = -3600;
-    world.run(3.0);
-    world.sites[CLOUD].skew = 0;
-    world.run(2.0);
-    assert!(world.carries(CLOUD, OFFICE));
+    // The shorter time lies between two of the hub's own looks at the clock.
+    for seconds in [0.6, 3.0] {
+        let mut world = World::pair();
+        world.run(0.1);
+        world.sites[CLOUD].skew = -3600;
+        world.input(CLOUD, |node, now| {
+            node.handle_event(Event::RekeyDue { peer: PeerId(1), channel: "data".into() }, now)
+        });
+        world.run(seconds);
+        world.sites[CLOUD].skew = 0;
+        world.run(2.0);
+        assert!(world.carries(CLOUD, OFFICE), "after {seconds} s");
+    }
 }
 
 #[test]

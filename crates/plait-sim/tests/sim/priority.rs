@@ -53,9 +53,10 @@ fn ops_passes_a_flood_which_waits_and_is_dropped_in_plait() {
 
 #[test]
 fn the_higher_priority_takes_the_link_and_the_lower_keeps_its_floor() {
-    for mut world in [stated("", ""), started(linked(&[FIBRE]), "")] {
+    // A pace that is found is now and then above what one flow of `sync` fills.
+    for (mut world, most) in [(stated("", ""), 0.023), (started(linked(&[FIBRE]), ""), 0.04)] {
         let [sync, data] = race(&mut world, [SYNC, DATA]);
-        assert_within(data / (sync + data), 0.017, 0.028);
+        assert_within(data / (sync + data), 0.017, most);
         assert_within(sync + data, 0.96 * PACED, 49.6 * GOODPUT);
         assert_eq!(world.channel(OFFICE, CLOUD, "data").limited_by, Limit::Priority);
     }
@@ -133,4 +134,13 @@ fn the_floor_holds_from_the_start_whatever_a_channel_sent_while_the_link_was_fre
     world.run(30.0);
     world.send(OFFICE, CLOUD, Traffic::tcp(SYNC));
     assert_within(world.measure([light], 5.0)[0].gap.as_secs_f64(), 0.05, 0.3);
+}
+
+#[test]
+fn probes_take_no_more_than_half_of_the_sites_rate_from_traffic() {
+    let mut world = hub(10, 200_000);
+    (2..=10).for_each(|from| _ = world.send(from, CLOUD, Traffic::udp(DATA)));
+    let flow = world.send(CLOUD, 1, Traffic::flood(DATA, 0.3));
+    world.run(2.0);
+    assert_within(world.measure([flow], 20.0)[0].mbit(), 0.085, 0.1);
 }

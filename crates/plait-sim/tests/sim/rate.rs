@@ -387,3 +387,11 @@ fn probes_take_little_of_a_slow_path() {
     // Headers take 5%.
     assert_within(inner / sent, 0.9, 0.95);
 }
+
+#[test]
+fn a_minute_of_transfers_both_ways_fills_both_directions() {
+    let mut world = started(linked(&[FIBRE]), "");
+    let flows = [false, true].map(|reverse| world.send(OFFICE, CLOUD, Traffic { reverse, ..Traffic::tcp(DATA) }));
+    // Each direction also carries the other's ACKs, which take 4%.
+    world.measure(flows, 60.0).iter().for_each(|stats| assert_within(stats.mbit(), 40.0, 45.0));
+}

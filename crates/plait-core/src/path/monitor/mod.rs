@@ -168,7 +168,7 @@ impl Monitor {
         id
     }
 
-    /// Takes any probe or echo. The echo of a path probe gives a report for the rate finder.
+    /// Takes any probe or echo. The echo of a path probe gives feedback for the rate finder.
     pub fn handle_frame(&mut self, frame: &Probe, arrival: Arrival) -> Option<Feedback> {
         let now = arrival.at;
         (self.last_frame, self.last_echo) = (now, if frame.is_echo { now } else { self.last_echo });

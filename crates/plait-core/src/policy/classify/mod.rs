@@ -10,8 +10,11 @@ use super::{
 };
 use crate::wire::headers::{ACK, Headers, SYN, TCP, UDP};
 
-/// Clients do not send from ports below this one (RFC 6335 section 6).
+/// Clients seldom send from a port below the first of these, and mostly from the second on (RFC 6056 section 2.1).
 const FIRST_USER_PORT: u16 = 1024;
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
+/// A range of so many ports also catches clients behind NATs, which use any.
+const WIDE: usize = 128;
 /// [`Connections`] holds at least so many, and at most twice as many. One that it forgets is classified by its ports.
 pub const MAX_CONNECTIONS: usize = 16_384;
 
@@ -33,7 +36,7 @@ enum End {
 
 struct Guess {
     service: End,
-    /// Whether it rests on a range of ports, in which a TCP client's own port may have fallen.
+    /// Whether it rests on a range in which a TCP client's own port may well have fallen.
     unsure: bool,
 }
 
@@ -81,16 +84,17 @@ impl Classifier {
         if !matches!(protocol, TCP | UDP) {
             return sure(End::Source);
         }
-        match (self.table.narrowest_range(protocol, from), self.table.narrowest_range(protocol, to)) {
-            (_, Some(width)) if width == 1 || !self.port_ranges => sure(End::Destination),
-            (Some(1), _) | (None, None) => sure(End::Source),
-            _ if !self.port_ranges => sure(End::Source),
-            (source, destination) => {
-                let unnamed = |port| if port < FIRST_USER_PORT { 0 } else { usize::MAX };
-                let by_destination = destination.unwrap_or(unnamed(to)) <= source.unwrap_or(unnamed(from));
-                Guess { service: if by_destination { End::Destination } else { End::Source }, unsure: protocol == TCP }
-            }
+        let [source, destination] = [from, to].map(|port| self.table.narrowest_range(protocol, port));
+        let is_sure = |port, width| !self.port_ranges || width == 1 || (width < WIDE && port < FIRST_EPHEMERAL_PORT);
+        if destination.is_some_and(|width| is_sure(to, width)) {
+            return sure(End::Destination);
         }
+        if source.map_or(destination.is_none(), |width| is_sure(from, width)) {
+            return sure(End::Source);
+        }
+        let unnamed = |port| if port < FIRST_USER_PORT { WIDE - 1 } else { usize::MAX };
+        let by_destination = destination.unwrap_or(unnamed(to)) <= source.unwrap_or(unnamed(from));
+        Guess { service: if by_destination { End::Destination } else { End::Source }, unsure: protocol == TCP }
     }
 
     fn first_match(&self, headers: &Headers, service: End) -> (usize, Option<&Rule>) {

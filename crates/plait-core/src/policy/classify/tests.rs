@@ -122,6 +122,14 @@ fn with_no_handshake_seen_a_wide_range_yields_to_a_narrow_one_and_to_a_system_po
 }
 
 #[test]
+fn a_few_ports_that_no_client_would_pick_are_as_sure_as_one() {
+    let table = table_of(&[["tcp/2379-2380", "udp/32765-32769"].map(String::from).to_vec()]);
+    let data = Sample::tcp(50_000, 2379).bytes();
+    assert_eq!(table.inbound(&data, &Headers::parse(&data).unwrap(), 1), 0, "no other channel's key reaches them");
+    assert_eq!([32_765, 32_769].map(|port| channel_in(&table, &Sample::udp(800, port).bytes())), [0; 2]);
+}
+
+#[test]
 fn remembered_connections_are_bounded_and_those_in_use_stay() {
     let (table, mut connections) = (table_of(&[vec!["tcp/10000-60000".to_owned()]]), Connections::default());
     let busy = Sample::tcp(10_000, 8080);
@@ -174,8 +182,10 @@ proptest! {
 
     #[test]
     fn a_whole_connection_takes_its_services_channel_whatever_range_the_client_is_in(
-        channels in naive_rules(), port in 1u16..40, client in 1u16..2000,
+        mut channels in naive_rules(), port in 1u16..40, client in 1u16..2000,
     ) {
+        channels.iter_mut().flatten().for_each(|rule| (rule.1, rule.2) = (rule.1 + 40_000, rule.2 + 40_000));
+        let (port, client) = (port + 40_000, client + 40_000);
         let (table, request) = (table_from(&channels), Sample::tcp(client, port));
         prop_assume!(table.table.narrowest_range(TCP, client) != Some(1));
         let reply = Sample { hosts: (2, 1), ..Sample::tcp(port, client) };
