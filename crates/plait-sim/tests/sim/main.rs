@@ -4,6 +4,7 @@ mod faults;
 mod features;
 mod fleet;
 mod links;
+mod monitor;
 mod paths;
 mod priority;
 mod rate;

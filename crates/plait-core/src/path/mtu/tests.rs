@@ -8,7 +8,6 @@ struct Bench {
     now: Instant,
     ceiling: usize,
     largest: usize,
-    drops_batches: bool,
     loss: f64,
     random: fastrand::Rng,
     trials: usize,
@@ -17,7 +16,7 @@ struct Bench {
 impl Bench {
     fn new(ceiling: usize, largest: usize) -> Self {
         let (now, random) = (Instant::now(), fastrand::Rng::with_seed(1));
-        Self { prober: MtuProber::new(now), now, ceiling, largest, drops_batches: false, loss: 0.0, random, trials: 0 }
+        Self { prober: MtuProber::new(now), now, ceiling, largest, loss: 0.0, random, trials: 0 }
     }
 
     /// Returns the MTU afterwards.
@@ -33,7 +32,7 @@ impl Bench {
                     self.prober.handle_size_echo(size);
                 }
             }
-            if round.batch && !self.drops_batches && self.random.f64() >= self.loss {
+            if round.batch && self.random.f64() >= self.loss {
                 self.prober.handle_batch_echo();
             }
             if self.random.f64() >= self.loss {
@@ -83,13 +82,4 @@ fn neither_an_outage_nor_random_loss_shrinks_it() {
             assert_eq!((bench.run(1), bench.prober.batches_work()), (1438, true));
         }
     }
-}
-
-#[test]
-fn batches_that_vanish_are_given_up_and_tried_again() {
-    let mut bench = Bench::new(1438, 1438);
-    bench.drops_batches = true;
-    assert_eq!((bench.run(1), bench.prober.batches_work()), (1438, false));
-    bench.drops_batches = false;
-    assert_eq!((bench.run(31), bench.prober.batches_work()), (1438, true));
 }

@@ -316,6 +316,3 @@ impl Delay {
         self.window.map(|(least, _)| least).into_iter().chain(self.earlier).min()
     }
 }
-
-#[cfg(test)]
-mod tests;
