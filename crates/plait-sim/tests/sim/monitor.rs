@@ -16,10 +16,10 @@ fn is_up(world: &World) -> [bool; 2] {
     main_path(world).map(|path| path.up)
 }
 
-/// A thousand packets a second from the office, on `main`.
+/// About a thousand packets a second from the office, on `main`.
 fn busy(shapes: &[Shape]) -> World {
     let mut world = started(with_rates(linked(shapes), &[100]), r#""paths": ["main"]"#);
-    world.send(OFFICE, CLOUD, Traffic::udp(DATA).at(1.0, 125));
+    world.send(OFFICE, CLOUD, Traffic::udp(DATA).at(0.9871, 125));
     world.run(2.0);
     world
 }
@@ -43,7 +43,7 @@ fn a_path_cut_either_way_dies_at_both_ends_and_comes_back() {
 #[test]
 fn a_deep_queue_that_drops_most_probes_is_not_death() {
     let mut world = busy(&[Shape::new().delay_ms(20).mbit(2).buffer_ms(3000), LTE]);
-    // The flood is out of step with the probes, or none would ever find room.
+    // Each flow is out of step with the probes, or none of them would ever find room.
     for (mbit, seconds) in [(0.5, 12), (9.713, 30)] {
         world.send(OFFICE, CLOUD, Traffic::udp(DATA).at(mbit, 125));
         for _ in 0..seconds * 100 {
