@@ -30,8 +30,6 @@ use crate::{
 const TURN_PACKETS: usize = 128;
 /// A bond's slower path takes only what has waited this long for the faster.
 const SPILL_AFTER: Duration = Duration::from_millis(1);
-/// Under `duplicate`, a path that is this far behind its pace gets no copy.
-const COPY_BACKLOG: Duration = Duration::from_millis(20);
 
 /// A turn that the peer would take.
 #[derive(Clone, Copy)]
@@ -104,8 +102,7 @@ impl Peer {
     pub fn poll_turn(&mut self, now: Instant) -> Next<Offer> {
         let (mut best, mut wake) = (None::<Offer>, None::<Instant>);
         for path in (self.first_path..self.paths.len()).chain(0..self.first_path.min(self.paths.len())) {
-            let waits = |index: &usize| self.waits_for(*index, path, now);
-            let waiting = (0..self.channels.len()).filter(waits).fold(0, |set, index| set | 1 << index);
+            let waiting = self.waiting(path, now);
             if waiting == 0 {
                 continue;
             }
@@ -184,12 +181,13 @@ impl Peer {
         }
         let (mut copied, mut woke) = (0, false);
         for other in active.iter().copied().filter(|other| spec.multipath == Multipath::Duplicate && *other != path) {
-            if self.paths[other].is_ready(index) && self.scheduler.backlog(other, now) < COPY_BACKLOG {
+            let waiting = self.waiting(other, now);
+            if self.paths[other].is_ready(index) && self.scheduler.may_copy(other, index, waiting, now) {
                 let (lane, mut copy) = (self.paths[other].lane_of(index, layout.flow()), cx.layout());
                 copy.copy_from(&layout, &mut cx.pool);
                 woke |= !self.paths[other].is_busy();
                 let bytes = self.paths[other].send(lane, copy, marks, cx, now);
-                self.scheduler.charge_path(other, bytes, now);
+                self.scheduler.charge_copy(other, index, bytes, waiting, now);
                 copied += bytes;
             }
         }
@@ -198,6 +196,13 @@ impl Peer {
         }
         self.paths[path].send(lane, layout, marks, cx, now);
         copied
+    }
+
+    /// The channels that have traffic for a path, as a bit mask.
+    fn waiting(&self, path: usize, now: Instant) -> u32 {
+        (0..self.channels.len())
+            .filter(|index| self.waits_for(*index, path, now))
+            .fold(0, |set, index| set | 1 << index)
     }
 
     fn waits_for(&self, index: usize, path: usize, now: Instant) -> bool {

@@ -102,6 +102,40 @@ fn duplicate_loses_nothing_when_a_path_dies() {
     }
 }
 
+/// `data` is duplicated onto a slower path, which is the only one that the other channels may use.
+fn copies_beside(sync: &str, data: &str) -> World {
+    let mut world = with_rates(linked(&[FIBRE, LTE]), &[48, 10]);
+    let table = channels(&format!(r#""paths": ["lte"] {sync}"#), &format!(r#""multipath": "duplicate" {data}"#));
+    world.set_table(&table);
+    let mut world = world.running();
+    world.run(2.0);
+    world
+}
+
+#[test]
+fn copies_take_no_more_of_a_path_than_their_priority_allows() {
+    for (sync, data, share) in
+        [("", "", 1.0), (r#", "priority": 2"#, r#", "priority": 2"#, 0.5), ("", r#", "priority": 0"#, 0.02)]
+    {
+        let mut world = copies_beside(sync, data);
+        world.send(OFFICE, CLOUD, Traffic::flood(DATA, 40.0));
+        let flow = world.send(OFFICE, CLOUD, Traffic::tcp(SYNC));
+        world.run(5.0);
+        assert_within(world.measure([flow], 5.0)[0].mbit() / (10.0 * GOODPUT), 0.8 * share, 1.1 * share);
+    }
+}
+
+#[test]
+fn an_urgent_channel_is_copied_onto_a_path_that_is_full() {
+    let mut world = copies_beside("", r#", "priority": 0"#);
+    world.send(OFFICE, CLOUD, Traffic::tcp(SYNC));
+    let flow = world.send(OFFICE, CLOUD, Traffic::echo(DATA));
+    world.run(3.0);
+    world.link(OFFICE, "main").cut();
+    world.run(2.0);
+    assert_eq!(world.lost(flow), 0);
+}
+
 #[test]
 fn two_unlike_paths_add_up() {
     for (mode, flows) in [(BOND, 1), (r#""multipath": "balance""#, 8)] {

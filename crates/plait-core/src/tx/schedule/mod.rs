@@ -16,6 +16,8 @@ pub const FLOOR: f64 = 0.02;
 /// A turn when nothing limits the rate: one full UDP GSO send, with the outer headers of its packets.
 pub const MAX_TURN: usize = 44 * 1500;
 const PACKET: f64 = 1500.0;
+/// Under `duplicate`, a path that is this far behind its pace gets no copy.
+const COPY_BACKLOG: Duration = Duration::from_millis(20);
 
 /// The ranks of turns, first to last: a guarantee, the priorities, and traffic above its `priority_rate`.
 pub const RANKS: usize = PRIORITIES as usize + 2;
@@ -176,7 +178,7 @@ impl Scheduler {
         let (mut best, mut starved, mut wake) = (None::<(usize, f64, usize)>, None, None::<Instant>);
         for index in members(waiting) {
             let (class, slot) = (&mut self.classes[index], &mut path.slots[index]);
-            let capped_until = [class.cap, slot.cap].iter().flatten().filter_map(|cap| cap.blocked_until(now)).max();
+            let capped_until = slot.capped_until(class, now);
             if let Some(until) = capped_until.max(paced_until) {
                 wake = Some(wake.map_or(until, |wake| wake.min(until)));
                 class.limit = Some((if capped_until >= paced_until { Limit::MaxRate } else { Limit::Path }, now));
@@ -206,10 +208,31 @@ impl Scheduler {
 
     /// Records that a channel sent `bytes` on a path for which those in `waiting` had traffic.
     pub fn charge(&mut self, path: usize, channel: usize, bytes: usize, waiting: u32, now: Instant) {
+        let caps = [&mut self.classes[channel].cap, &mut self.paths[path].slots[channel].cap];
+        caps.into_iter().flatten().for_each(|cap| cap.charge(bytes, now));
+        self.charge_copy(path, channel, bytes, waiting, now);
+    }
+
+    /// Whether a copy under `duplicate` may go on a path for which the channels in `waiting` have traffic. A copy cannot
+    /// wait for a turn, so it borrows from the pace, but only if no other channel's turn would come first.
+    pub fn may_copy(&self, path: usize, channel: usize, waiting: u32, now: Instant) -> bool {
+        let PathState { slots, clocks, .. } = &self.paths[path];
+        let place = |index: usize| {
+            let rank = slots[index].rank(&self.classes[index].channel);
+            (rank, slots[index].start(rank, clocks))
+        };
+        let goes_first = |other: usize| {
+            slots[other].capped_until(&self.classes[other], now).is_none()
+                && (slots[other].floor >= PACKET || place(other) < place(channel))
+        };
+        self.backlog(path, now) < COPY_BACKLOG && !members(waiting).any(goes_first)
+    }
+
+    /// As [`Self::charge`], but a copy does not count towards `max_rate`.
+    pub fn charge_copy(&mut self, path: usize, channel: usize, bytes: usize, waiting: u32, now: Instant) {
         self.charge_path(path, bytes, now);
         let (path, class, amount) = (&mut self.paths[path], &mut self.classes[channel], bytes as f64);
         let slot = &mut path.slots[channel];
-        [&mut class.cap, &mut slot.cap].into_iter().flatten().for_each(|cap| cap.charge(bytes, now));
         let (rank, memory) = (slot.rank(&class.channel), 32.0 * amount);
         // Guarantees that exceed the path share it in proportion.
         let weight = match slot.least.filter(|_| rank == GUARANTEED) {
@@ -243,7 +266,7 @@ impl Scheduler {
         path.earn(0.0, amount);
     }
 
-    /// Records bytes that had no turn: probes, and the copies of `duplicate`.
+    /// Records bytes of no channel, such as probes.
     pub fn charge_path(&mut self, path: usize, bytes: usize, now: Instant) {
         self.paths[path].pace.iter_mut().for_each(|pace| pace.charge(bytes, now));
     }
@@ -278,6 +301,10 @@ impl PathState {
 }
 
 impl Slot {
+    fn capped_until(&self, class: &Class, now: Instant) -> Option<Instant> {
+        [class.cap, self.cap].iter().flatten().filter_map(|cap| cap.blocked_until(now)).max()
+    }
+
     fn rank(&self, channel: &Channel) -> usize {
         if self.least.is_some_and(|least| least.bytes > 0.0) {
             GUARANTEED
