@@ -65,6 +65,12 @@ pub struct Lapsed(Certificate);
 #[derive(Clone, Debug)]
 pub struct Proof(pub(crate) Certificate);
 
+impl Proof {
+    pub fn certificate(&self) -> &Certificate {
+        &self.0
+    }
+}
+
 impl Credentials {
     pub fn network(&self) -> &Name {
         self.0.trust.network()

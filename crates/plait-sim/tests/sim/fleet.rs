@@ -245,6 +245,20 @@ fn a_member_is_back_as_soon_as_a_hubs_clock_that_was_set_back_is_right_again() {
 }
 
 #[test]
+fn a_hubs_clock_may_be_put_right_at_any_moment_of_a_handshake() {
+    for ms in (5..200).step_by(15) {
+        let mut world = World::pair();
+        world.sites[CLOUD].skew = -3600;
+        world.kill(OFFICE);
+        world.start(OFFICE);
+        world.run(f64::from(ms) / 1000.0);
+        world.sites[CLOUD].skew = 0;
+        world.run(2.0);
+        assert!(world.carries(CLOUD, OFFICE), "after {ms} ms");
+    }
+}
+
+#[test]
 fn a_renewal_while_every_clock_is_far_behind_locks_nobody_out() {
     let mut world = World::pair();
     world.sites.iter_mut().for_each(|site| site.skew = -YEAR);

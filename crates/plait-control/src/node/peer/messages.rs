@@ -39,6 +39,11 @@ impl Peer {
             }
         }
         if link.certificate.is_none() {
+            // The handshake judged the certificate by a clock that has since been set.
+            let is_good = site.credentials().recheck(link.proof.certificate(), site.now.wall).is_ok();
+            if is_good && !std::mem::replace(&mut link.outdated, true) && !link.dials() {
+                link.send(Message::Redial, site);
+            }
             return Ok(());
         }
         if link.dials() && !link.rounds.is_busy() {

@@ -179,10 +179,6 @@ impl Peer {
         self.dialler.reset_backoff(site.now.mono);
         if let Some(link) = &mut self.link {
             link.rounds.retry_now();
-            // The peer's certificate was judged by the old time.
-            if link.certificate.is_none() && !link.dials() {
-                link.send(Message::Redial, site);
-            }
             link.ask(Message::Ping { time_ms: site.now.unix_ms() }, site);
         }
     }
