@@ -27,7 +27,6 @@ pub struct PeerRouting {
     pub up: bool,
     pub routes: Vec<IpNet>,
     pub learned: Vec<IpNet>,
-    pub needs_dns: bool,
 }
 
 /// What belongs in Plait's routing table, which the kernel consults before the main one.
@@ -64,7 +63,7 @@ impl Routing {
                         "the route {route} of peer {name} {fate} this host's own network {lan}; renumber one of the two"
                     ));
                 }
-                plan.bypass_dns |= route.prefix_len() <= 1 && peer.needs_dns && !peer.up;
+                plan.bypass_dns |= route.prefix_len() <= 1 && !peer.up;
             }
         }
         let covered = |network: IpNet| {
@@ -103,7 +102,7 @@ mod tests {
     }
 
     fn routing(routes: &str, learned: &str, up: bool) -> Routing {
-        let peer = PeerRouting { up, routes: nets(routes), learned: nets(learned), needs_dns: true };
+        let peer = PeerRouting { up, routes: nets(routes), learned: nets(learned) };
         let endpoints = ["192.0.2.1:7443".parse().unwrap()].into();
         Routing { local: nets("10.9.0.0/16"), peers: [("hub".to_owned(), peer)].into(), endpoints }
     }
@@ -133,6 +132,7 @@ mod tests {
         let direct = PeerSettings { name: "south".into(), routes: nets("10.2.0.0/16"), ..PeerSettings::default() };
         let settings = Settings {
             local: nets("10.1.0.0/16"),
+            outside: Vec::new(),
             transit: false,
             rate: None,
             failback_after: Default::default(),

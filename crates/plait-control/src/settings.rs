@@ -14,6 +14,8 @@ use url::Url;
 pub struct Settings {
     /// The site's own addresses, each as a host route, and the networks behind it.
     pub local: Vec<IpNet>,
+    /// Networks that never go through the tunnel.
+    pub outside: Vec<IpNet>,
     pub transit: bool,
     pub rate: Option<Rate>,
     pub failback_after: Duration,

@@ -190,6 +190,12 @@ pub enum WarningKind {
     Table,
     Route,
     Restart,
+    /// Something in force could not be stored, and would be forgotten at a restart.
+    Store,
+    /// Two machines run with one site's keys.
+    Clone,
+    /// A link's key exchange is not post-quantum.
+    KeyExchange,
     #[default]
     #[serde(other)]
     Unknown,

@@ -8,6 +8,7 @@ mod connect;
 mod join;
 mod link;
 mod outbox;
+mod resolve;
 mod stream;
 
 use std::{
@@ -26,7 +27,7 @@ use plait_core::{
 use plait_data::Plane;
 use serde_json::Value;
 use tokio::{
-    net::{TcpListener, lookup_host},
+    net::TcpListener,
     sync::{Notify, mpsc, oneshot, watch},
     task::spawn_blocking,
     time::{sleep_until, timeout},
@@ -224,10 +225,7 @@ impl Control {
                 tokio::spawn(token.clone().run_until_cancelled_owned(control.dial(attempt)));
             }
             Output::StopDialling(peer) => drop(state.dials.remove(&peer)),
-            Output::Resolve { peer, name } => drop(tokio::spawn(async move {
-                let found = lookup_host(&name).await.map(Iterator::collect).map_err(|error| error.to_string());
-                control.with(|state, now| state.node.handle_addresses(peer, &name, found, now));
-            })),
+            Output::Resolve { peer, name } => drop(tokio::spawn(control.resolve(peer, name))),
             Output::Store(requester, request) => drop(tokio::spawn(control.run_for_node(requester, request))),
             Output::Routing => self.0.routing.send_replace(()),
         }

@@ -250,10 +250,6 @@ impl Dialler {
         self.paths.iter().flat_map(|path| &path.addresses).copied()
     }
 
-    pub fn needs_names(&self) -> bool {
-        self.paths.iter().any(|path| path.literal().is_none())
-    }
-
     pub fn errors(&self) -> impl Iterator<Item = (String, String)> {
         self.paths.iter().filter_map(|path| Some((path.settings.name.clone(), path.last_error.clone()?)))
     }

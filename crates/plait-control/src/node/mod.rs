@@ -307,8 +307,9 @@ impl Node {
                 };
                 peer.settings.routes.iter().map(route(0)).chain(peer.learned.iter().map(route(LEARNT_PREFERENCE)))
             });
-            let Settings { ref local, transit, rate, failback_after, .. } = self.site.settings;
-            let config = SiteConfig { local: local.clone(), routes: routes.collect(), transit, rate, failback_after };
+            let Settings { ref local, ref outside, transit, rate, failback_after, .. } = self.site.settings;
+            let (local, outside) = (local.clone(), outside.clone());
+            let config = SiteConfig { local, outside, routes: routes.collect(), transit, rate, failback_after };
             self.site.command(Command::SetSite(config));
             self.site.output(Output::Routing);
         }

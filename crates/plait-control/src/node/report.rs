@@ -73,10 +73,7 @@ impl Node {
     pub fn routing(&self) -> Routing {
         let describe = |peer: &Peer| {
             let (routes, learned) = (peer.settings.routes.clone(), peer.learned.clone());
-            (
-                peer.name().to_owned(),
-                PeerRouting { up: peer.up, routes, learned, needs_dns: peer.dialler.needs_names() },
-            )
+            (peer.name().to_owned(), PeerRouting { up: peer.up, routes, learned })
         };
         Routing {
             local: self.site.settings.local.clone(),

@@ -18,6 +18,8 @@ pub const MAX_PATHS: usize = 8;
 pub struct SiteConfig {
     /// The site's own addresses, each as a host route, and the networks behind it.
     pub local: Vec<IpNet>,
+    /// Networks that never go through the tunnel, whatever a peer's routes cover.
+    pub outside: Vec<IpNet>,
     /// Every peer's routes, learnt ones included.
     pub routes: Vec<Route>,
     pub transit: bool,

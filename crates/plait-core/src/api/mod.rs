@@ -4,8 +4,10 @@ mod command;
 mod config;
 mod features;
 mod snapshot;
+mod spi;
 
 pub use command::*;
 pub use config::*;
 pub use features::*;
 pub use snapshot::*;
+pub use spi::*;

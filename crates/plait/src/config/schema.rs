@@ -78,6 +78,9 @@ pub struct SiteSection {
     pub address: Vec<IpNet>,
     #[serde(default, deserialize_with = "values::networks")]
     pub routes: Vec<IpNet>,
+    /// Networks that never go through the tunnel. `None` if the file does not say.
+    #[serde(default, deserialize_with = "values::optional_networks")]
+    pub outside: Option<Vec<IpNet>>,
     /// `None` for `interface = false`.
     #[serde(default = "values::default_interface", deserialize_with = "values::interface")]
     pub interface: Option<String>,
@@ -103,6 +106,9 @@ pub struct SiteSection {
     pub on_change: Vec<String>,
     #[serde(default)]
     pub transit: bool,
+    /// The peers whose speed tests run at their channel's priority, and not behind all other traffic.
+    #[serde(default)]
+    pub speedtest: Vec<Name>,
     #[serde(default = "seconds::<NINETY_DAYS>", deserialize_with = "units::deserialize_span")]
     pub cert_lifetime: Duration,
     #[serde(default = "seconds::<NINETY_DAYS>", deserialize_with = "units::deserialize_span")]

@@ -154,6 +154,10 @@ pub(super) fn networks<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpNet>,
     Ok(Vec::deserialize(from)?.into_iter().map(|Item(network)| network).collect())
 }
 
+pub(super) fn optional_networks<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<IpNet>>, D::Error> {
+    networks(from).map(Some)
+}
+
 pub(super) fn addresses<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpNet>, D::Error> {
     Vec::<String>::deserialize(from)?.iter().map(|text| parse_address(text).map_err(D::Error::custom)).collect()
 }

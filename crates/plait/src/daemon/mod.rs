@@ -8,6 +8,7 @@ mod socket;
 mod state;
 mod status;
 mod streams;
+mod warnings;
 
 use std::{
     fs::{File, TryLockError},

@@ -63,7 +63,7 @@ impl Daemon {
         let setup =
             plait_control::Setup { settings, worker, snapshot, learned, plane: plane.clone(), listener, mark, key_log };
         let (control, incoming) = Control::start(setup);
-        let streams = Streams::start(control.clone(), &config)?;
+        let streams = Streams::start(control.clone(), &config, &folder)?;
         tokio::spawn(dispatch_incoming(incoming, streams.clone()));
         // Last, so that a start that fails leaves no routes behind.
         let router = Router::start(control.clone(), &config, index, folder.state()).await?;

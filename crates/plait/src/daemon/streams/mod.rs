@@ -42,7 +42,7 @@ struct Forward {
 }
 
 impl Streams {
-    pub fn start(control: Control, config: &Config) -> anyhow::Result<Self> {
+    pub fn start(control: Control, config: &Config, _folder: &crate::folder::Folder) -> anyhow::Result<Self> {
         let (offers, forwards, channels, permits) = Default::default();
         let streams = Self(Arc::new(Shared { control, offers, forwards, channels, permits }));
         streams.reload(config)?;
