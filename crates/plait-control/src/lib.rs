@@ -20,4 +20,4 @@ pub mod settings;
 pub mod store;
 
 pub use key_log::KeyLog;
-pub use net::{Control, Incoming, PeerStream, Setup, join, listen, proxy_answer};
+pub use net::{Control, Incoming, PeerStream, Setup, dns_answer, join, listen, name_servers, proxy_answer};

@@ -143,6 +143,9 @@ pub struct SiteState {
     pub refused: Reasons,
     /// Channels whose certificates it is waiting for.
     pub pending: Vec<String>,
+    /// By name, so that a later release can have a cipher that this one lacks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_cipher: Option<Text>,
 }
 
 /// By channel.

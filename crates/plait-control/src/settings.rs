@@ -14,8 +14,8 @@ use url::Url;
 pub struct Settings {
     /// The site's own addresses, each as a host route, and the networks behind it.
     pub local: Vec<IpNet>,
-    /// Networks that never go through the tunnel.
-    pub outside: Vec<IpNet>,
+    /// Networks that never go through the tunnel; `None` if the file does not say.
+    pub outside: Option<Vec<IpNet>>,
     pub transit: bool,
     pub rate: Option<Rate>,
     pub failback_after: Duration,
@@ -47,6 +47,12 @@ pub struct PathSettings {
     pub down: Option<Rate>,
     pub channels: Option<Vec<String>>,
     pub metered: bool,
+}
+
+impl Settings {
+    pub(crate) fn binds(&self) -> Vec<Bind> {
+        self.peers.iter().flat_map(|peer| &peer.paths).filter_map(|path| path.bind.clone()).collect()
+    }
 }
 
 impl PathSettings {

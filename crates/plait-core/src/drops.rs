@@ -44,6 +44,8 @@ pub enum Dropped {
     UnknownFrame,
     /// One of Plait's own outer packets was routed into the tunnel.
     Loop,
+    /// An ICMP redirect, which a transit hub's kernel sends because packets leave by the interface that they came in on.
+    Redirect,
     /// The key has sealed all that it safely can, and the rekey has not come.
     KeySpent,
     /// The kernel refused to send it.

@@ -1,7 +1,7 @@
 //! What the control plane, the streams and the commands read. The seeds are the other crates' frozen samples.
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use plait_control::{message::Message, proxy_answer};
+use plait_control::{dns_answer, message::Message, proxy_answer};
 use plait_core::policy::table::Table;
 use plait_crypto::{
     Engine,
@@ -23,6 +23,7 @@ pub fn control(input: &[u8]) {
         serde_json::from_value::<Table>(serde_json::to_value(table).unwrap())
             .expect("a table that was read can be written");
     }
+    assert!(dns_answer(input, 0).is_none_or(|addresses| addresses.len() <= input.len()));
     assert!(proxy_answer(input).is_none_or(|answer| answer.is_ok() || !answer.unwrap_err().contains(char::is_control)));
 }
 
@@ -32,6 +33,8 @@ pub fn control_seeds() -> Vec<Vec<u8>> {
     messages
         .chain([
             hello,
+            // A name server's answer: a is 10.0.0.1.
+            "\0\0\x01\0\0\x01\0\x01\0\0\0\0\x01a\0\0\x01\0\x01\x01a\0\0\x01\0\x01\0\0\0\0\0\x04\x0a\0\0\x01",
             "requires teleport\n[{\"name\":\"data\"}]",
             crate::packets::TABLE,
             "HTTP/1.1 403 Forbidden\r\nVia: proxy\r\n\r\n",

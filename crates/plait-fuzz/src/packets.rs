@@ -46,7 +46,8 @@ fn series<T: AsRef<[u8]>>(items: impl IntoIterator<Item = T>) -> Vec<u8> {
 pub fn packet(input: &[u8]) {
     static SITE: LazyLock<(Classifier, Routes, Opener)> = LazyLock::new(|| {
         let all = ["0.0.0.0/0", "::/0"].map(|network| network.parse().unwrap());
-        let routes = Routes::new(&all, &all.map(|network| Route { network, peer: PeerId(0), preference: 0 }), false);
+        let routes =
+            Routes::new(&all, &all.map(|network| Route { network, peer: PeerId(0), preference: 0 }), &[], false);
         (
             Classifier { table: serde_json::from_str(TABLE).unwrap(), port_ranges: true },
             routes,
@@ -117,7 +118,9 @@ pub fn probes(input: &[u8]) {
             }
             Some(Frame::Part(part, bytes)) => {
                 assert!(
-                    reassembler.push(part, bytes, |_| ()).is_none_or(|whole| whole.len() == usize::from(part.total))
+                    reassembler
+                        .push(part, bytes, &mut 0, |_| ())
+                        .is_none_or(|whole| whole.len() == usize::from(part.total))
                 )
             }
             _ => prober.handle_loss(),

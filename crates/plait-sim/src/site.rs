@@ -110,7 +110,7 @@ impl Site {
         let store = Store::new(folder.path().join("pki"));
         let settings = Settings {
             local: vec![format!("10.{number}.0.0/16").parse().unwrap()],
-            outside: Vec::new(),
+            outside: None,
             transit: false,
             rate: None,
             failback_after: Duration::from_secs(10),

@@ -10,7 +10,8 @@ use tun_rs::{DeviceBuilder, SyncDevice};
 
 /// The device's MTU, whatever the paths' are. If it were smaller than a LAN's, or ever shrank, the kernel would drop
 /// large packets and rely on ICMP; the data plane resegments them or carries them in parts.
-pub const MTU: u16 = 9000;
+/// It is the largest that switches commonly take, and so above AWS's 9001.
+pub const MTU: u16 = 9216;
 
 /// The length of the `virtio_net_hdr` that precedes each packet when offloads are on.
 pub const VIRTIO_LEN: usize = 10;

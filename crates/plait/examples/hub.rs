@@ -92,7 +92,7 @@ fn start(number: usize, store: Store, runtime: &Runtime) -> Result<()> {
         vec![PathSettings { name: "main".into(), endpoint: format!("{CLOUD_WAN}:{PORT}"), ..PathSettings::default() }];
     let settings = Settings {
         local: vec![ipnet::Ipv4Net::from(address(number)).into()],
-        outside: Vec::new(),
+        outside: None,
         transit: false,
         rate: None,
         failback_after: Duration::from_secs(10),

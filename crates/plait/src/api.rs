@@ -16,6 +16,7 @@ use ipnet::IpNet;
 use plait_control::failure::{LinkFailureKind, RefusalKind};
 use plait_core::api::{ChannelSnapshot, Features, FlowSnapshot, PathSnapshot, SiteSnapshot};
 use plait_core::framing;
+use rustix::{net::sockopt::socket_peercred, process::Pid};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The longest request, in bytes.
@@ -68,6 +69,17 @@ impl Client {
         self.ask(&Request::Refresh)
     }
 
+    /// Lifts the guards inside `network` that are no peer's, and returns them.
+    pub fn unguard(&self, network: IpNet) -> Result<Vec<IpNet>, Error> {
+        self.ask(&Request::Unguard { network })
+    }
+
+    /// The process that runs the site.
+    pub fn process(&self) -> Result<Pid, Error> {
+        let credentials = socket_peercred(self.connect()?).map_err(|error| self.broken(error.into()))?;
+        Ok(credentials.pid)
+    }
+
     /// `None` if no peer has a route to the destination.
     pub fn explain(&self, protocol: u8, source: IpAddr, destination: SocketAddr) -> Result<Option<Explanation>, Error> {
         self.ask(&Request::Explain { protocol, source, destination })
@@ -86,12 +98,15 @@ impl Client {
         self.answer(BufReader::new(self.send(request)?))
     }
 
+    fn connect(&self) -> Result<UnixStream, Error> {
+        by_short_name(&self.socket, |name| UnixStream::connect(name)).map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotRunning,
+            _ => self.broken(error),
+        })
+    }
+
     fn send(&self, request: &Request) -> Result<UnixStream, Error> {
-        let mut socket =
-            by_short_name(&self.socket, |name| UnixStream::connect(name)).map_err(|error| match error.kind() {
-                ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotRunning,
-                _ => self.broken(error),
-            })?;
+        let mut socket = self.connect()?;
         let sent =
             socket.set_read_timeout(Some(ANSWER_TIMEOUT)).and_then(|()| socket.write_all(&framing::line(request)));
         sent.map_err(|error| self.broken(error))?;
@@ -133,6 +148,7 @@ pub enum Request {
     Flows,
     Reload,
     Refresh,
+    Unguard { network: IpNet },
     Explain { protocol: u8, source: IpAddr, destination: SocketAddr },
     Stream,
 }
@@ -166,6 +182,12 @@ pub struct Status {
     pub crl_next_update: i64,
     /// What needs a person's attention, each with its remedy.
     pub warnings: Vec<Warning>,
+    /// The networks whose traffic is refused though no peer has them.
+    pub guarded: Vec<IpNet>,
+    /// What an upgrade left outside the tunnel, while the file has no `outside`.
+    pub inherited_outside: Vec<IpNet>,
+    /// The lines that the log's reader did not take.
+    pub log_dropped: u64,
     /// The crypto card, if the file names one.
     pub card: Option<serde_json::Value>,
     pub plane: SiteSnapshot,
@@ -179,8 +201,15 @@ pub struct Warning {
     pub message: String,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+impl Warning {
+    pub fn new(kind: WarningKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum WarningKind {
     CertExpiry,
     CaExpiry,
@@ -189,6 +218,12 @@ pub enum WarningKind {
     Revoked,
     Table,
     Route,
+    /// Another program's routing rule comes before Plait's.
+    Rule,
+    /// The kernel refused an address, a route or a rule.
+    Kernel,
+    /// The host does not forward to the networks behind it.
+    Forwarding,
     Restart,
     /// Something in force could not be stored, and would be forgotten at a restart.
     Store,
@@ -207,6 +242,8 @@ pub struct PeerStatus {
     pub name: String,
     /// A path is up, and every channel that is neither refused nor revoked has keys.
     pub up: bool,
+    /// It is up, but a channel that is not revoked carries nothing.
+    pub degraded: bool,
     /// Whether the paths in use are this site's.
     pub dials: bool,
     /// Whether the control connection stands. Data flows without it until the keys die.
@@ -223,6 +260,8 @@ pub struct PeerStatus {
     pub clock_skew_s: Option<f64>,
     /// When the site certificate that the peer last showed expires.
     pub cert_expiry: Option<i64>,
+    /// The weakest cipher that the peer takes, if it has told.
+    pub min_cipher: Option<plait_crypto::Cipher>,
     pub preference: u32,
     pub routes: Vec<IpNet>,
     /// Routes that the peer announced and this site took.
@@ -246,6 +285,8 @@ pub struct ChannelStatus {
 pub struct Reloaded {
     /// Keys that changed but take effect only at the next start, such as "site.listen". The rest is in force.
     pub needs_restart: Vec<String>,
+    /// What has become of the routes.
+    pub warnings: Vec<String>,
 }
 
 /// The way that a new connection would take.

@@ -1,8 +1,12 @@
 //! How a failed command ends: status 2 if the user can mend it in the command or the file, and 1 otherwise.
 
-use std::{fmt::Display, io, process::ExitCode};
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use crate::api;
+use crate::{api, log::Log};
 
 /// Bad usage or bad configuration. Anywhere in an error's chain, it makes the exit status 2.
 #[derive(Debug, thiserror::Error)]
@@ -37,7 +41,7 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     let unread = error.chain().count() == 1
         && error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
     if !unread && !error.is::<Reported>() {
-        eprintln!("plait: {error:#}");
+        _ = Log.write(format!("plait: {error:#}\n").as_bytes());
     }
     ExitCode::from(if error.is::<Usage>() || error.chain().any(|cause| cause.is::<Usage>()) { 2 } else { 1 })
 }

@@ -1,10 +1,11 @@
 //! Where a site keeps its files.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use plait_pki::{Store, files};
 use rustix::fs::Access;
 
@@ -51,6 +52,19 @@ impl Folder {
 
     pub fn store(&self) -> Store {
         Store::new(self.state.join("pki"))
+    }
+
+    /// The right to run the site or to change its routes, until the file is closed; `None` if another process has it.
+    pub fn lock(&self) -> anyhow::Result<Option<File>> {
+        let path = self.state.join("daemon.lock");
+        let context = || format!("cannot lock {}", path.display());
+        // Only ever read, so that one that root has made serves the service too.
+        let made = File::create_new(&path).and_then(|file| file.set_permissions(Permissions::from_mode(0o644)));
+        let file = File::open(&path).map_err(|error| made.err().unwrap_or(error)).with_context(context)?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => Ok(None),
+            locked => locked.map(|()| Some(file)).with_context(context),
+        }
     }
 
     /// Makes whichever of the folders are missing, and checks that this process can write its state.

@@ -9,6 +9,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::failure;
 use crate::folder::Folder;
+use crate::log::Log;
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
@@ -44,7 +45,7 @@ impl Global {
     }
 
     pub fn start_log(&self) {
-        let log = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(&self.log)).with_writer(stderr);
+        let log = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(&self.log)).with_writer(|| Log);
         match self.log_format {
             LogFormat::Text => log.with_ansi(stderr().is_terminal()).with_target(false).init(),
             LogFormat::Json => log.json().flatten_event(true).init(),

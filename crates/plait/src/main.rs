@@ -6,6 +6,7 @@ mod api;
 mod commands {
     pub mod crypto;
     pub mod demo;
+    pub mod down;
     pub mod operate;
     pub mod site;
     pub mod stream;
@@ -15,7 +16,11 @@ mod config;
 mod daemon;
 mod failure;
 mod folder;
+mod forwarding;
 mod global;
+mod guard;
+mod health;
+mod log;
 mod metrics;
 mod show;
 mod systemd;
@@ -45,6 +50,8 @@ enum Command {
     /// Run the site in the foreground
     Up(commands::up::Up),
     #[command(flatten)]
+    Down(commands::down::Command),
+    #[command(flatten)]
     Operate(commands::operate::Command),
     #[command(flatten)]
     Stream(commands::stream::Command),
@@ -60,9 +67,12 @@ fn main() -> ExitCode {
         Command::Demo(command) => command.run(&global),
         Command::Site(command) => command.run(&global),
         Command::Up(up) => up.run(&global),
+        Command::Down(command) => command.run(&global),
         Command::Operate(command) => command.run(&global, Cli::command),
         Command::Stream(command) => command.run(&global),
         Command::Crypto(command) => command.run(&global),
     };
-    outcome.map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS)
+    let status = outcome.map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS);
+    log::finish();
+    status
 }

@@ -1,6 +1,6 @@
 //! The status of a site as Prometheus metrics.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use plait_core::{
     api::{ChannelSnapshot, Encapsulation, PathSnapshot},
@@ -39,6 +39,9 @@ const SITE: &[Gauge<Status>] = &[
 
 const PEER: &[Gauge<PeerStatus>] = &[
     ("peer_up", "1 if a path is up and every permitted channel has keys", |peer| Some(peer.up.into())),
+    ("peer_degraded", "1 if the peer is up, but a channel that is not revoked is not", |peer| {
+        Some(peer.degraded.into())
+    }),
     ("peer_linked", "1 if the control connection stands", |peer| Some(peer.linked.into())),
     ("peer_revoked", "1 if the peer is revoked", |peer| Some(peer.revoked.into())),
     ("peer_clock_skew_seconds", "How far the peer's clock is ahead", |peer| peer.clock_skew_s),
@@ -70,6 +73,7 @@ const CHANNEL: &[Gauge<ChannelSnapshot>] = &[
 const CHANNEL_COUNTS: &[Counter<ChannelSnapshot>] = &[
     ("channel_tx_bytes", "Inner bytes sent, streams included", |channel| channel.tx_bytes),
     ("channel_rx_bytes", "Inner bytes received, streams included", |channel| channel.rx_bytes),
+    ("channel_tx_split_packets", "Packets too large for their path, and sent in parts", |channel| channel.tx_split),
     ("channel_rekeys", "Completed changes of keys", |channel| channel.rekeys),
 ];
 
@@ -114,6 +118,14 @@ impl Collector for Scrape {
         let refused =
             channels.iter().map(|(labels, one)| (labels.clone(), ConstGauge::new(i64::from(one.refused.is_some()))));
         family(out, "channel_refused", "1 if either site will not key the channel", refused)?;
+        let failing =
+            channels.iter().map(|(labels, one)| (labels.clone(), ConstGauge::new(i64::from(one.is_failing()))));
+        family(out, "channel_failing", "1 if the channel carries nothing, and is not revoked", failing)?;
+        let kinds: BTreeSet<_> = site.warnings.iter().map(|warning| warning.kind).collect();
+        let kinds = kinds.iter().map(|kind| (with(&[], "kind", &kind.to_string()), ConstGauge::new(1)));
+        family(out, "warning", "1 for each kind of warning that plait status shows", kinds)?;
+        let dropped = [(Labels::new(), ConstCounter::new(site.log_dropped))];
+        family(out, "log_dropped_lines", "Lines that the log's reader did not take", dropped)?;
         let about = states.iter().map(|(labels, state)| {
             (
                 with(&with(labels, "cipher", state.cipher.name()), "limited_by", &state.limited_by.to_string()),

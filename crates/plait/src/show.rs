@@ -4,6 +4,7 @@ use std::io::{Write, stdout};
 use std::time::SystemTime;
 
 use comfy_table::{Table, presets};
+use ipnet::IpNet;
 use plait_core::api::{ChannelSnapshot, Limit};
 
 use crate::api::PeerStatus;
@@ -31,7 +32,26 @@ pub fn up(up: bool) -> &'static str {
 }
 
 pub fn peer_state(peer: &PeerStatus) -> &'static str {
-    if peer.revoked { "revoked" } else { up(peer.up) }
+    match peer {
+        PeerStatus { revoked: true, .. } => "revoked",
+        PeerStatus { degraded: true, .. } => "degraded",
+        _ => up(peer.up),
+    }
+}
+
+/// The first few, and how many more there are.
+pub fn some(items: &[impl ToString]) -> String {
+    const MOST: usize = 8;
+    let more = items.len().checked_sub(MOST).filter(|more| *more > 0).map(|more| format!(" and {more} more"));
+    list(items.iter().take(MOST).map(ToString::to_string)) + &more.unwrap_or_default()
+}
+
+pub fn retired(networks: &[impl ToString]) -> String {
+    format!("no peer has {}, so that traffic is refused; `outside` or `plait unguard` lets it out", some(networks))
+}
+
+pub fn inherited(networks: &[IpNet]) -> String {
+    format!("the uplink's {} stays outside the tunnel, until [site] has an `outside` of its own", some(networks))
 }
 
 pub fn queue(channel: &ChannelSnapshot) -> String {

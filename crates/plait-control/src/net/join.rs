@@ -4,34 +4,42 @@ use std::sync::Arc;
 
 use plait_pki::{Grant, JoinRequest, no_server_name};
 use rustls::ClientConfig;
-use tokio::net::lookup_host;
 use tokio_rustls::TlsConnector;
 
-use super::connect::{HANDSHAKE_TIMEOUT, connect, describe, within};
+use super::{
+    connect::{HANDSHAKE_TIMEOUT, connect, describe, within},
+    resolve::look_up,
+};
 use crate::{
     failure::Unavailable,
     message::{ALPN_JOIN, MAX_MESSAGE, Message},
+    routing::Networks,
     settings::{PathSettings, Proxy},
 };
 
 /// Asks the authority at `endpoint` to admit this site. `tls` is from [`plait_pki::join_client`], so the request leaves
 /// only once the other end has proved that it is the authority. The error is permanent if that said no.
+///
+/// A site that joins again may have `guarded` networks that cover the endpoint, and then needs the `mark` to pass them.
 pub async fn join(
     endpoint: &str,
     proxy: Option<Proxy>,
     mut tls: ClientConfig,
     request: JoinRequest,
+    guarded: &Networks,
+    mark: Option<u32>,
 ) -> Result<Grant, Unavailable> {
     let path = PathSettings { endpoint: endpoint.to_owned(), proxy, ..PathSettings::default() };
     tls.alpn_protocols = vec![ALPN_JOIN.to_vec()];
     let (connector, request) = (TlsConnector::from(Arc::new(tls)), Message::Join { request });
     let hop = path.first_hop();
-    let addresses =
-        lookup_host(hop).await.map_err(|error| Unavailable::Temporary(format!("cannot resolve {hop}: {error}")))?;
+    let addresses = look_up(hop, || guarded.clone(), mark)
+        .await
+        .map_err(|error| Unavailable::Temporary(format!("cannot resolve {hop}: {error}")))?;
     let mut faults = Vec::new();
     for address in addresses {
         let answer = within(HANDSHAKE_TIMEOUT, async {
-            let mut tls = connector.connect(no_server_name(), connect(&path, address, None).await?).await?;
+            let mut tls = connector.connect(no_server_name(), connect(&path, address, mark).await?).await?;
             request.write(&mut tls).await?;
             Message::read(&mut tls, MAX_MESSAGE).await
         });

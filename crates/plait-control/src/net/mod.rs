@@ -37,7 +37,13 @@ use tokio_util::{
     task::TaskTracker,
 };
 
-pub use self::{accept::listen, calls::PeerStream, connect::proxy_answer, join::join};
+pub use self::{
+    accept::listen,
+    calls::PeerStream,
+    connect::proxy_answer,
+    join::join,
+    resolve::{dns_answer, name_servers},
+};
 use self::{calls::Calls, outbox::Outbox};
 use crate::{
     KeyLog,
@@ -166,6 +172,11 @@ impl Control {
 
     pub fn routing(&self) -> Routing {
         self.with(|state, _| state.node.routing())
+    }
+
+    /// See [`Plan::spared`](crate::routing::Plan::spared).
+    pub fn set_spared(&self, spared: Vec<IpNet>) {
+        self.with(|state, now| state.node.handle_spared(spared, now));
     }
 
     /// Changes whenever [`Control::routing`] does.

@@ -130,6 +130,7 @@ impl LocalSite {
             tracing::warn!(channel, "a channel stays down: {}", why.0);
         }
         (self.state.refused, self.state.pending) = (refused, pending);
+        self.state.min_cipher = Some(Text(floor.to_string()));
 
         let mut alarm = Alarm::default();
         for held in credentials.certificates() {

@@ -66,6 +66,8 @@ pub struct Node {
     renewal: Renewal,
     /// When the clocks were last compared.
     ticked: Now,
+    /// What the host keeps out of the tunnel.
+    spared: Vec<IpNet>,
     stopping: bool,
 }
 
@@ -93,6 +95,7 @@ impl Node {
             deadlines: BTreeSet::new(),
             renewal: Renewal::new(now),
             ticked: now,
+            spared: Vec::new(),
             stopping: false,
         };
         node.adopt_peers(&settings);
@@ -113,6 +116,14 @@ impl Node {
         self.peers.values_mut().for_each(|peer| peer.learn(&mut self.site));
         self.site.routes_changed = true;
         self.advance_all();
+    }
+
+    /// Takes the networks that the host keeps out of the tunnel, though a peer's route covers them.
+    pub fn handle_spared(&mut self, spared: Vec<IpNet>, now: Now) {
+        self.site.now = now;
+        self.site.routes_changed |= spared != self.spared;
+        self.spared = spared;
+        self.advance_site();
     }
 
     pub fn handle_snapshot(&mut self, snapshot: StoreSnapshot, now: Now) {
@@ -307,9 +318,9 @@ impl Node {
                 };
                 peer.settings.routes.iter().map(route(0)).chain(peer.learned.iter().map(route(LEARNT_PREFERENCE)))
             });
-            let Settings { ref local, ref outside, transit, rate, failback_after, .. } = self.site.settings;
-            let (local, outside) = (local.clone(), outside.clone());
-            let config = SiteConfig { local, outside, routes: routes.collect(), transit, rate, failback_after };
+            let Settings { ref local, transit, rate, failback_after, .. } = self.site.settings;
+            let (local, spared) = (local.clone(), self.spared.clone());
+            let config = SiteConfig { local, spared, routes: routes.collect(), transit, rate, failback_after };
             self.site.command(Command::SetSite(config));
             self.site.output(Output::Routing);
         }

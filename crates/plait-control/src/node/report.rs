@@ -7,6 +7,7 @@ use plait_core::{
     api::Features,
     policy::{route::PeerId, table::Table},
 };
+use plait_crypto::Cipher;
 use plait_pki::{Certificate, Credentials};
 
 use super::{Node, local::LocalSite, peer::Peer};
@@ -45,6 +46,8 @@ pub struct PeerReport {
     /// How far its clock is ahead.
     pub skew_ms: Option<i64>,
     pub expires: Option<SystemTime>,
+    /// As it told on its present link.
+    pub min_cipher: Option<Cipher>,
     pub preference: u32,
     pub routes: Vec<IpNet>,
     pub learned: Vec<IpNet>,
@@ -77,6 +80,8 @@ impl Node {
         };
         Routing {
             local: self.site.settings.local.clone(),
+            outside: self.site.settings.outside.clone(),
+            binds: self.site.settings.binds(),
             peers: self.peers.values().map(describe).collect(),
             endpoints: self.peers.values().flat_map(|peer| peer.dialler.addresses()).collect(),
         }
@@ -99,6 +104,7 @@ impl Peer {
             features: self.features.clone(),
             skew_ms: self.skew_ms,
             expires: self.certificate.as_ref().map(Certificate::expires),
+            min_cipher: self.link.as_ref().and_then(|link| link.theirs.as_ref()?.min_cipher.as_ref()?.0.parse().ok()),
             preference: self.settings.preference,
             routes: self.settings.routes.clone(),
             learned: self.learned.clone(),

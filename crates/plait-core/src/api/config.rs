@@ -18,8 +18,8 @@ pub const MAX_PATHS: usize = 8;
 pub struct SiteConfig {
     /// The site's own addresses, each as a host route, and the networks behind it.
     pub local: Vec<IpNet>,
-    /// Networks that never go through the tunnel, whatever a peer's routes cover.
-    pub outside: Vec<IpNet>,
+    /// Networks that the host keeps out of the tunnel, though a peer's route covers them.
+    pub spared: Vec<IpNet>,
     /// Every peer's routes, learnt ones included.
     pub routes: Vec<Route>,
     pub transit: bool,
@@ -58,8 +58,7 @@ pub struct PathConfig {
 impl PathConfig {
     /// Whether the channel has lanes on this path.
     pub fn carries(&self, channel: &Channel) -> bool {
-        self.channels.as_ref().is_none_or(|names| names.contains(&channel.name))
-            && (channel.paths.is_empty() || channel.paths.contains(&self.name))
+        channel.may_use(&self.name, self.channels.as_deref())
     }
 }
 

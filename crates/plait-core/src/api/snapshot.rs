@@ -58,6 +58,8 @@ pub struct PathSnapshot {
     pub rx_loss: f64,
     pub rate_bps: Option<u64>,
     pub metered: bool,
+    /// The only channels that may use it; `None` for all.
+    pub channels: Option<Vec<String>>,
     /// Whether UDP GSO failed on this path, which now goes without.
     pub offload_fallback: bool,
     pub last_error: Option<String>,
@@ -76,6 +78,8 @@ pub struct ChannelSnapshot {
     pub active_paths: Vec<String>,
     pub tx_bytes: u64,
     pub rx_bytes: u64,
+    /// The packets that were too large for their path, and were sent in parts.
+    pub tx_split: u64,
     pub rekeys: u64,
     pub queue_ms: f64,
     pub limited_by: Limit,

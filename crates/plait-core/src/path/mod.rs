@@ -303,6 +303,7 @@ impl Path {
             rx_loss,
             rate_bps: self.pace(),
             metered: self.config.metered,
+            channels: self.config.channels.clone(),
             offload_fallback: !self.prober.batches_work(),
             last_error: self.last_error(),
         }

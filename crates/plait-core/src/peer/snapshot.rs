@@ -58,6 +58,7 @@ impl Peer {
             active_paths: self.active_paths(index),
             tx_bytes: channel.shared.tx_bytes.load(Relaxed),
             rx_bytes: channel.shared.rx_bytes.load(Relaxed),
+            tx_split: channel.shared.tx_split.load(Relaxed),
             rekeys: channel.shared.keyings.load(Relaxed).saturating_sub(1),
             queue_ms: delay.as_micros() as f64 / 1e3,
             limited_by,

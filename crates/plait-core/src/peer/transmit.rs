@@ -147,6 +147,10 @@ impl Peer {
                 None => break,
             };
             channel.shared.tx_bytes.fetch_add(packet.total_len() as u64, Relaxed);
+            if packet.segment_len(0) > mtu {
+                let split = (0..packet.segments()).filter(|index| packet.segment_len(*index) > mtu);
+                channel.shared.tx_split.fetch_add(split.count() as u64, Relaxed);
+            }
             budget.segments -= packet.segments();
             let lane = stripe.unwrap_or_else(|| self.paths[path].lane_of(turn.channel, packet.flow));
             if let Some(full) = batch.take_if(|(on, _)| *on != lane) {

@@ -1,11 +1,33 @@
 //! Which peer serves an address, and which addresses a peer may use.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
 use crate::drops::Dropped;
+
+/// What means something only on one host or link, so that no wider route takes it into the tunnel or out of it.
+pub const LINK_SCOPED: [IpNet; 9] = {
+    const fn v4(a: u8, b: u8, c: u8, d: u8, length: u8) -> IpNet {
+        IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(a, b, c, d)), length)
+    }
+    const fn v6(first: u16, second: u16, last: u16, length: u8) -> IpNet {
+        IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(first, second, 0, 0, 0, 0, 0, last)), length)
+    }
+    [
+        v4(127, 0, 0, 0, 8),
+        v4(224, 0, 0, 0, 24),
+        v4(255, 255, 255, 255, 32),
+        v6(0, 0, 1, 128),
+        v6(0xfe80, 0, 0, 10),
+        v6(0xff00, 0, 0, 8),
+        // The clouds' metadata, DNS and time services. The second is AWS's, and the third Azure's.
+        v4(169, 254, 0, 0, 16),
+        v6(0xfd00, 0xec2, 0, 32),
+        v4(168, 63, 129, 16, 32),
+    ]
+};
 
 /// A peer, for as long as the site runs. The control plane picks the numbers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -33,7 +55,8 @@ struct Owners {
 }
 
 impl Routes {
-    pub fn new(local: &[IpNet], routes: &[Route], transit: bool) -> Self {
+    /// No peer serves a `spared` network, and it is this site's only if `local` says so.
+    pub fn new(local: &[IpNet], routes: &[Route], spared: &[IpNet], transit: bool) -> Self {
         let mut networks = JointPrefixMap::<IpNet, Owners>::new();
         for network in local {
             networks.entry(network.trunc()).or_default().local = true;
@@ -42,6 +65,13 @@ impl Routes {
         routes.sort_by_key(|route| route.preference);
         for route in routes {
             networks.entry(route.network.trunc()).or_default().peers.push(route.peer);
+        }
+        for network in spared.iter().map(IpNet::trunc) {
+            let local = networks.cover_values(&network).any(|owners| owners.local);
+            networks.insert(network, Owners { local, peers: Vec::new() });
+        }
+        for network in LINK_SCOPED {
+            *networks.entry(network).or_default() = Owners { local: local.contains(&network), peers: Vec::new() };
         }
         Self { networks, transit }
     }
@@ -58,12 +88,8 @@ impl Routes {
 
     /// Whether `peer` may send a packet with these addresses.
     pub fn admit(&self, peer: PeerId, source: IpAddr, destination: IpAddr) -> Result<(), Dropped> {
-        // From the widest network to the narrowest: a peer's wide route does not let it speak for this site's own.
-        let owned = self
-            .networks
-            .cover_values(&source.into())
-            .fold(false, |owned, owners| owners.peers.contains(&peer) || (owned && !owners.local));
-        if !owned {
+        // Only a peer that an answer could go to: a wide route speaks for no narrower one.
+        if !self.networks.get_lpm(&source.into()).is_some_and(|(_, owners)| owners.peers.contains(&peer)) {
             return Err(Dropped::Source);
         }
         if self.speaks_for(destination, peer) { Ok(()) } else { Err(Dropped::Destination) }
@@ -88,7 +114,7 @@ mod tests {
             preference,
         };
         let peers = [route("10.0.0.0/8", 1, 0), route("10.3.0.0/16", 3, 1), route("10.3.0.0/16", 2, 0)];
-        Routes::new(&["10.9.0.0/16".parse().unwrap()], &peers, transit)
+        Routes::new(&["10.9.0.0/16".parse().unwrap()], &peers, &[], transit)
     }
 
     fn ip(text: &str) -> IpAddr {
@@ -112,6 +138,24 @@ mod tests {
         assert_eq!((admit(2, "10.3.0.1"), admit(3, "10.3.0.1"), admit(1, "10.4.0.1")), (Ok(()), Ok(()), Ok(())));
         assert_eq!(admit(2, "10.4.0.1"), Err(Dropped::Source));
         assert_eq!(admit(1, "10.9.0.2"), Err(Dropped::Source), "this site's own network, inside the peer's");
+        assert_eq!(admit(1, "10.3.0.1"), Err(Dropped::Source), "another peer's network, inside the peer's");
+    }
+
+    #[test]
+    fn a_default_route_reaches_nothing_that_is_spared() {
+        let net = |text: &str| text.parse::<IpNet>().unwrap();
+        let route = |network, peer| Route { network: net(network), peer: PeerId(peer), preference: 0 };
+        let (lan, listed) = (net("192.168.1.0/24"), net("10.9.1.0/24"));
+        let peers = [route("0.0.0.0/0", 1), route("10.2.0.0/16", 2)];
+        let hub = Routes::new(&[net("10.9.0.0/16")], &peers, &[lan, listed], true);
+        let exit = Routes::new(&[net("0.0.0.0/0")], &peers[1..], &[], false);
+        let to = |site: &Routes, destination| site.admit(PeerId(2), ip("10.2.0.9"), ip(destination)).is_ok();
+        assert!(to(&hub, "203.0.113.9") && to(&hub, "10.9.1.9") && to(&exit, "203.0.113.9"));
+        assert!(!to(&hub, "192.168.1.9"));
+        for service in ["169.254.169.254", "168.63.129.16", "127.0.0.1"] {
+            assert!(!to(&hub, service) && !to(&exit, service), "{service}");
+        }
+        assert_eq!(hub.admit(PeerId(1), ip("192.168.1.9"), ip("10.9.0.1")), Err(Dropped::Source));
     }
 
     #[test]

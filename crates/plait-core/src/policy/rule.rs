@@ -38,6 +38,23 @@ impl Rule {
             && self.networks.iter().all(|net| net.contains(&facts.source) || net.contains(&facts.destination))
     }
 
+    /// Whether these rules, between them, hold for every packet that this one does.
+    pub fn is_covered_by<'a>(&self, others: impl Iterator<Item = &'a Self>) -> bool {
+        let ports_of = |rule: &Self| rule.ports.clone().map_or((1, u16::MAX), RangeInclusive::into_inner);
+        let is_as_wide = |other: &&Self| {
+            other.protocol.is_none_or(|protocol| self.protocol == Some(protocol))
+                && other.dscp.is_none_or(|dscp| self.dscp == Some(dscp))
+                && other.networks.iter().all(|wide| self.networks.iter().any(|own| wide.contains(own)))
+        };
+        let mut ranges: Vec<_> = others.filter(is_as_wide).map(ports_of).collect();
+        ranges.sort_unstable();
+        let (first, last) = ports_of(self);
+        let extend = |next: u32, (from, to): (u16, u16)| {
+            if u32::from(from) <= next { next.max(u32::from(to) + 1) } else { next }
+        };
+        ranges.into_iter().fold(first.into(), extend) > last.into()
+    }
+
     fn add(&mut self, term: &str) -> Result<(), &'static str> {
         let (word, value) = term.split_once('/').map_or((term, None), |(word, value)| (word, Some(value)));
         let protocol = match (word, value) {
@@ -123,6 +140,22 @@ mod tests {
             assert_eq!(text.parse::<Rule>().unwrap().to_string(), text);
         }
         assert_eq!(" 10.0.0.7  TCP/22 ".parse::<Rule>().unwrap().to_string(), "tcp/22 10.0.0.7/32");
+    }
+
+    #[test]
+    fn a_rule_is_covered_only_if_none_of_its_packets_escapes() {
+        for (rule, others, covered) in [
+            ("tcp/5432 10.20.9.0/24", "tcp/5432", true),
+            ("tcp/10-19 dscp/46", "tcp/15-30,udp,tcp/1-14", true),
+            ("icmp 10.1.0.0/16 10.2.0.0/16", "10.0.0.0/8", true),
+            ("tcp/10-19", "tcp/10-14,tcp/16-19", false),
+            ("tcp/5432", "tcp/5432 10.20.9.0/24,udp/5432,dscp/46", false),
+            ("10.1.0.0/16", "tcp,udp,icmp,10.1.0.0/16 10.2.0.0/16", false),
+            ("tcp", "tcp/22", false),
+        ] {
+            let others: Vec<Rule> = others.split(',').map(|other| other.parse().unwrap()).collect();
+            assert_eq!(rule.parse::<Rule>().unwrap().is_covered_by(others.iter()), covered, "{rule}");
+        }
     }
 
     #[test]

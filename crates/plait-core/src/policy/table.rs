@@ -108,6 +108,15 @@ pub struct Table {
     single: Vec<u64>,
 }
 
+#[derive(Debug, Clone, Copy, thiserror::Error)]
+#[error("the rule \"{rule}\" of channel {} never matches, because channel {by} comes first and takes that traffic", channel.name)]
+pub struct Shadowed<'a> {
+    pub channel: &'a Channel,
+    pub rule: &'a Rule,
+    /// The channel that it would have to come before.
+    pub by: &'a str,
+}
+
 /// What is wrong with a table, and where.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
@@ -163,6 +172,21 @@ impl Table {
         self.rest
     }
 
+    /// The rules that never decide, because earlier channels take all their packets.
+    pub fn shadowed(&self) -> Vec<Shadowed<'_>> {
+        let mut shadowed = Vec::new();
+        for (index, channel) in self.channels.iter().enumerate() {
+            let is_covered = |rule: &Rule, last: usize| {
+                rule.is_covered_by(self.channels[..last].iter().flat_map(|earlier| &earlier.rules))
+            };
+            for rule in channel.rules.iter().filter(|rule| is_covered(rule, index)) {
+                let last = (0..index).find(|last| is_covered(rule, last + 1)).unwrap_or(0);
+                shadowed.push(Shadowed { channel, rule, by: &self.channels[last].name });
+            }
+        }
+        shadowed
+    }
+
     /// If rules name this TCP or UDP port, the fewest ports that one of them names.
     pub fn narrowest_range(&self, protocol: u8, port: u16) -> Option<usize> {
         let bit = port_bit(protocol, port);
@@ -185,6 +209,12 @@ fn port_bit(protocol: u8, port: u16) -> usize {
 }
 
 impl Channel {
+    /// Whether a path that is open to `channels`, or to all, may carry it.
+    pub fn may_use(&self, path: &str, channels: Option<&[String]>) -> bool {
+        channels.is_none_or(|names| names.contains(&self.name))
+            && (self.paths.is_empty() || self.paths.iter().any(|name| name == path))
+    }
+
     fn check(&self, earlier: &[Self]) -> Result<(), (&'static str, String)> {
         let require = |holds: bool, key, problem: &str| if holds { Ok(()) } else { Err((key, problem.to_owned())) };
         require(!self.name.is_empty(), "name", "it needs a name")?;

@@ -151,7 +151,8 @@ impl Pipeline {
         }
         let (mut parts, mut bytes, mut last) = (None, 0, None);
         for opened in &self.opening.opened {
-            let Some(packet) = inner_packet(opened, buffer, channel, &mut parts) else { continue };
+            let mut class = class;
+            let Some(packet) = inner_packet(opened, buffer, &mut class, channel, &mut parts) else { continue };
             let verdict = filter.check(packet, class, routes, now);
             if let Ok(headers) = verdict {
                 (bytes, last) = (bytes + packet.len(), Some(headers));
@@ -200,6 +201,7 @@ fn probe_in(opened: &Opened, buffer: &[u8]) -> Option<Probe> {
 fn inner_packet<'a, 'c>(
     opened: &Opened,
     buffer: &'a mut [u8],
+    class: &mut u8,
     channel: &'c ChannelShared,
     parts: &'a mut Option<MutexGuard<'c, Reassembler>>,
 ) -> Option<&'a mut [u8]> {
@@ -209,7 +211,7 @@ fn inner_packet<'a, 'c>(
         esp::NEXT_IPV4 | esp::NEXT_IPV6 => return Some(payload),
         esp::NEXT_PLAIT => match Frame::parse(payload) {
             Some(Frame::Part(part, bytes)) => {
-                return parts.get_or_insert_with(|| lock(&channel.parts)).push(part, bytes, drop);
+                return parts.get_or_insert_with(|| lock(&channel.parts)).push(part, bytes, class, drop);
             }
             Some(Frame::Probe(_)) => {}
             Some(Frame::Unknown) => drop(Dropped::UnknownFrame),

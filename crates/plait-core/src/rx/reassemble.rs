@@ -1,6 +1,9 @@
 //! Joins the parts of a packet that was too large for its path.
 
-use crate::{drops::Dropped, wire::frame::Part};
+use crate::{
+    drops::Dropped,
+    wire::{frame::Part, rewrite::CE},
+};
 
 /// The packets of one channel that can be half joined at once. One more pushes the oldest out.
 pub const MAX_PENDING: usize = 16;
@@ -16,13 +19,22 @@ struct Pending {
     id: u32,
     count: u8,
     missing: u8,
+    /// Whether any part came with a congestion mark.
+    marked: bool,
     seen: [u64; 4],
     packet: Vec<u8>,
 }
 
 impl Reassembler {
-    /// Returns the packet once it is whole.
-    pub fn push(&mut self, part: Part, bytes: &[u8], mut drop: impl FnMut(Dropped)) -> Option<&mut [u8]> {
+    /// Returns the packet once it is whole. `class` is the part's outer one, and becomes the whole packet's: a
+    /// congestion mark on any part counts (RFC 3168, section 5.3).
+    pub fn push(
+        &mut self,
+        part: Part,
+        bytes: &[u8],
+        class: &mut u8,
+        mut drop: impl FnMut(Dropped),
+    ) -> Option<&mut [u8]> {
         if part.index >= part.count || part.range().len() != bytes.len() {
             drop(Dropped::Malformed);
             return None;
@@ -39,7 +51,14 @@ impl Reassembler {
                 }
             };
             packet.resize(part.total.into(), 0);
-            self.pending.push(Pending { id: part.id, count: part.count, missing: part.count, seen: [0; 4], packet });
+            self.pending.push(Pending {
+                id: part.id,
+                count: part.count,
+                missing: part.count,
+                marked: false,
+                seen: [0; 4],
+                packet,
+            });
             self.pending.len() - 1
         });
         let pending = &mut self.pending[index];
@@ -49,6 +68,8 @@ impl Reassembler {
             pending.missing -= 1;
             pending.packet[part.range()].copy_from_slice(bytes);
         }
+        pending.marked |= *class & CE == CE;
+        *class |= if pending.marked { CE } else { 0 };
         (pending.missing == 0).then_some(&mut pending.packet)
     }
 }
@@ -71,19 +92,30 @@ mod tests {
             let (mut reassembler, mut joined) = (Reassembler::default(), Vec::new());
             for (part, range) in parts {
                 prop_assert!(Part::LEN + range.len() <= mtu);
-                joined.extend(reassembler.push(part, &packet[range], |reason| panic!("{reason:?}")).map(|whole| whole.to_vec()));
+                joined.extend(reassembler.push(part, &packet[range], &mut 0, |reason| panic!("{reason:?}")).map(|whole| whole.to_vec()));
             }
             prop_assert_eq!(joined, [packet]);
         }
     }
 
     #[test]
+    fn a_congestion_mark_on_any_part_marks_its_packet_and_no_other() {
+        let mut reassembler = Reassembler::default();
+        let mut join = |id, [mut first, mut last]: [u8; 2]| {
+            let part = |index| Part { index, count: 2, id, total: 2 };
+            reassembler.push(part(0), &[1], &mut first, drop);
+            reassembler.push(part(1), &[2], &mut last, drop).map(|_| last)
+        };
+        assert_eq!([join(0, [CE, 2]), join(1, [2, 2]), join(2, [2, CE])], [CE, 2, CE].map(Some));
+    }
+
+    #[test]
     fn unfinished_packets_are_bounded_and_counted() {
         let (mut reassembler, mut drops) = (Reassembler::default(), Vec::new());
         for id in 0..=MAX_PENDING as u32 {
-            reassembler.push(Part { index: 0, count: 2, id, total: 4 }, &[1, 2], |reason| drops.push(reason));
+            reassembler.push(Part { index: 0, count: 2, id, total: 4 }, &[1, 2], &mut 0, |reason| drops.push(reason));
         }
-        reassembler.push(Part { index: 0, count: 0, id: 0, total: 4 }, &[], |reason| drops.push(reason));
+        reassembler.push(Part { index: 0, count: 0, id: 0, total: 4 }, &[], &mut 0, |reason| drops.push(reason));
         assert_eq!(drops, [Dropped::Incomplete, Dropped::Malformed]);
     }
 }

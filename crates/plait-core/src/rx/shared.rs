@@ -121,6 +121,7 @@ pub struct ChannelShared {
     pub rx_bytes: AtomicU64,
     /// Whether streams must ask the scheduler.
     pub throttled: AtomicBool,
+    pub(crate) tx_split: AtomicU64,
     pub(crate) keyings: AtomicU64,
     pub(crate) drops: Drops,
     epoch: u32,

@@ -194,7 +194,8 @@ impl Tunnel {
     }
 
     fn set_site(&mut self, site: SiteConfig, now: Instant) {
-        (self.routes, self.last_route) = (Arc::new(Routes::new(&site.local, &site.routes, site.transit)), None);
+        (self.routes, self.last_route) =
+            (Arc::new(Routes::new(&site.local, &site.routes, &site.spared, site.transit)), None);
         self.cx.shared.set_routes(self.routes.clone());
         self.cx.set_site_rate(site.rate, now);
         let old = std::mem::replace(&mut self.cx.site, site);

@@ -42,6 +42,10 @@ impl Tunnel {
 
     fn enqueue(&mut self, frame: &mut Box<[u8]>, len: usize, now: Instant) -> Result<(), Dropped> {
         let (packet, headers) = Packet::read(frame, len, self.cx.shared.flow_seed, &mut self.cx.pool)?;
+        if headers.is_redirect(packet.bytes()) {
+            packet.release(&mut self.cx.pool);
+            return Err(Dropped::Redirect);
+        }
         if self.last_route.is_none_or(|(destination, _)| destination != headers.destination) {
             let found = self.routes.lookup(headers.destination, |peer| self.is_up(peer));
             self.last_route = found.map(|(_, peer)| (headers.destination, peer));

@@ -85,6 +85,15 @@ impl Headers {
         Some(quoted)
     }
 
+    pub fn is_redirect(&self, packet: &[u8]) -> bool {
+        let kind = match (self.protocol, self.source) {
+            (ICMP, IpAddr::V4(_)) => 5,
+            (ICMPV6, IpAddr::V6(_)) => 137,
+            _ => return false,
+        };
+        !self.is_later_fragment() && packet.get(self.transport) == Some(&kind)
+    }
+
     pub fn is_later_fragment(&self) -> bool {
         self.fragment.is_some_and(|fragment| fragment.offset > 0)
     }

@@ -1,22 +1,15 @@
-//! The tunnel's addresses, routes and rules, over netlink.
+//! The tunnel's addresses, routes and rules, and the host's own, over netlink.
 //!
-//! Routes go in a table of their own, consulted just before the main one; rules let outer packets skip it:
-//!
-//! ```text
-//! 32700  fwmark 0x70                              goto 32702
-//! 32700  iif lo ipproto udp sport 7443            goto 32702     (and so on, for each `Bypass`)
-//! 32701  lookup 7443
-//! 32702  ipproto udp                              nop
-//! ```
-//!
-//! Everything carries Plait's protocol number and its table's, so what a killed daemon left can be found again.
+//! Routes go in a table of their own. Everything carries Plait's protocol number and that table's, so what an earlier
+//! process left can be found again.
 
+mod host;
 mod route;
 mod rule;
 
 use std::{fs, io, net::IpAddr};
 
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt};
 use ipnet::IpNet;
 use rtnetlink::{
     Handle, LinkUnspec, MulticastGroup,
@@ -24,18 +17,19 @@ use rtnetlink::{
     packet_route::{
         AddressFamily, RouteNetlinkMessage,
         address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
-        route::{RouteAttribute, RouteMessage},
     },
+    sys::AsyncSocket,
 };
 
 pub use self::{
+    host::{Address, Host, Interface},
     route::{Route, Target},
-    rule::{Bypass, Family, Rule, Transport},
+    rule::{Action, Family, ForeignRule, Rule, Rules, Selector, Transport},
 };
 
 /// The protocol number of Plait's routes and rules.
 pub const PROTOCOL: u8 = 112;
-/// The firewall mark of outer packets. It has none of the bits that Kubernetes, Calico, Cilium or Tailscale test.
+/// The firewall mark of outer packets, in the lowest byte. It has none of the bits that Kubernetes, Calico, Cilium or Tailscale test.
 pub const MARK: u32 = 0x70;
 const FIRST_TABLE: u32 = 7443;
 
@@ -53,46 +47,46 @@ pub fn table_of(interface: &str) -> u32 {
 /// One tunnel interface and its routing table.
 pub struct Netlink {
     handle: Handle,
+    /// What the kernel's notices name as their cause, when that was a request from here.
+    port: u32,
     interface: String,
+    /// Zero while there is no such interface, and so no route into it.
     index: u32,
     table: u32,
 }
 
-/// The host's addresses, each with its network's length.
-#[derive(Debug, Default)]
-pub struct Addresses {
-    pub tunnel: Vec<IpNet>,
-    pub others: Vec<IpNet>,
-}
-
 impl Netlink {
     /// Needs a tokio runtime.
-    pub fn open(interface: &str, index: u32) -> io::Result<Self> {
+    pub fn open(interface: &str, index: Option<u32>) -> io::Result<Self> {
+        check_release(&rustix::system::uname().release().to_string_lossy())?;
         let (mut connection, handle, _) = rtnetlink::new_connection()?;
+        let socket = connection.socket_mut().socket_mut();
         // Lets the kernel filter a dump by table. One before 4.20 sends every table, which is only slower.
-        _ = rtnetlink::sys::AsyncSocket::socket_mut(connection.socket_mut()).set_netlink_get_strict_chk(true);
+        _ = socket.set_netlink_get_strict_chk(true);
+        let port = socket.bind_auto()?.port_number();
         tokio::spawn(connection);
-        Ok(Self { handle, interface: interface.to_owned(), index, table: table_of(interface) })
+        Ok(Self {
+            handle,
+            port,
+            interface: interface.to_owned(),
+            index: index.unwrap_or(0),
+            table: table_of(interface),
+        })
     }
 
-    /// Yields whenever someone may have undone this site's work, or the host's own networks have changed.
+    /// Yields whenever someone may have undone this site's work, or [`Netlink::host`] or [`Netlink::rules`] may have changed.
     pub fn monitor(&self) -> io::Result<impl Stream<Item = ()> + Unpin + use<>> {
         use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link};
         let groups = [Link, Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule];
         let (connection, _, messages) = rtnetlink::new_multicast_connection(&groups)?;
         tokio::spawn(connection);
-        let (index, table) = (self.index, self.table);
+        let (port, table) = (self.port, self.table);
         Ok(messages.filter_map(move |(message, _)| {
             let matters = match message.payload {
-                NetlinkPayload::InnerMessage(message) => match message {
-                    RouteNetlinkMessage::DelRoute(route) => route_table(&route) == table,
-                    RouteNetlinkMessage::NewLink(link) => link.header.index == index,
-                    RouteNetlinkMessage::DelRule(_)
-                    | RouteNetlinkMessage::NewAddress(_)
-                    | RouteNetlinkMessage::DelAddress(_) => true,
-                    _ => false,
-                },
-                // The socket overflowed.
+                NetlinkPayload::InnerMessage(
+                    RouteNetlinkMessage::NewRoute(route) | RouteNetlinkMessage::DelRoute(route),
+                ) => message.header.port_number != port && (route::table(&route) == table || host::is_default(&route)),
+                // A link, an address or a rule, or else the socket overflowed.
                 _ => true,
             };
             std::future::ready(matters.then_some(()))
@@ -128,19 +122,6 @@ impl Netlink {
         self.handle.link().set(LinkUnspec::new_with_index(self.index).up().build()).execute().await.map_err(to_io)
     }
 
-    pub async fn addresses(&self) -> io::Result<Addresses> {
-        let all: Vec<_> = self.handle.address().get().execute().try_collect().await.map_err(to_io)?;
-        let mut addresses = Addresses::default();
-        for message in all {
-            let list = if message.header.index == self.index { &mut addresses.tunnel } else { &mut addresses.others };
-            list.extend(message.attributes.iter().find_map(|attribute| match attribute {
-                AddressAttribute::Address(address) => IpNet::new(*address, message.header.prefix_len).ok(),
-                _ => None,
-            }));
-        }
-        Ok(addresses)
-    }
-
     pub async fn add_address(&self, address: IpNet) -> io::Result<()> {
         let mut request = self.handle.address().add(self.index, address.addr(), address.prefix_len()).replace();
         *request.message_mut() = self.address_message(address);
@@ -162,12 +143,16 @@ impl Netlink {
     }
 }
 
-fn route_table(message: &RouteMessage) -> u32 {
-    let wide = message.attributes.iter().find_map(|attribute| match attribute {
-        RouteAttribute::Table(table) => Some(*table),
-        _ => None,
-    });
-    wide.unwrap_or(message.header.table.into())
+/// An older kernel would take the rules without their ports, and so let other traffic round the tunnel.
+fn check_release(release: &str) -> io::Result<()> {
+    let numbers: Vec<u32> = release.split(['.', '-']).map_while(|number| number.parse().ok()).collect();
+    match numbers[..] < [4, 17][..] {
+        true => Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            format!("the tunnel needs Linux 4.17, and this is {release}"),
+        )),
+        false => Ok(()),
+    }
 }
 
 fn family(address: IpAddr) -> AddressFamily {
@@ -193,5 +178,11 @@ mod tests {
     #[test]
     fn an_interfaces_table_never_changes() {
         assert_eq!(["plait0", "plait3", "wan"].map(table_of), [7443, 7446, 7_443_476]);
+    }
+
+    #[test]
+    fn a_kernel_without_ports_in_its_rules_is_refused() {
+        let releases = ["3.10.0-1160.el7.x86_64", "4.9.0", "4.17-rc1", "4.18.0-553.el8", "6.1.0+"];
+        assert_eq!(releases.map(|release| check_release(release).is_ok()), [false, false, true, true, true]);
     }
 }

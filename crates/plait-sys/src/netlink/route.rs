@@ -13,7 +13,7 @@ use rtnetlink::packet_route::{
     route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType},
 };
 
-use super::{Netlink, PROTOCOL, family, route_table, to_io, unless};
+use super::{Netlink, PROTOCOL, family, to_io, unless};
 
 /// Sorted by target first, which is the order to add them in: no moment then captures or leaks anything.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,7 +26,7 @@ pub struct Route {
 pub enum Target {
     /// Leaves the network to the tables that follow.
     Throw,
-    /// Stands behind the tunnel's route, and outlives the interface if the daemon is killed.
+    /// Stands behind the tunnel's route, and outlives the interface.
     Unreachable,
     Tunnel,
 }
@@ -34,21 +34,27 @@ pub enum Target {
 impl Netlink {
     pub async fn routes(&self) -> io::Result<BTreeSet<Route>> {
         let mut routes = BTreeSet::new();
+        self.each_route(Some(self.table), |message| routes.extend(self.parse(message))).await?;
+        Ok(routes)
+    }
+
+    /// Visits the routes of one table, or of all.
+    pub(super) async fn each_route(&self, table: Option<u32>, mut visit: impl FnMut(&RouteMessage)) -> io::Result<()> {
         for family in [AddressFamily::Inet, AddressFamily::Inet6] {
             let mut request = RouteMessage::default();
             request.header.address_family = family;
-            request.attributes.push(RouteAttribute::Table(self.table));
+            request.attributes.extend(table.map(RouteAttribute::Table));
             let mut dump = std::pin::pin!(self.handle.route().get(request).execute());
             while let Some(message) = dump.next().await {
                 match message.map_err(to_io) {
-                    Ok(message) => routes.extend(self.parse(&message)),
-                    // The table does not exist until it has a route.
+                    Ok(message) => visit(&message),
+                    // A table does not exist until it has a route.
                     Err(error) if error.kind() == io::ErrorKind::NotFound => break,
                     Err(error) => return Err(error),
                 }
             }
         }
-        Ok(routes)
+        Ok(())
     }
 
     pub async fn add_route(&self, route: Route) -> io::Result<()> {
@@ -62,7 +68,12 @@ impl Netlink {
     fn route_message(&self, Route { target, network }: Route) -> RouteMessage {
         let (kind, scope, metric) = match target {
             Target::Throw => (RouteType::Throw, RouteScope::Universe, 10),
-            Target::Tunnel => (RouteType::Unicast, RouteScope::Link, 100),
+            // The kernel looks for a new route's gateway among link-scoped routes alone. A peer may be one; a LAN's router
+            // that a peer's network covers must not be taken for one.
+            Target::Tunnel if network.prefix_len() == network.max_prefix_len() => {
+                (RouteType::Unicast, RouteScope::Link, 100)
+            }
+            Target::Tunnel => (RouteType::Unicast, RouteScope::Universe, 100),
             Target::Unreachable => (RouteType::Unreachable, RouteScope::Universe, 1000),
         };
         let mut message = RouteMessage::default();
@@ -81,7 +92,7 @@ impl Netlink {
     fn parse(&self, message: &RouteMessage) -> Option<Route> {
         let header = &message.header;
         let target = match header.kind {
-            _ if route_table(message) != self.table || u8::from(header.protocol) != PROTOCOL => return None,
+            _ if table(message) != self.table || u8::from(header.protocol) != PROTOCOL => return None,
             RouteType::Throw => Target::Throw,
             RouteType::Unreachable => Target::Unreachable,
             RouteType::Unicast => Target::Tunnel,
@@ -99,4 +110,12 @@ impl Netlink {
         let network = IpNet::new(destination.unwrap_or(everything), header.destination_prefix_length).ok()?;
         Some(Route { target, network })
     }
+}
+
+pub(super) fn table(message: &RouteMessage) -> u32 {
+    let wide = message.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Table(table) => Some(*table),
+        _ => None,
+    });
+    wide.unwrap_or(message.header.table.into())
 }

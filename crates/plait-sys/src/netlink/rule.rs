@@ -1,6 +1,6 @@
 //! The rules that lead to the tunnel's table, and round it.
 
-use std::{collections::BTreeSet, io, net::SocketAddr};
+use std::{collections::BTreeSet, io, net::IpAddr};
 
 use futures_util::StreamExt;
 use ipnet::IpNet;
@@ -8,35 +8,51 @@ use rtnetlink::{
     IpVersion,
     packet_route::{
         AddressFamily, IpProtocol,
-        rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange},
+        rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange, RuleUidRange},
     },
 };
 
 use super::{MARK, Netlink, PROTOCOL, to_io, unless};
 
-/// Just before the main table's rule, so that the user's own policy applies as it would to a route there.
-const BYPASS: u32 = 32_700;
-const LOOKUP: u32 = BYPASS + 1;
-const GOTO_TARGET: u32 = BYPASS + 2;
+const MAIN_TABLE: u32 = 254;
+const LOCAL_TABLE: u32 = 255;
+/// Other programs may add their own bits to the mark.
+const MARK_MASK: u32 = 0xff;
 
-/// Sorted in the order to add them in.
+/// One of this site's. Sorted in the order to add them in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Rule {
-    /// Where the bypasses jump to.
-    GotoTarget(Family),
-    Bypass(Family, Bypass),
-    Lookup(Family),
+pub struct Rule {
+    pub action: Action,
+    pub family: Family,
+    pub priority: u32,
+    pub selector: Selector,
 }
 
-/// Packets of this host's own that skip the tunnel's table.
-///
-/// The mark is enough to send them. The others are for the answers, because the reverse-path filter sees ports but no mark.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Bypass {
-    Marked,
-    FromPort(Transport, u16),
-    ToPort(Transport, u16),
-    To(Transport, SocketAddr),
+pub enum Action {
+    Nop,
+    Goto(u32),
+    LookupLocal,
+    /// Takes the main table's route only if its prefix is longer than this.
+    LookupMain(u32),
+    Unreachable,
+    /// In the tunnel's table.
+    Lookup,
+}
+
+/// All that is set must hold.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Selector {
+    /// The packet is this host's own, and not forwarded.
+    pub is_own: bool,
+    /// The mask under which it has [`MARK`].
+    pub mark_mask: Option<u32>,
+    pub user: Option<u32>,
+    pub from: Option<IpNet>,
+    pub to: Option<IpNet>,
+    pub transport: Option<Transport>,
+    pub source_port: Option<u16>,
+    pub destination_port: Option<u16>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,15 +67,39 @@ pub enum Transport {
     Udp,
 }
 
+/// Another program's rule, which may decide where a packet goes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ForeignRule {
+    pub family: Family,
+    pub priority: u32,
+    /// `None` if it does something other than look in a table.
+    pub table: Option<u32>,
+}
+
+#[derive(Debug, Default)]
+pub struct Rules {
+    pub own: BTreeSet<Rule>,
+    pub foreign: BTreeSet<ForeignRule>,
+    /// The priorities at which every packet is looked up in the table of the host's own addresses.
+    pub local: BTreeSet<(Family, u32)>,
+}
+
 impl Family {
-    pub fn of(address: std::net::IpAddr) -> Self {
+    pub fn of(address: IpAddr) -> Self {
         if address.is_ipv4() { Self::V4 } else { Self::V6 }
     }
 }
 
+impl Selector {
+    /// The outer packets of a process of this user's.
+    pub fn marked(user: u32) -> Self {
+        Self { is_own: true, mark_mask: Some(MARK_MASK), user: Some(user), ..Self::default() }
+    }
+}
+
 impl Netlink {
-    pub async fn rules(&self) -> io::Result<BTreeSet<Rule>> {
-        let mut rules = BTreeSet::new();
+    pub async fn rules(&self) -> io::Result<Rules> {
+        let mut rules = Rules::default();
         for version in [IpVersion::V4, IpVersion::V6] {
             let mut request = self.handle.rule().get(version);
             // A strict dump wants nothing in its header but the family.
@@ -68,7 +108,7 @@ impl Netlink {
             let mut dump = std::pin::pin!(request.execute());
             while let Some(message) = dump.next().await {
                 match message.map_err(to_io) {
-                    Ok(message) => rules.extend(self.parse_rule(&message)),
+                    Ok(message) => self.sort_rule(&message, &mut rules),
                     Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => break,
                     Err(error) => return Err(error),
                 }
@@ -87,68 +127,97 @@ impl Netlink {
         unless(libc::ENOENT, self.handle.rule().del(self.rule_message(rule)).execute().await)
     }
 
-    fn rule_message(&self, rule: Rule) -> RuleMessage {
-        let (family, action, priority) = match rule {
-            Rule::Bypass(family, _) => (family, RuleAction::Goto, BYPASS),
-            Rule::Lookup(family) => (family, RuleAction::ToTable, LOOKUP),
-            Rule::GotoTarget(family) => (family, RuleAction::Nop, GOTO_TARGET),
+    fn rule_message(&self, Rule { action, family, priority, selector }: Rule) -> RuleMessage {
+        let (kind, table, argument) = match action {
+            Action::Nop => (RuleAction::Nop, self.table, None),
+            Action::Goto(target) => (RuleAction::Goto, self.table, Some(RuleAttribute::Goto(target))),
+            Action::LookupLocal => (RuleAction::ToTable, LOCAL_TABLE, None),
+            Action::LookupMain(length) => {
+                (RuleAction::ToTable, MAIN_TABLE, Some(RuleAttribute::SuppressPrefixLen(length)))
+            }
+            Action::Unreachable => (RuleAction::Unreachable, self.table, None),
+            Action::Lookup => (RuleAction::ToTable, self.table, None),
         };
+        let length = |network: Option<IpNet>| network.map_or(0, |network| network.prefix_len());
+        let only = |port| RulePortRange { start: port, end: port };
+        let protocol = |transport| if transport == Transport::Tcp { IpProtocol::Tcp } else { IpProtocol::Udp };
         let mut message = RuleMessage::default();
         message.header.family = if family == Family::V4 { AddressFamily::Inet } else { AddressFamily::Inet6 };
-        message.header.action = action;
-        let attributes = &mut message.attributes;
-        attributes.extend([
-            RuleAttribute::Priority(priority),
-            RuleAttribute::Table(self.table),
-            RuleAttribute::Protocol(PROTOCOL.into()),
-        ]);
-        // The reverse-path filter looks at ports only if some rule without `iif lo` does. This one does nothing else.
-        attributes.extend((rule == Rule::GotoTarget(Family::V4)).then_some(RuleAttribute::IpProtocol(IpProtocol::Udp)));
-        let Rule::Bypass(_, bypass) = rule else { return message };
-        attributes.push(RuleAttribute::Goto(GOTO_TARGET));
-        let only = |port| RulePortRange { start: port, end: port };
-        let (transport, port) = match bypass {
-            Bypass::Marked => {
-                attributes.push(RuleAttribute::FwMark(MARK));
-                return message;
-            }
-            Bypass::FromPort(transport, port) => (transport, RuleAttribute::SourcePortRange(only(port))),
-            Bypass::ToPort(transport, port) => (transport, RuleAttribute::DestinationPortRange(only(port))),
-            Bypass::To(transport, endpoint) => {
-                message.header.dst_len = IpNet::from(endpoint.ip()).prefix_len();
-                attributes.push(RuleAttribute::Destination(endpoint.ip()));
-                (transport, RuleAttribute::DestinationPortRange(only(endpoint.port())))
-            }
-        };
-        let protocol = if transport == Transport::Tcp { IpProtocol::Tcp } else { IpProtocol::Udp };
-        attributes.extend([RuleAttribute::Iifname("lo".into()), RuleAttribute::IpProtocol(protocol), port]);
+        (message.header.src_len, message.header.dst_len) = (length(selector.from), length(selector.to));
+        message.header.action = kind;
+        let attributes = [
+            Some(RuleAttribute::Priority(priority)),
+            Some(RuleAttribute::Table(table)),
+            Some(RuleAttribute::Protocol(PROTOCOL.into())),
+            // No interface is in a group of that number, so this only says which site the rule belongs to.
+            (table != self.table).then_some(RuleAttribute::SuppressIfGroup(self.table)),
+            argument,
+            selector.is_own.then(|| RuleAttribute::Iifname("lo".into())),
+            selector.mark_mask.map(|_| RuleAttribute::FwMark(MARK)),
+            selector.mark_mask.map(RuleAttribute::FwMask),
+            selector.user.map(|user| RuleAttribute::UidRange(RuleUidRange { start: user, end: user })),
+            selector.from.map(|network| RuleAttribute::Source(network.addr())),
+            selector.to.map(|network| RuleAttribute::Destination(network.addr())),
+            selector.transport.map(protocol).map(RuleAttribute::IpProtocol),
+            selector.source_port.map(only).map(RuleAttribute::SourcePortRange),
+            selector.destination_port.map(only).map(RuleAttribute::DestinationPortRange),
+        ];
+        message.attributes = attributes.into_iter().flatten().collect();
         message
     }
 
-    fn parse_rule(&self, message: &RuleMessage) -> Option<Rule> {
-        let has = |attribute| message.attributes.contains(&attribute);
-        if !has(RuleAttribute::Table(self.table)) || !has(RuleAttribute::Protocol(PROTOCOL.into())) {
-            return None;
-        }
-        let family = if message.header.family == AddressFamily::Inet { Family::V4 } else { Family::V6 };
-        let transport = if has(RuleAttribute::IpProtocol(IpProtocol::Tcp)) { Transport::Tcp } else { Transport::Udp };
-        let (mut address, mut bypass) = (None, Bypass::Marked);
+    fn sort_rule(&self, message: &RuleMessage, rules: &mut Rules) {
+        let (header, mut selector) = (&message.header, Selector::default());
+        let (mut priority, mut table, mut argument) = (0, u32::from(header.table), 0);
+        let (mut is_plaits, mut group, mut is_plain) = (false, None, true);
         for attribute in &message.attributes {
-            match attribute {
-                RuleAttribute::Destination(destination) => address = Some(*destination),
-                RuleAttribute::SourcePortRange(ports) => bypass = Bypass::FromPort(transport, ports.start),
-                RuleAttribute::DestinationPortRange(ports) => bypass = Bypass::ToPort(transport, ports.start),
-                _ => {}
+            match *attribute {
+                RuleAttribute::Priority(value) => priority = value,
+                RuleAttribute::Table(value) => table = value,
+                RuleAttribute::Protocol(protocol) => is_plaits = u8::from(protocol) == PROTOCOL,
+                RuleAttribute::SuppressIfGroup(value) => group = Some(value),
+                RuleAttribute::SuppressPrefixLen(u32::MAX) => {}
+                RuleAttribute::Goto(value) | RuleAttribute::SuppressPrefixLen(value) => argument = value,
+                RuleAttribute::Iifname(_) => selector.is_own = true,
+                RuleAttribute::FwMask(mask) => selector.mark_mask = Some(mask),
+                RuleAttribute::UidRange(users) => selector.user = Some(users.start),
+                RuleAttribute::Source(address) => selector.from = IpNet::new(address, header.src_len).ok(),
+                RuleAttribute::Destination(address) => selector.to = IpNet::new(address, header.dst_len).ok(),
+                RuleAttribute::IpProtocol(IpProtocol::Tcp) => selector.transport = Some(Transport::Tcp),
+                RuleAttribute::IpProtocol(IpProtocol::Udp) => selector.transport = Some(Transport::Udp),
+                RuleAttribute::SourcePortRange(ports) => selector.source_port = Some(ports.start),
+                RuleAttribute::DestinationPortRange(ports) => selector.destination_port = Some(ports.start),
+                _ => is_plain = false,
             }
         }
-        if let (Some(address), Bypass::ToPort(_, port)) = (address, bypass) {
-            bypass = Bypass::To(transport, SocketAddr::new(address, port));
-        }
-        match message.header.action {
-            RuleAction::Goto => Some(Rule::Bypass(family, bypass)),
-            RuleAction::ToTable => Some(Rule::Lookup(family)),
-            RuleAction::Nop => Some(Rule::GotoTarget(family)),
-            _ => None,
+        let family = match header.family {
+            AddressFamily::Inet => Family::V4,
+            AddressFamily::Inet6 => Family::V6,
+            _ => return,
+        };
+        let action = match (header.action, table) {
+            (RuleAction::Nop, _) => Action::Nop,
+            (RuleAction::Goto, _) => Action::Goto(argument),
+            (RuleAction::ToTable, LOCAL_TABLE) => Action::LookupLocal,
+            (RuleAction::ToTable, MAIN_TABLE) => Action::LookupMain(argument),
+            (RuleAction::ToTable, _) => Action::Lookup,
+            _ => Action::Unreachable,
+        };
+        match action {
+            _ if is_plaits => rules.own.extend((group.unwrap_or(table) == self.table).then_some(Rule {
+                action,
+                family,
+                priority,
+                selector,
+            })),
+            Action::LookupLocal => {
+                rules.local.extend((is_plain && selector == Selector::default()).then_some((family, priority)))
+            }
+            Action::Nop => {}
+            _ => {
+                let table = (header.action == RuleAction::ToTable && table != 0).then_some(table);
+                rules.foreign.insert(ForeignRule { family, priority, table });
+            }
         }
     }
 }

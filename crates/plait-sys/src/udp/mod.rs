@@ -77,9 +77,27 @@ impl Udp {
         self.socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported.into())
     }
 
-    /// The MTU of a connected socket's route.
+    /// The MTU of the interface that a connected socket sends on. It sends nothing.
+    ///
+    /// The route's own figure is only a start, since any ICMP message can lower that.
     pub fn route_mtu(&self) -> io::Result<usize> {
-        Ok(if self.is_v6 { sockopt::ipv6_mtu(self)? } else { sockopt::ip_mtu(self)? } as usize)
+        static ZEROS: [u8; u16::MAX as usize] = [0; _];
+        let believed = if self.is_v6 { sockopt::ipv6_mtu(self)? } else { sockopt::ip_mtu(self)? } as usize;
+        let headers = if self.socket.peer_addr()?.as_socket().is_some_and(|peer| peer.ip().to_canonical().is_ipv6()) {
+            48
+        } else {
+            28
+        };
+        // The kernel checks a datagram's size before it holds it back for more, and drops it when that is too much.
+        let hold = |len: usize| self.socket.send_with_flags(&ZEROS[..len], libc::MSG_MORE).is_ok();
+        let fits = |mtu: usize| hold(mtu.saturating_sub(headers)) && !hold(ZEROS.len());
+        let (mut fitting, mut too_large) = (believed, ZEROS.len());
+        let mut trial = believed + 1;
+        while trial < too_large && trial > fitting {
+            *(if fits(trial) { &mut fitting } else { &mut too_large }) = trial;
+            trial = fitting.midpoint(too_large);
+        }
+        Ok(fitting)
     }
 
     /// What the kernel granted of [`Options::buffer`], which it reports doubled.

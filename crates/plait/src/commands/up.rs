@@ -16,7 +16,7 @@ impl Up {
     pub fn run(self, global: &Global) -> anyhow::Result<()> {
         let folder = global.folder()?;
         let config = daemon::settings::load(&folder)?;
-        doctor::warnings(&config).iter().for_each(|warning| tracing::warn!("{warning}"));
-        daemon::run(folder, config, self.key_log)
+        let warnings = doctor::warnings(&config);
+        daemon::run(folder, config, self.key_log, &warnings)
     }
 }

@@ -82,6 +82,7 @@ pub(super) fn against_keys(config: &Config, credentials: &Credentials) -> Checke
 fn site(site: &SiteSection) -> Checked {
     at_most(MAX_ADDRESSES, "site.address", site.address.len())?;
     at_most(MAX_ROUTES, "site.routes", site.routes.len())?;
+    at_most(MAX_ROUTES, "site.outside", site.outside.as_ref().map_or(0, Vec::len))?;
     if let Some((index, address)) = first_repeat(site.address.iter().map(IpNet::addr)) {
         return fault(format!("site.address.{index}"), format!("{address} is listed twice"));
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use ipnet::IpNet;
 use plait_pki::files::{self, Lock};
-use toml_edit::{Array, DocumentMut, InlineTable, Item, Value};
+use toml_edit::{Array, Decor, DocumentMut, InlineTable, Item, TableLike, Value};
 
 use super::check::unknown_key;
 use super::schema::ChannelSection;
@@ -74,12 +74,62 @@ impl Draft {
         self.append("peer", peer);
     }
 
+    /// Gives a declared peer more routes, and another preference.
+    pub fn amend_peer(&mut self, name: &str, routes: &[IpNet], preference: Option<u32>) -> anyhow::Result<()> {
+        let index = self.index_of("peer", name)?;
+        let peer = self.document["peer"][index].as_table_like_mut().context("a peer must be a table")?;
+        match peer.get_mut("routes").and_then(Item::as_array_mut) {
+            Some(present) => present.extend(routes.iter().map(ToString::to_string)),
+            None => set(peer, "routes", list(routes)),
+        }
+        if let Some(preference) = preference {
+            set(peer, "preference", i64::from(preference).into());
+        }
+        Ok(())
+    }
+
+    pub fn set_outside(&mut self, networks: &[IpNet]) {
+        if let Some(site) = self.document.get_mut("site").and_then(Item::as_table_like_mut) {
+            set(site, "outside", list(networks));
+        }
+    }
+
     pub fn add_channel(&mut self, name: &str) {
         self.append("channel", InlineTable::from_iter([("name", name)]));
     }
 
+    /// Puts a channel just before another.
+    pub fn move_channel(&mut self, name: &str, before: &str) -> anyhow::Result<()> {
+        let (from, to) = (self.index_of("channel", name)?, self.index_of("channel", before)?);
+        let to = to - usize::from(from < to);
+        match &mut self.document["channel"] {
+            Item::ArrayOfTables(channels) => {
+                let mut tables: Vec<_> = channels.iter().cloned().collect();
+                let places: Vec<_> = tables.iter().map(|table| table.position()).collect();
+                let (heading, moved) = (tables[0].decor().clone(), tables.remove(from));
+                tables.insert(to, moved);
+                // What stands above the first channel is about them all.
+                if from != to && from.min(to) == 0 {
+                    *tables[if from == 0 { to } else { 1 }].decor_mut() =
+                        Decor::new("\n", heading.suffix().cloned().unwrap_or_default());
+                    let own = tables[0].decor().prefix().and_then(|own| own.as_str()).unwrap_or_default().trim_start();
+                    let prefix = format!("{}{own}", heading.prefix().and_then(|all| all.as_str()).unwrap_or("\n"));
+                    tables[0].decor_mut().set_prefix(prefix);
+                }
+                tables.iter_mut().zip(places).for_each(|(table, place)| table.set_position(place));
+                *channels = tables.into_iter().collect();
+            }
+            Item::Value(Value::Array(channels)) => {
+                let moved = channels.remove(from);
+                channels.insert_formatted(to, moved);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
     pub fn remove_channel(&mut self, name: &str) -> anyhow::Result<()> {
-        let index = self.channel_index(name)?;
+        let index = self.index_of("channel", name)?;
         match &mut self.document["channel"] {
             Item::ArrayOfTables(channels) => drop(channels.remove(index)),
             Item::Value(Value::Array(channels)) => drop(channels.remove(index)),
@@ -109,26 +159,30 @@ impl Draft {
             let known = known.as_object().into_iter().flat_map(|known| known.keys());
             return Err(usage(unknown_key(key, known.map(String::as_str))));
         }
-        let index = self.channel_index(channel)?;
+        let index = self.index_of("channel", channel)?;
         let table = self.document["channel"][index].as_table_like_mut().context("a channel must be a table")?;
         if text.is_empty() {
             table.remove(key);
             return Ok(());
         }
-        let mut value = typed(key, text);
-        match table.get_mut(key).and_then(Item::as_value_mut) {
-            Some(present) => {
-                *value.decor_mut() = present.decor().clone();
-                *present = value;
-            }
-            None => drop(table.insert(key, Item::Value(value))),
-        }
+        set(table, key, typed(key, text));
         Ok(())
     }
 
-    fn channel_index(&self, name: &str) -> anyhow::Result<usize> {
-        let names = (0..).map_while(|index| self.document.get("channel")?.get(index)?.get("name")?.as_str());
-        names.clone().position(|known| known.trim() == name).ok_or_else(|| usage(no_such("channel", name, names)))
+    fn index_of(&self, kind: &str, name: &str) -> anyhow::Result<usize> {
+        let names = (0..).map_while(|index| self.document.get(kind)?.get(index)?.get("name")?.as_str());
+        names.clone().position(|known| known.trim() == name).ok_or_else(|| usage(no_such(kind, name, names)))
+    }
+}
+
+/// A value that was there leaves its comment.
+fn set(table: &mut dyn TableLike, key: &str, mut value: Value) {
+    match table.get_mut(key).and_then(Item::as_value_mut) {
+        Some(present) => {
+            *value.decor_mut() = present.decor().clone();
+            *present = value;
+        }
+        None => drop(table.insert(key, Item::Value(value))),
     }
 }
 

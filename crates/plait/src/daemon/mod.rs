@@ -1,7 +1,7 @@
 //! The running site: `plait up` wires the control plane, the data plane, the kernel's routes and the streams together.
 
 mod hook;
-mod kernel;
+mod keeper;
 mod router;
 pub mod settings;
 mod socket;
@@ -10,12 +10,9 @@ mod status;
 mod streams;
 mod warnings;
 
-use std::{
-    fs::{File, TryLockError},
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use plait_control::KeyLog;
 use plait_crypto::Engine;
 use plait_stream::{http, net};
@@ -23,17 +20,19 @@ use plait_sys::privileges;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::state::Daemon;
-use crate::{config::Config, failure, folder::Folder, systemd};
+use crate::{config::Config, failure, folder::Folder, log, systemd};
 
 /// Streams encrypt on the runtime's threads; the control plane alone would need one.
 const MAX_RUNTIME_THREADS: usize = 8;
 
-/// Runs the site until it is told to stop. No thread may have started yet.
-pub fn run(folder: Folder, config: Config, key_log: Option<PathBuf>) -> Result<()> {
+/// Runs the site until it is told to stop. No thread may have started yet. `warnings` are for the log.
+pub fn run(folder: Folder, config: Config, key_log: Option<PathBuf>, warnings: &[String]) -> Result<()> {
     privileges::confine().context("cannot drop privileges")?;
+    log::detach()?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     privileges::raise_descriptor_limit();
     folder.make()?;
-    let _lock = lock(&folder)?;
+    let _lock = folder.lock()?.context("this site is running already; `plait reload` applies a changed file")?;
     let key_log = key_log.as_deref().map(open_key_log).transpose()?;
     let settings = plait_crypto::Settings { cache: Some(folder.state().to_owned()), ..config.engine.clone() };
     let engine = Engine::new(&settings).map_err(failure::usage)?;
@@ -52,25 +51,15 @@ fn open_key_log(path: &Path) -> Result<KeyLog> {
     KeyLog::open(path).with_context(|| format!("cannot open {}", path.display()))
 }
 
-/// Held until the process ends, however it ends.
-fn lock(folder: &Folder) -> Result<File> {
-    let path = folder.state().join("daemon.lock");
-    let file = File::create(&path).with_context(|| format!("cannot open {}", path.display()))?;
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => bail!("this site is running already; `plait reload` applies a changed file"),
-        locked => locked.map(|()| file).with_context(|| format!("cannot lock {}", path.display())),
-    }
-}
-
 async fn serve(folder: Folder, config: Config, engine: Engine, key_log: Option<KeyLog>) -> Result<()> {
     // Before anything that must be undone.
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hang_up = signal(SignalKind::hangup())?;
     let socket = socket::Socket::bind(folder.socket())?;
-    let metrics =
-        config.site.metrics.map(|at| net::listen(at).with_context(|| format!("cannot listen on {at}"))).transpose()?;
+    let metrics = config.site.metrics;
     let (daemon, mut events) = Daemon::start(folder, config, engine, key_log).await?;
-    if let Some(listener) = metrics {
+    if let Some(at) = metrics {
+        let listener = net::listen(at).with_context(|| format!("cannot listen on {at}"))?;
         tokio::spawn(http::serve(listener, daemon.clone()));
     }
     let listening = daemon.first.site.listen.map(|address| format!(", listening on {address}"));
@@ -102,9 +91,9 @@ async fn serve(folder: Folder, config: Config, engine: Engine, key_log: Option<K
     };
     systemd::stopping();
     drop((socket, events));
+    let last_writes = daemon.router.stop().await;
     daemon.control.stop().await;
-    // After a failure the site should be back soon, and its `unreachable` routes keep traffic in until then.
-    daemon.router.stop(outcome.is_ok()).await;
+    last_writes.await;
     daemon.plane.stop();
     tracing::info!("stopped");
     outcome

@@ -1,196 +1,242 @@
 //! Follows the control plane's routes: into the kernel, to `on_change`, and onto the disk.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashSet, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use futures_util::{FutureExt, Stream, StreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, stream, stream::BoxStream};
 use ipnet::IpNet;
 use plait_control::{Control, routing::Routing};
-use plait_pki::files;
-use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{Mutex, watch},
-    task::spawn_blocking,
     time::sleep,
 };
 
-use super::{hook::Hook, kernel::Kernel};
-use crate::config::Config;
+use super::{hook::Hook, keeper::Keeper, settings};
+use crate::{
+    api::{Warning, WarningKind},
+    config::Config,
+    folder::Folder,
+    guard::{
+        self, Guard, Outcome,
+        stored::{Guarded, Learned, Stored},
+    },
+    show,
+};
 
-/// A network manager makes its changes in a burst; this lets it finish, and bounds the cost of a fight with one.
-const DEBOUNCE: Duration = Duration::from_millis(100);
+/// The least time between two readings of the kernel, which bounds the cost of a fight with a network manager.
+const MIN_READ_INTERVAL: Duration = Duration::from_millis(100);
 /// The least time between two passes, so that a hub's peers are dealt with in batches when they all come at once.
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
-const LEARNED_FILE: &str = "learned.json";
 
 /// `None` once stopped.
 #[derive(Clone)]
 pub struct Router(Arc<Mutex<Option<State>>>);
 
+/// An interface that has its addresses and its guards.
+pub struct Interface {
+    name: String,
+    guard: Guard,
+    listen: Option<SocketAddr>,
+    stored: Keeper<Guarded>,
+    events: Option<BoxStream<'static, ()>>,
+}
+
+#[derive(Clone, Default)]
+pub struct RouteReport {
+    pub warnings: Vec<Warning>,
+    /// The networks that are guarded though no peer has them.
+    pub retired: Vec<IpNet>,
+    /// What an upgrade left outside.
+    pub inherited: Vec<IpNet>,
+}
+
 struct State {
     control: Control,
     changes: watch::Receiver<()>,
-    /// `None` on a site with no interface.
-    kernel: Option<Kernel>,
+    interface: Option<Interface>,
     addresses: Vec<IpNet>,
     /// Whether the kernel may have other than what this site gave it.
     dirty: bool,
-    warnings: Vec<String>,
+    report: RouteReport,
     hook: Hook,
     on_change: Vec<String>,
-    learned: watch::Sender<Learned>,
+    learned: Keeper<Learned>,
 }
 
-/// The routes that each peer has announced. They are stored so that they are `unreachable`, not forgotten, at the next start.
-type Learned = BTreeMap<String, Vec<IpNet>>;
+impl Interface {
+    /// Comes before any socket, so that one can listen on the tunnel's address, and none sends before the guards stand.
+    pub async fn set_up(name: &str, index: u32, config: &Config, learned: &Learned, folder: &Folder) -> Result<Self> {
+        let (before, context) = (Guarded::load(folder), || format!("cannot set up the interface {name}"));
+        let guard = Guard::open(name, Some(index), before.guards.clone()).await.with_context(context)?;
+        let events = Some(guard.kernel.monitor().with_context(context)?.boxed());
+        let (renamed, stored) =
+            (before.interface.clone().filter(|old| old != name), Keeper::start(folder.clone(), before));
+        let mut interface = Self { name: name.into(), guard, listen: config.site.listen, stored, events };
+        interface.guard.kernel.refresh(&config.site.address).await.with_context(context)?;
+        interface.follow(&Routing::at_rest(&settings::settings(config), &learned.peers)).await;
+        if let Some(old) = renamed {
+            guard::lift(&old).await.with_context(|| format!("cannot remove the routes of {old}"))?;
+        }
+        Ok(interface)
+    }
 
-#[derive(Serialize, Deserialize)]
-struct LearnedFile {
-    version: u32,
-    peers: Learned,
-}
-
-/// Peers announce their routes again on every link, so a file that cannot be read is no loss.
-pub fn load_learned(state: &Path) -> Learned {
-    let stored = fs::read(state.join(LEARNED_FILE)).ok();
-    stored.and_then(|json| serde_json::from_slice::<LearnedFile>(&json).ok()).map(|file| file.peers).unwrap_or_default()
+    async fn follow(&mut self, routing: &Routing) -> Outcome {
+        let outcome = self.guard.follow(routing, self.listen).await;
+        self.stored.set(Guarded {
+            interface: Some(self.name.clone()),
+            lifted: false,
+            guards: self.guard.guards.clone(),
+        });
+        outcome
+    }
 }
 
 impl Router {
-    /// `index` is the interface's, if there is one.
-    pub async fn start(control: Control, config: &Config, index: Option<u32>, folder: &Path) -> Result<Self> {
-        let site = &config.site;
-        let (mut kernel, mut events) = (None, stream::pending().boxed());
-        if let Some((name, index)) = site.interface.as_deref().zip(index) {
-            let context = || format!("cannot set up the interface {name}");
-            let opened = Kernel::open(name, index, site.listen.map(|at| at.port())).await.with_context(context)?;
-            events = opened.monitor().with_context(context)?.boxed();
-            kernel = Some(opened);
-        }
-        let (changes, learned) = (control.watch_routing(), watch::Sender::new(load_learned(folder)));
-        tokio::spawn(store(folder.join(LEARNED_FILE), learned.subscribe()));
+    pub async fn start(
+        control: Control,
+        config: &Config,
+        mut interface: Option<Interface>,
+        learned: Keeper<Learned>,
+    ) -> Self {
+        let events =
+            interface.as_mut().and_then(|interface| interface.events.take()).unwrap_or(stream::pending().boxed());
+        let changes = control.watch_routing();
         let router = Self(Arc::new(Mutex::new(Some(State {
             control,
             changes: changes.clone(),
-            kernel,
+            interface,
             addresses: Vec::new(),
             dirty: true,
-            warnings: Vec::new(),
-            hook: Hook::start(site.name.to_string()),
+            report: RouteReport::default(),
+            hook: Hook::start(config.site.name.to_string()),
             on_change: Vec::new(),
             learned,
         }))));
         router.reload(config).await;
-        tokio::spawn(router.clone().follow(changes, events));
-        Ok(router)
+        tokio::spawn(router.clone().follow_site(changes));
+        tokio::spawn(router.clone().follow_kernel(events));
+        router
     }
 
-    pub async fn reload(&self, config: &Config) {
+    pub async fn reload(&self, config: &Config) -> RouteReport {
         self.reconcile(|state| {
             (state.addresses, state.on_change) = (config.site.address.clone(), config.site.on_change.clone());
             state.dirty = true;
         })
-        .await;
+        .await
     }
 
-    /// Returns once the kernel has the control plane's present routes, with what could not be done.
-    pub async fn sync(&self) -> Vec<String> {
+    /// Gives the interface these addresses too, until the next [`Router::reload`].
+    pub async fn add_addresses(&self, addresses: &[IpNet]) -> RouteReport {
+        self.reconcile(|state| {
+            let new: Vec<_> =
+                addresses.iter().filter(|new| state.addresses.iter().all(|old| old.addr() != new.addr())).collect();
+            state.dirty |= !new.is_empty();
+            state.addresses.extend(new);
+        })
+        .await
+    }
+
+    /// Returns once the kernel has the control plane's present routes.
+    pub async fn sync(&self) -> RouteReport {
         self.reconcile(|_| ()).await
     }
 
-    /// With `clean`, removes every route and rule.
-    pub async fn stop(&self, clean: bool) {
-        let Some(State { kernel, hook, .. }) = self.0.lock().await.take() else { return };
-        if let Some(mut kernel) = kernel.filter(|_| clean) {
-            _ = kernel.refresh(&[]).await;
-            kernel.apply(&Routing::default()).await.iter().for_each(|fault| tracing::warn!("{fault}"));
-        }
-        hook.stop().await;
+    /// Lifts the guards inside `network` that are no peer's, and returns them.
+    pub async fn unguard(&self, network: IpNet) -> Vec<IpNet> {
+        let mut lifted = Vec::new();
+        self.reconcile(|state| {
+            let routing = state.control.routing();
+            lifted.extend(
+                state.interface.iter_mut().flat_map(|interface| interface.guard.guards.lift(network, &routing)),
+            );
+            state.dirty = true;
+        })
+        .await;
+        lifted
     }
 
-    async fn follow(self, mut changes: watch::Receiver<()>, mut events: impl Stream<Item = ()> + Unpin) {
-        let mut debounce = std::pin::pin!(sleep(DEBOUNCE));
-        let mut dirty = false;
-        loop {
-            tokio::select! {
-                Ok(()) = changes.changed() => {
-                    self.sync().await;
-                    sleep(MIN_INTERVAL).await;
-                }
-                Some(()) = events.next(), if !dirty => {
-                    dirty = true;
-                    debounce.set(sleep(DEBOUNCE));
-                }
-                () = &mut debounce, if dirty => {
-                    while let Some(Some(())) = events.next().now_or_never() {}
-                    self.reconcile(|state| state.dirty = std::mem::take(&mut dirty)).await;
-                }
-                else => return,
+    /// Leaves the guards, with every peer down. The result ends the rest, which may take some seconds.
+    pub async fn stop(&self) -> impl Future<Output = ()> + use<> {
+        let mut state = self.0.lock().await.take();
+        if let Some(State { control, interface: Some(interface), .. }) = &mut state {
+            let mut routing = control.routing();
+            routing.peers.values_mut().for_each(|peer| peer.up = false);
+            interface.listen = None;
+            interface.follow(&routing).await;
+        }
+        async {
+            let Some(State { interface, hook, learned, .. }) = state else { return };
+            if let Some(interface) = interface {
+                interface.stored.stop().await;
             }
+            tokio::join!(learned.stop(), hook.stop());
         }
     }
 
-    async fn reconcile(&self, change: impl FnOnce(&mut State)) -> Vec<String> {
+    async fn follow_site(self, mut changes: watch::Receiver<()>) {
+        while changes.changed().await.is_ok() {
+            self.sync().await;
+            sleep(MIN_INTERVAL).await;
+        }
+    }
+
+    /// Acts on the first notice at once, since a guard that someone removed lets traffic out until it is back.
+    async fn follow_kernel(self, mut events: impl Stream<Item = ()> + Unpin) {
+        while events.next().await.is_some() {
+            while let Some(Some(())) = events.next().now_or_never() {}
+            self.reconcile(|state| state.dirty = true).await;
+            sleep(MIN_READ_INTERVAL).await;
+        }
+    }
+
+    async fn reconcile(&self, change: impl FnOnce(&mut State)) -> RouteReport {
         let mut state = self.0.lock().await;
-        let Some(state) = state.as_mut() else { return Vec::new() };
+        let Some(state) = state.as_mut() else { return RouteReport::default() };
         change(state);
         if state.dirty || state.changes.has_changed().unwrap_or_default() {
             state.changes.mark_unchanged();
             state.apply(state.control.routing()).await;
         }
-        state.warnings.clone()
+        let mut report = state.report.clone();
+        let unstored =
+            state.interface.as_ref().and_then(|interface| interface.stored.fault()).or(state.learned.fault());
+        report.warnings.extend(unstored.map(|fault| Warning::new(WarningKind::Store, fault)));
+        report
     }
 }
 
 impl State {
     async fn apply(&mut self, routing: Routing) {
         let dirty = std::mem::take(&mut self.dirty);
-        if let Some(kernel) = &mut self.kernel {
-            let refreshed = if dirty { kernel.refresh(&self.addresses).await } else { Ok(()) };
+        if let Some(interface) = &mut self.interface {
+            let refreshed = if dirty { interface.guard.kernel.refresh(&self.addresses).await } else { Ok(()) };
             self.dirty = refreshed.is_err();
-            let mut warnings = kernel.apply(&routing).await;
-            warnings.extend(refreshed.err().map(|error| format!("cannot read the kernel's routes: {error}")));
-            warnings.iter().filter(|warning| !self.warnings.contains(warning)).for_each(|new| tracing::warn!("{new}"));
-            self.warnings = warnings;
+            let Outcome { plan, mut warnings } = interface.follow(&routing).await;
+            let unread = refreshed.err().map(|error| format!("cannot read the kernel's routes: {error}"));
+            warnings.extend(unread.map(|message| Warning::new(WarningKind::Kernel, message)));
+            let report = RouteReport { warnings, retired: plan.retired, inherited: interface.guard.guards.inherited() };
+            report.news(&self.report).iter().for_each(|news| tracing::warn!("{news}"));
+            self.report = report;
+            self.control.set_spared(plan.spared);
         }
         let up = routing.peers.iter().filter(|(_, peer)| peer.up).map(|(name, _)| name.clone());
         self.hook.update(&self.on_change, up.collect());
         let learned = routing.peers.into_iter().map(|(name, peer)| (name, peer.learned));
-        let learned: Learned = learned.filter(|(_, routes)| !routes.is_empty()).collect();
-        if *self.learned.borrow() != learned {
-            self.learned.send_replace(learned);
-        }
+        self.learned.set(Learned { peers: learned.filter(|(_, routes)| !routes.is_empty()).collect() });
     }
 }
 
-/// Apart from the router, so that a slow disk delays no route.
-async fn store(path: PathBuf, mut learned: watch::Receiver<Learned>) {
-    while learned.changed().await.is_ok() {
-        let (file, path) = (LearnedFile { version: 1, peers: learned.borrow_and_update().clone() }, path.clone());
-        let write = move || files::replace(&path, &serde_json::to_vec(&file)?, 0o644);
-        if let Ok(Err(error)) = spawn_blocking(write).await {
-            tracing::warn!("cannot store the learnt routes in {LEARNED_FILE}: {error}");
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_first_releases_learnt_routes_are_read_and_a_damaged_file_is_no_obstacle() {
-        let folder = tempfile::tempdir().unwrap();
-        let loaded =
-            |json: &str| fs::write(folder.path().join(LEARNED_FILE), json).map(|()| load_learned(folder.path()));
-        let learned = loaded(r#"{"version":1,"peers":{"cloud":["10.3.0.0/16"]}}"#).unwrap();
-        assert_eq!(learned["cloud"], ["10.3.0.0/16".parse::<IpNet>().unwrap()]);
-        assert!(loaded("{").unwrap().is_empty());
+impl RouteReport {
+    /// What the operator should hear, of all that has changed since `before`.
+    pub fn news(&self, before: &Self) -> Vec<String> {
+        let known: HashSet<_> = before.warnings.iter().map(|warning| &warning.message).collect();
+        let warnings = self.warnings.iter().map(|warning| &warning.message).filter(|message| !known.contains(message));
+        let retired: Vec<_> =
+            self.retired.iter().filter(|network| before.retired.binary_search(network).is_err()).collect();
+        let retired = (!retired.is_empty()).then(|| show::retired(&retired));
+        let inherited =
+            (!self.inherited.is_empty() && before.inherited.is_empty()).then(|| show::inherited(&self.inherited));
+        warnings.cloned().chain(retired).chain(inherited).collect()
     }
 }

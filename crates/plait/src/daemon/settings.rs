@@ -24,7 +24,7 @@ pub fn settings(config: &Config) -> Settings {
     let addresses = site.address.iter().map(|address| IpNet::from(address.addr()));
     Settings {
         local: addresses.chain(site.routes.iter().copied()).collect(),
-        outside: site.outside.clone().unwrap_or_default(),
+        outside: site.outside.clone(),
         transit: site.transit,
         rate: site.rate,
         failback_after: site.failback_after,

@@ -78,6 +78,7 @@ async fn serve_request(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::R
         Ok(Request::Flows) => answer(Ok(daemon.plane.snapshot().await.flows)),
         Ok(Request::Reload) => answer(daemon.reload().await),
         Ok(Request::Refresh) => answer(daemon.control.refresh().await.map_err(Into::into)),
+        Ok(Request::Unguard { network }) => answer(Ok(daemon.router.unguard(network).await)),
         Ok(Request::Explain { protocol, source, destination }) => {
             let explanation = daemon.plane.explain(protocol, source, destination).await.and_then(|found| {
                 let plait_core::api::Explanation { peer, route, channel, rule, paths, source_is_ours } = found;

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use ipnet::IpNet;
 use plait_control::{Control, Incoming, KeyLog, store::StoreWorker};
 use plait_core::api::Event;
 use plait_crypto::Engine;
@@ -18,11 +19,20 @@ use tokio::{
 };
 
 use super::{
-    router::{self, Router},
+    keeper::Keeper,
+    router::{Interface, Router},
     settings,
     streams::Streams,
 };
-use crate::{api::Reloaded, config::Config, failure, folder::Folder, systemd};
+use crate::{
+    api::Reloaded,
+    config::Config,
+    failure,
+    folder::Folder,
+    forwarding,
+    guard::stored::{Learned, Stored},
+    systemd,
+};
 
 pub struct Daemon {
     folder: Folder,
@@ -37,6 +47,8 @@ pub struct Daemon {
     /// The file in force. Locked for the whole of a reload.
     config: Mutex<Config>,
     pub needs_restart: watch::Sender<Vec<String>>,
+    /// The networks that the file in force has this host forward to.
+    pub forwarded: watch::Sender<Vec<IpNet>>,
 }
 
 impl Daemon {
@@ -51,22 +63,25 @@ impl Daemon {
         let snapshot = worker.maintain(SystemTime::now()).map_err(|error| failure::classify(error.into()))?;
         let tun = site.interface.as_deref().map(|name| create_tun(name, site.offload)).transpose()?;
         let mark = tun.is_some().then_some(netlink::MARK);
+        let (learned, mut interface) = (Learned::load(&folder), None);
+        if let Some((name, tun)) = site.interface.as_deref().zip(tun.as_deref()) {
+            interface = Some(Interface::set_up(name, tun.index(), &config, &learned, &folder).await?);
+        }
 
         let listen = |at| plait_control::listen(at, mark).with_context(|| format!("cannot listen on {at}"));
         let listener = site.listen.map(listen).transpose()?;
         let workers = site.workers.unwrap_or_else(|| auto_workers(engine.workers()));
-        let (listen, offload, index) = (site.listen, site.offload, tun.as_deref().map(Tun::index));
+        let (listen, offload) = (site.listen, site.offload);
         let setup = plait_data::Setup { tun, listen, workers, offload, mark, engine: engine.clone() };
         let (plane, events) = Plane::start(setup).context("cannot start the data plane")?;
 
-        let learned = router::load_learned(folder.state());
+        let (keeper, learned) = (Keeper::start(folder.clone(), learned.clone()), learned.peers);
         let setup =
             plait_control::Setup { settings, worker, snapshot, learned, plane: plane.clone(), listener, mark, key_log };
         let (control, incoming) = Control::start(setup);
         let streams = Streams::start(control.clone(), &config, &folder)?;
         tokio::spawn(dispatch_incoming(incoming, streams.clone()));
-        // Last, so that a start that fails leaves no routes behind.
-        let router = Router::start(control.clone(), &config, index, folder.state()).await?;
+        let router = Router::start(control.clone(), &config, interface, keeper).await;
 
         let daemon = Arc::new(Self {
             folder,
@@ -77,6 +92,7 @@ impl Daemon {
             streams,
             started: Instant::now(),
             first: config.clone(),
+            forwarded: watch::Sender::new(forwarding::networks(&config)),
             config: Mutex::new(config),
             needs_restart: watch::Sender::default(),
         });
@@ -90,8 +106,8 @@ impl Daemon {
         let outcome = self.apply(&mut config).await;
         systemd::reloaded(outcome.is_ok());
         match &outcome {
-            Ok(Reloaded { needs_restart }) if needs_restart.is_empty() => tracing::info!("the file is applied"),
-            Ok(Reloaded { needs_restart }) => tracing::warn!("{}", settings::restart_warning(needs_restart)),
+            Ok(Reloaded { needs_restart, .. }) if needs_restart.is_empty() => tracing::info!("the file is applied"),
+            Ok(Reloaded { needs_restart, .. }) => tracing::warn!("{}", settings::restart_warning(needs_restart)),
             Err(error) => tracing::error!("the file is refused, and the old one keeps serving: {error:#}"),
         }
         outcome
@@ -101,16 +117,27 @@ impl Daemon {
     async fn apply(&self, config: &mut Config) -> Result<Reloaded> {
         let folder = self.folder.clone();
         let new = spawn_blocking(move || settings::load(&folder)).await??;
-        self.streams.reload(&new).map_err(failure::usage)?;
-        if let Err(error) = self.control.reload(settings::settings(&new), settings::network(&new)).await {
-            self.streams.reload(config)?;
-            return Err(failure::classify(error.into()));
+        // A forward may listen on one of the new addresses.
+        let before = self.router.add_addresses(&new.site.address).await;
+        if let Err(error) = self.apply_to_planes(config, &new).await {
+            self.router.reload(config).await;
+            return Err(error);
         }
-        self.router.reload(&new).await;
+        let warnings = self.router.reload(&new).await.news(&before);
         let needs_restart = settings::needs_restart(&self.first, &new);
         self.needs_restart.send_replace(needs_restart.clone());
+        self.forwarded.send_replace(forwarding::networks(&new));
         *config = new;
-        Ok(Reloaded { needs_restart })
+        Ok(Reloaded { needs_restart, warnings })
+    }
+
+    async fn apply_to_planes(&self, old: &Config, new: &Config) -> Result<()> {
+        self.streams.reload(new).map_err(failure::usage)?;
+        if let Err(error) = self.control.reload(settings::settings(new), settings::network(new)).await {
+            self.streams.reload(old)?;
+            return Err(failure::classify(error.into()));
+        }
+        Ok(())
     }
 }
 

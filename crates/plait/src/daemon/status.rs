@@ -10,12 +10,14 @@ use plait_core::{
 use plait_stream::http::Monitored;
 
 use super::{
+    router::RouteReport,
     settings::restart_warning,
     state::Daemon,
     warnings::{first_to_expire, warnings},
 };
 use crate::{
     api::{ChannelStatus, PeerStatus, Status, Warning, WarningKind},
+    forwarding, log,
     show::unix,
 };
 
@@ -23,11 +25,13 @@ impl Daemon {
     pub(super) async fn status(&self) -> Status {
         let (report, mut snapshot) = (self.control.report(), self.plane.snapshot().await);
         // After the report, so that a peer shown as up has its routes.
-        let routes = self.router.sync().await.into_iter().map(|message| Warning { kind: WarningKind::Route, message });
+        let RouteReport { warnings: routes, retired, inherited } = self.router.sync().await;
         let keys = self.needs_restart.borrow().clone();
-        let restart =
-            (!keys.is_empty()).then(|| Warning { kind: WarningKind::Restart, message: restart_warning(&keys) });
-        let warnings = warnings(&report, SystemTime::now()).into_iter().chain(routes).chain(restart).collect();
+        let restart = (!keys.is_empty()).then(|| Warning::new(WarningKind::Restart, restart_warning(&keys)));
+        let forwarding = forwarding::faults(&self.forwarded.borrow());
+        let forwarding = forwarding.iter().map(|fault| Warning::new(WarningKind::Forwarding, fault));
+        let warnings =
+            warnings(&report, SystemTime::now()).into_iter().chain(routes).chain(restart).chain(forwarding).collect();
         let cert_expiry = unix(first_to_expire(&report).expires());
         let NodeReport { credentials, table, peers, features, missing_features, .. } = report;
         let mut described = Vec::new();
@@ -49,6 +53,9 @@ impl Daemon {
             crl_number: credentials.revocations().first().map_or(0, |list| list.number()),
             crl_next_update: unix(credentials.revocations_stale_at()),
             warnings,
+            guarded: retired,
+            inherited_outside: inherited,
+            log_dropped: log::dropped(),
             card: self.engine.card().and_then(|card| serde_json::to_value(card).ok()),
             peers: described,
             plane: snapshot.site,
@@ -61,10 +68,8 @@ impl Monitored for Daemon {
         crate::metrics::render(&self.status().await)
     }
 
-    /// One dead branch must not take a hub out of its load balancer.
     async fn health(&self) -> Result<(), String> {
-        let peers: Vec<_> = self.status().await.peers.into_iter().filter(|peer| !peer.revoked).collect();
-        if peers.is_empty() || peers.iter().any(|peer| peer.up) { Ok(()) } else { Err("no peer is up".into()) }
+        self.status().await.health()
     }
 }
 
@@ -84,8 +89,10 @@ fn describe(mut peer: PeerReport, mut seen: PeerSnapshot, table: Option<&Table>)
     for path in seen.paths.iter_mut().filter(|path| !path.up) {
         path.last_error = peer.path_errors.remove(&path.name).or(path.last_error.take());
     }
+    let up = peer.reachable && channels.iter().all(|channel| channel.state.keyed || channel.refused.is_some());
     PeerStatus {
-        up: peer.reachable && channels.iter().all(|channel| channel.state.keyed || channel.refused.is_some()),
+        up,
+        degraded: up && channels.iter().any(ChannelStatus::is_failing),
         name: peer.name,
         dials: peer.dials,
         linked: peer.linked,
@@ -96,6 +103,7 @@ fn describe(mut peer: PeerReport, mut seen: PeerSnapshot, table: Option<&Table>)
         features: peer.features,
         clock_skew_s: peer.skew_ms.map(|skew| skew as f64 / 1000.0),
         cert_expiry: peer.expires.map(unix),
+        min_cipher: peer.min_cipher,
         preference: peer.preference,
         routes: peer.routes,
         learned: peer.learned,

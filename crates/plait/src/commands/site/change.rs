@@ -2,11 +2,16 @@
 
 use std::time::SystemTime;
 
+use anyhow::Context;
+
 use super::shared::{apply, authority_config, authority_credentials};
+use super::vet;
 use crate::api;
 use crate::config::edit::FileLock;
 use crate::daemon::settings;
 use crate::folder::Folder;
+
+const UNCHANGED: &str = "nothing was changed";
 
 pub fn reload(folder: &Folder) -> anyhow::Result<()> {
     if !apply(folder)? {
@@ -21,13 +26,17 @@ pub fn reload(folder: &Folder) -> anyhow::Result<()> {
   plait set data priority=4 max_rate=200mbit
   plait set data max_rate=                       # back to the default
   plait set voice match=udp/5060,dscp/46 priority=0    # with a match, a new name adds a channel
+  plait set pay 'match=tcp/5432 10.20.9.0/24' --before sync
   plait set voice --remove")]
 pub struct Set {
     /// The channel's name
     channel: String,
     /// Keys of [[channel]] and their values; lists take commas
-    #[arg(value_name = "KEY=VALUE", value_parser = assignment, required_unless_present = "remove")]
+    #[arg(value_name = "KEY=VALUE", value_parser = assignment, required_unless_present_any = ["remove", "before"])]
     assignments: Vec<(String, String)>,
+    /// Put it just before this channel; the first that matches wins
+    #[arg(long, value_name = "CHANNEL", conflicts_with = "remove")]
+    before: Option<String>,
     /// Remove the channel; its traffic then takes whichever other matches
     #[arg(long, conflicts_with = "assignments")]
     remove: bool,
@@ -49,8 +58,15 @@ impl Set {
         for (key, value) in &self.assignments {
             draft.set_channel(&self.channel, key, value)?;
         }
+        if let Some(other) = &self.before {
+            draft.move_channel(&self.channel, other)?;
+        }
         let after = draft.text();
-        let changed = lock.check(&after).map_err(|error| anyhow::Error::from(error).context("nothing was changed"))?;
+        let changed = lock.check(&after).context(UNCHANGED)?;
+        let status = api::Client::new(folder.socket()).status().ok();
+        for unchecked in vet::change(&self.channel, &config, &changed, status.as_ref()).context(UNCHANGED)? {
+            eprintln!("warning: {unchecked}");
+        }
         // A site that is not running cannot refuse the change, and would then fail to start.
         if let Some(network) = settings::network(&changed) {
             folder.store().authority().check_features(&network.requires, SystemTime::now())?;

@@ -4,11 +4,18 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use plait_control::routing::Routing;
+use plait_core::policy::table::Table;
 use plait_pki::Credentials;
 
 use crate::config::{Config, Source};
+use crate::daemon::settings;
 use crate::failure::usage;
 use crate::folder::Folder;
+use crate::guard::{
+    self,
+    stored::{Guarded, Learned, Stored},
+};
 
 #[derive(clap::Args)]
 pub struct Check {
@@ -31,11 +38,22 @@ impl Check {
         }
         if contents.config.is_some() {
             let credentials = folder.store().load().map_err(usage)?;
-            for warning in warnings(&source.config_for(&credentials)?, &credentials) {
+            let config = source.config_for(&credentials)?;
+            for warning in [warnings(&config, &credentials), routes(&config, &folder)].concat() {
                 eprintln!("warning: {warning}");
             }
         }
         Ok(writeln!(stdout(), "{} and its keys are valid.", folder.file().display())?)
+    }
+}
+
+/// How the routes would meet this host's own networks.
+fn routes(config: &Config, folder: &Folder) -> Vec<String> {
+    let Some(interface) = &config.site.interface else { return Vec::new() };
+    let routing = Routing::at_rest(&settings::settings(config), &Learned::load(folder).peers);
+    match guard::survey(interface) {
+        Ok((host, _)) => guard::foresee(Guarded::load(folder).guards, &routing, &host).0.warnings,
+        Err(error) => vec![format!("cannot read this host's networks: {error}")],
     }
 }
 
@@ -50,6 +68,7 @@ fn warnings(config: &Config, credentials: &Credentials) -> Vec<String> {
     {
         warnings.push(format!("channel {} is weaker than `min_cipher`, so it stays down at this site", channel.name));
     }
+    warnings.extend(config.table.iter().flat_map(Table::shadowed).map(|dead| dead.to_string()));
     for share in config.shares.iter().filter(|share| !share.dir.is_dir()) {
         warnings.push(format!("share {}: {} is not a folder", share.name, share.dir.display()));
     }

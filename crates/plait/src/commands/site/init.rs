@@ -12,6 +12,7 @@ use crate::config::edit::FileLock;
 use crate::config::{Config, Endpoint, parse_address, parse_network};
 use crate::failure::usage;
 use crate::folder::Folder;
+use crate::guard::stored::Guarded;
 
 /// The arguments that made the network. With them a repeat is known for one, however the file has been edited since.
 const RECEIPT: &str = "init.json";
@@ -67,6 +68,7 @@ impl Init {
         }
         files::replace(&receipt, self.receipt().to_string().as_bytes(), 0o600)
             .with_context(|| format!("cannot write {}", receipt.display()))?;
+        Guarded::create(folder)?;
         text.map_or(Ok(()), |text| lock.save(&text))?;
         eprintln!("{} is the authority of a new network. Its file is {}.", self.site, folder.file().display());
         eprintln!("Next: open TCP and UDP port {}, run `plait up`, then `plait invite SITE`.", self.endpoint.port());

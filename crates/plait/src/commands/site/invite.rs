@@ -5,16 +5,19 @@ use std::io::{Write, stdout};
 use std::net::IpAddr;
 use std::time::SystemTime;
 
+use anyhow::Context;
 use ipnet::IpNet;
 use plait_core::units::Span;
 use plait_pki::{Invitation, Member, MemberState, Name};
 use serde::{Deserialize, Serialize};
 
+use super::outside::spare_uplinks;
 use super::shared::{apply, authority_config, authority_credentials, enforce_revocations};
-use crate::config::edit::FileLock;
+use crate::config::edit::{Draft, FileLock};
 use crate::config::{Config, Peer, parse_address, parse_network};
 use crate::failure::usage;
 use crate::folder::Folder;
+use crate::guard::stored::{Guarded, Stored};
 
 /// How far into a network, which for IPv6 has no practical end, to look for a free address.
 const MAX_CANDIDATES: usize = 1 << 16;
@@ -66,10 +69,20 @@ impl Invite {
         store.authority().check_invitation(&self.site, self.replace, now)?;
         let members = store.authority().members(now)?;
 
-        let welcome = match config.peer(&self.site) {
-            Some(peer) => self.as_declared(peer, &config, &members),
-            None => self.declare(&lock, &config, &members)?,
-        };
+        let mut draft = lock.draft()?;
+        let before = draft.text();
+        match config.peer(&self.site) {
+            Some(peer) => self.amend(peer, &mut draft, &config, &members)?,
+            None => self.declare(&mut draft, &config, &members)?,
+        }
+        if draft.text() != before {
+            let spared = spare_uplinks(&mut draft, &lock, Guarded::load(folder).guards)?;
+            lock.save(&draft.text())?;
+            spared.inspect(|note| eprintln!("{note}"));
+        }
+        let config = lock.check(&draft.text())?;
+        let welcome =
+            self.as_declared(config.peer(&self.site).context("the file lacks the new peer")?, &config, &members);
         let invitation = Invitation {
             site: self.site.clone(),
             endpoint: endpoint.to_string(),
@@ -92,36 +105,53 @@ impl Invite {
         Ok(writeln!(stdout(), "{}", *token.reveal())?)
     }
 
-    fn declare(&self, lock: &FileLock, config: &Config, members: &[Member]) -> anyhow::Result<Welcome> {
+    fn declare(&self, draft: &mut Draft, config: &Config, members: &[Member]) -> anyhow::Result<()> {
         let taken = Taken::new(&self.site, config, members);
         let address = if self.address.is_empty() {
             config.site.address.iter().map(|own| taken.first_free(*own)).collect::<Result<_, _>>()?
         } else {
             self.address.iter().try_for_each(|address| taken.check(address.addr()))?;
-            self.address.iter().map(|address| in_own_network(*address, config).unwrap_or(*address)).collect()
+            self.address.clone()
         };
-        self.route.iter().try_for_each(|route| self.check_overlap(route, config))?;
-        let welcome = welcome(address, self.route.clone(), config);
-
-        let mut draft = lock.draft()?;
-        draft.add_peer(&self.site, &with_hosts(&welcome.address, &welcome.routes), self.preference.unwrap_or(0));
-        let text = draft.text();
-        lock.check(&text)?;
-        lock.save(&text)?;
-        Ok(welcome)
+        let preference = self.preference.unwrap_or(0);
+        self.route.iter().try_for_each(|route| self.check_overlap(route, preference, config))?;
+        draft.add_peer(&self.site, &with_hosts(&address, &self.route), preference);
+        Ok(())
     }
 
-    /// A default route that is already there takes only what no other claims, so it is in nobody's way.
-    fn check_overlap(&self, route: &IpNet, config: &Config) -> anyhow::Result<()> {
+    /// A declared peer keeps what it has, and gains what the options add.
+    fn amend(&self, peer: &Peer, draft: &mut Draft, config: &Config, members: &[Member]) -> anyhow::Result<()> {
+        let is_new = |route: &IpNet| !peer.routes.contains(route);
+        let (taken, preference) = (Taken::new(&self.site, config, members), self.preference.unwrap_or(peer.preference));
+        with_hosts(&self.address, &[]).into_iter().filter(is_new).try_for_each(|host| taken.check(host.addr()))?;
+        self.route
+            .iter()
+            .filter(|route| is_new(route))
+            .try_for_each(|route| self.check_overlap(route, preference, config))?;
+        let new: Vec<_> = with_hosts(&self.address, &self.route).into_iter().filter(is_new).collect();
+        if new.is_empty() && preference == peer.preference {
+            return Ok(());
+        }
+        draft.amend_peer(&self.site, &new, Some(preference).filter(|preference| *preference != peer.preference))
+    }
+
+    /// A default route takes only what no other claims, so it is in nobody's way.
+    fn check_overlap(&self, route: &IpNet, own_preference: u32, config: &Config) -> anyhow::Result<()> {
         let own = (&config.site.name, &config.site.routes, None);
-        let peers = config.peers.iter().map(|peer| (&peer.name, &peer.routes, Some(peer.preference)));
+        let peers = config
+            .peers
+            .iter()
+            .filter(|peer| peer.name != self.site)
+            .map(|peer| (&peer.name, &peer.routes, Some(peer.preference)));
         for (name, routes, preference) in [own].into_iter().chain(peers) {
             for other in routes {
-                let standby = preference.is_some_and(|theirs| theirs != self.preference.unwrap_or(0));
+                let standby = preference.is_some_and(|theirs| theirs != own_preference);
                 if other == route && preference.is_some() && !standby {
                     return Err(usage(format!("{name} already has {route}: for a standby, give another --preference")));
                 }
-                let overlaps = route.contains(other) || other.contains(route) && other.prefix_len() > 0;
+                let holds =
+                    |outer: &IpNet, inner: &IpNet| outer.contains(inner) && (outer.prefix_len() > 0 || outer == inner);
+                let overlaps = holds(route, other) || holds(other, route);
                 if overlaps && !(other == route && standby) {
                     return Err(usage(format!("{route} overlaps {other}, which is behind {name}")));
                 }
@@ -140,10 +170,6 @@ impl Invite {
                 Some(own) => address.push(own),
                 None => routes.push(*route),
             }
-        }
-        let mut asked = with_hosts(&self.address, &self.route).into_iter();
-        if asked.any(|route| !peer.routes.contains(&route)) || self.preference.is_some_and(|n| n != peer.preference) {
-            eprintln!("warning: the file already declares {}, and its routes and preference there stand", self.site);
         }
         if address.is_empty() && config.site.interface.is_some() {
             eprintln!("warning: {}'s routes in the file include no tunnel address, so it gets none", self.site);

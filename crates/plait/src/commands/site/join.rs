@@ -4,18 +4,23 @@ use std::io::{Read, stdin};
 use std::time::SystemTime;
 
 use anyhow::Context;
+use plait_control::routing::{Guards, Networks};
 use plait_control::settings::Proxy;
 use plait_pki::{Clock, Grant, Name, Store, Token, join_client};
+use plait_sys::netlink::MARK;
+use rustix::thread::{CapabilitySet, capabilities};
 use serde::Deserialize;
 use zeroize::Zeroizing;
 
 use super::invite::Welcome;
+use super::outside::spare_uplinks;
 use super::shared::{ExistingFile, apply};
 use super::template;
-use crate::config::Endpoint;
-use crate::config::edit::FileLock;
+use crate::config::edit::{Draft, FileLock};
+use crate::config::{Endpoint, Source};
 use crate::failure::usage;
 use crate::folder::Folder;
+use crate::guard::stored::{Guarded, Stored};
 
 const MAX_INPUT: u64 = 16 << 10;
 
@@ -60,13 +65,21 @@ impl Join {
             }
         }
 
-        let grant = enrol(&store, &token, &endpoint, proxy.as_ref())?;
+        if earlier.is_none() {
+            Guarded::create(folder)?;
+        }
+        let guarded = Guarded::load(folder).guards.guarded();
+        let grant = enrol(&store, &token, &endpoint, proxy.as_ref(), &guarded)?;
         let welcome = Welcome::deserialize(&grant.welcome).context("the authority's answer is malformed")?;
         store.finish_join(&token, &grant, SystemTime::now())?;
         if let ExistingFile::Other(kept) = present {
             let Welcome { address, routes, authority_routes } = &welcome;
             let own = template::SiteSection { name: site, address, routes, no_interface: self.no_interface };
-            lock.save(&(kept + &own.as_member(authority, authority_routes, &endpoint, self.proxy.as_deref())))?;
+            let text = kept + &own.as_member(authority, authority_routes, &endpoint, self.proxy.as_deref());
+            let mut draft = Draft::new(&Source::new(&folder.file(), text))?;
+            let spared = spare_uplinks(&mut draft, &lock, Guards::new_site())?;
+            lock.save(&draft.text())?;
+            spared.inspect(|note| eprintln!("{note}"));
         }
         drop(lock);
         eprintln!("{site} has joined {authority}. Its file is {}.", folder.file().display());
@@ -88,11 +101,19 @@ impl Join {
 }
 
 /// The first answer names the channels, and the second has their certificates.
-fn enrol(store: &Store, token: &Token, endpoint: &Endpoint, proxy: Option<&Proxy>) -> anyhow::Result<Grant> {
+fn enrol(
+    store: &Store,
+    token: &Token,
+    endpoint: &Endpoint,
+    proxy: Option<&Proxy>,
+    guarded: &Networks,
+) -> anyhow::Result<Grant> {
+    let may_mark = capabilities(None)?.effective.contains(CapabilitySet::NET_ADMIN);
+    let mark = (may_mark && !guarded.0.is_empty()).then_some(MARK);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ask = |channels: &[Name]| -> anyhow::Result<Grant> {
         let (request, tls) = (store.join_request(token, channels)?, join_client(token, Clock::System)?);
-        let grant = runtime.block_on(plait_control::join(endpoint, proxy.cloned(), tls, request));
+        let grant = runtime.block_on(plait_control::join(endpoint, proxy.cloned(), tls, request, guarded, mark));
         grant.with_context(|| format!("cannot join {} at {endpoint}", token.authority))
     };
     ask(&ask(&[])?.offered)

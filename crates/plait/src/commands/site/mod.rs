@@ -6,9 +6,11 @@ mod init;
 mod invite;
 mod join;
 mod members;
+mod outside;
 mod shared;
 mod status;
 mod template;
+mod vet;
 
 use crate::failure::classify;
 

@@ -45,6 +45,7 @@ pub fn apply(folder: &Folder) -> Result<bool, api::Error> {
             for key in reloaded.needs_restart {
                 eprintln!("warning: {key} has changed, and takes effect when the site is restarted");
             }
+            reloaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
             Ok(true)
         }
         Err(api::Error::NotRunning) => Ok(false),

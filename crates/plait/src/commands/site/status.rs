@@ -24,7 +24,7 @@ pub struct Status {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Wait up to this long for the site to run and every peer to be up, and fail if one is not
+    /// Wait up to this long for the site to run and every peer and channel to be up, and fail if one is not
     #[arg(long, value_name = "DURATION")]
     wait: Option<Span>,
 }
@@ -37,8 +37,10 @@ impl Status {
         } else {
             write!(stdout(), "{}", describe(&status, show::unix(SystemTime::now()))?)?;
         }
-        match (self.wait, &awaited(&status)[..]) {
-            (Some(wait), down @ [_, ..]) => bail!("still down after {wait}: {}; try `plait doctor`", show::list(down)),
+        match (self.wait, &status.faults()[..]) {
+            (Some(wait), down @ [_, ..]) => {
+                bail!("still down after {wait}: {}; try `plait doctor`", printable(&show::some(down)))
+            }
             _ => Ok(()),
         }
     }
@@ -54,7 +56,7 @@ impl Status {
                         status.peers.retain(|peer| peer.name == *name);
                         anyhow::ensure!(!status.peers.is_empty(), crate::failure::Usage(hint));
                     }
-                    if last || awaited(&status).is_empty() {
+                    if last || status.faults().is_empty() {
                         return Ok(status);
                     }
                 }
@@ -66,12 +68,6 @@ impl Status {
             thread::sleep(POLL);
         }
     }
-}
-
-/// A revoked peer will never come up, and nobody waits for it unless there is no other.
-fn awaited(status: &api::Status) -> Vec<&str> {
-    let others = status.peers.iter().any(|peer| !peer.revoked);
-    status.peers.iter().filter(|peer| !(peer.up || peer.revoked && others)).map(|peer| &*peer.name).collect()
 }
 
 fn describe(status: &api::Status, now: i64) -> Result<String, fmt::Error> {
@@ -87,6 +83,12 @@ fn describe(status: &api::Status, now: i64) -> Result<String, fmt::Error> {
     writeln!(text, "{up} of {} peers up; certificate expiry {expiry}", status.peers.len())?;
     for warning in &status.warnings {
         writeln!(text, "warning: {}", printable(&warning.message))?;
+    }
+    if !status.guarded.is_empty() {
+        writeln!(text, "note: {}", show::retired(&status.guarded))?;
+    }
+    if !status.inherited_outside.is_empty() {
+        writeln!(text, "note: {}", show::inherited(&status.inherited_outside))?;
     }
     if status.peers.len() <= MAX_DETAILED {
         status.peers.iter().try_for_each(|peer| detail(&mut text, peer))?;

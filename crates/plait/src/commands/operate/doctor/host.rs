@@ -2,12 +2,11 @@
 
 use std::fs;
 use std::io::ErrorKind;
-use std::net::{IpAddr, UdpSocket};
+use std::net::IpAddr;
 use std::path::Path;
 
-use ipnet::IpNet;
 use plait_core::api::Bind;
-use plait_sys::netlink::MARK;
+use plait_sys::netlink::{MARK, Rules};
 use rustix::fs::Access;
 use rustix::io::Errno;
 use serde_json::Value;
@@ -15,6 +14,8 @@ use serde_json::Value;
 use super::{diagnosis::Diagnosis, firewall, tool};
 use crate::api::Status;
 use crate::config::{Config, Peer, PeerPath};
+use crate::forwarding::{self, is_local, sysctl};
+use crate::guard::{self, rules};
 
 const TUN: &str = "/dev/net/tun";
 
@@ -35,15 +36,22 @@ pub fn blockers(diagnosis: &mut Diagnosis, config: &Config, status: Option<&Stat
             diagnosis.fault("tun", format!("this user may not open {TUN}"), format!("chmod 666 {TUN}, as udev does"))
         }
     }
-    let forwarded = forwarded(config);
-    if let Some(network) = forwarded.iter().find(|network| network.addr().is_ipv4()) {
-        forwarding(diagnosis, network, "net.ipv4.ip_forward", "");
+    let forwarded = forwarding::networks(config);
+    for fault in forwarding::faults(&forwarded) {
+        let (key, advertised) =
+            (fault.key, "; an uplink that is set up by router advertisements then needs accept_ra=2");
+        let caveat = if fault.network.addr().is_ipv6() { advertised } else { "" };
+        let fix = format!("sysctl -w {key}=1, and put {key}=1 in /etc/sysctl.d/90-plait.conf{caveat}");
+        diagnosis.fault("forwarding", fault.to_string(), fix);
     }
-    if let Some(network) = forwarded.iter().find(|network| network.addr().is_ipv6()) {
-        let caveat = "; an uplink that is set up by router advertisements then needs accept_ra=2";
-        forwarding(diagnosis, network, "net.ipv6.conf.all.forwarding", caveat);
-    }
-    firewall::check(diagnosis, config, &forwarded);
+    let survey = config.site.interface.as_deref().map(guard::survey).transpose();
+    let (host, rules) = survey
+        .inspect_err(|error| diagnosis.fault("kernel", error.to_string(), "use a later kernel"))
+        .ok()
+        .flatten()
+        .unwrap_or_default();
+    routing_rules(diagnosis, &rules);
+    firewall::check(diagnosis, config, &forwarded, &host);
     for peer in &config.peers {
         for path in &peer.paths {
             let in_use = || {
@@ -60,25 +68,18 @@ pub fn blockers(diagnosis: &mut Diagnosis, config: &Config, status: Option<&Stat
     }
 }
 
-/// The networks whose packets this host passes on.
-fn forwarded(config: &Config) -> Vec<IpNet> {
-    let is_own = |route: &IpNet| route.prefix_len() == route.max_prefix_len() && is_local(route.addr());
-    let behind = config.site.routes.iter().filter(|route| !is_own(route));
-    let through = config.peers.iter().filter(|_| config.site.transit).flat_map(|peer| &peer.routes);
-    behind.chain(through).filter(|_| config.site.interface.is_some()).copied().collect()
-}
-
-fn is_local(address: IpAddr) -> bool {
-    UdpSocket::bind((address, 0)).is_ok()
-}
-
-fn forwarding(diagnosis: &mut Diagnosis, network: &IpNet, key: &str, caveat: &str) {
-    if sysctl(&key.replace('.', "/")) == Some(0) {
-        diagnosis.fault(
-            "forwarding",
-            format!("{key} is 0, so this host passes nothing on to {network}"),
-            format!("sysctl -w {key}=1, and put {key}=1 in /etc/sysctl.d/90-plait.conf{caveat}"),
+fn routing_rules(diagnosis: &mut Diagnosis, present: &Rules) {
+    let fix =
+        format!("have the program that adds it give it a priority above {}; `ip rule` shows it", rules::LOOKUP + 1);
+    for rule in rules::earlier(present) {
+        diagnosis.fault("rule", rules::blame(rule), &fix);
+    }
+    for rule in rules::overtaken(present) {
+        let cause = format!(
+            "{} was put before Plait's, which has moved ahead of it, but can do so only while the site runs",
+            rules::describe(rule)
         );
+        diagnosis.warn("rule", cause, &fix);
     }
 }
 
@@ -195,10 +196,6 @@ fn netstat(text: &str, counter: &str) -> Option<u64> {
 fn ip(arguments: &[&str]) -> std::io::Result<Value> {
     let mut answers: Value = serde_json::from_str(&tool::output("ip", &[&["-json"], arguments].concat())?)?;
     Ok(answers.get_mut(0).map(Value::take).unwrap_or_default())
-}
-
-fn sysctl(path: &str) -> Option<u64> {
-    fs::read_to_string(Path::new("/proc/sys").join(path)).ok()?.trim().parse().ok()
 }
 
 fn names(folder: &str) -> impl Iterator<Item = String> {

@@ -9,6 +9,8 @@ mod tool;
 use std::io;
 use std::time::SystemTime;
 
+use plait_core::policy::table::Table;
+
 use self::diagnosis::{Diagnosis, Severity};
 use crate::api::{self, Client};
 use crate::config::Config;
@@ -75,6 +77,10 @@ fn examine(folder: &Folder) -> Diagnosis {
     if let Ok(config) = &config {
         host::blockers(&mut diagnosis, config, status.as_ref().ok());
         host::counters(&mut diagnosis);
+        for dead in config.table.iter().flat_map(Table::shadowed) {
+            let fix = format!("plait set {} --before {}", dead.channel.name, dead.by);
+            diagnosis.warn("channel", dead.to_string(), fix);
+        }
     }
     if let Ok(status) = &status {
         let members = folder.store().authority().members(now).unwrap_or_default();

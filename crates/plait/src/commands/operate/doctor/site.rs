@@ -15,6 +15,8 @@ use crate::show;
 
 /// IPv6's minimum: below it, ordinary packets travel in parts.
 const SMALL_MTU: usize = 1280;
+/// More than probes of the MTU and the odd large datagram explain.
+const MANY_SPLIT: u64 = 10_000;
 const HIGH_LOSS: f64 = 0.02;
 const SKEW_WARNING: f64 = 60.0;
 /// How far certificates are backdated.
@@ -62,10 +64,40 @@ pub fn certificates(diagnosis: &mut Diagnosis, credentials: &Credentials, now: S
 }
 
 pub fn running(diagnosis: &mut Diagnosis, status: &Status, config: Option<&Config>, members: &[Member]) {
+    let has_skew =
+        status.peers.iter().any(|peer| peer.linked && peer.clock_skew_s.is_some_and(|skew| skew.abs() > SKEW_WARNING));
+    if status.log_dropped > 0 {
+        let cause = format!(
+            "{} lines of the log were dropped, because its reader stalled or its disk was full",
+            status.log_dropped
+        );
+        diagnosis.warn("log", cause, "check whatever takes the site's standard error");
+    }
     for warning in &status.warnings {
         match warning.kind {
             WarningKind::Route => {
-                diagnosis.warn("route", &warning.message, "correct the `routes` in question, then `plait reload`")
+                diagnosis.warn("route", &warning.message, "correct `routes` or `outside`, then `plait reload`")
+            }
+            WarningKind::Kernel => {
+                diagnosis.fault("kernel", &warning.message, "give the site CAP_NET_ADMIN, and restart it")
+            }
+            WarningKind::Store => {
+                diagnosis.fault("store", &warning.message, "make room on that disk, or make it writable")
+            }
+            WarningKind::Clone => diagnosis.fault(
+                "clone",
+                &warning.message,
+                format!(
+                    "stop the copy, and enrol it under a name of its own with `plait invite` on {}",
+                    status.authority
+                ),
+            ),
+            WarningKind::KeyExchange => diagnosis.warn("key_exchange", &warning.message, "upgrade that site"),
+            WarningKind::Clock if !diagnosis.findings.iter().any(|finding| finding.check == "clock") && !has_skew => {
+                diagnosis.fault("clock", &warning.message, SET_CLOCK)
+            }
+            WarningKind::Unknown => {
+                diagnosis.warn("running", &warning.message, "run the `plait doctor` of the release that is running")
             }
             WarningKind::Restart => diagnosis.warn("restart", &warning.message, "systemctl restart plait"),
             WarningKind::Table => diagnosis.fault(
@@ -116,9 +148,13 @@ fn peer(diagnosis: &mut Diagnosis, peer: &PeerStatus, config: Option<&Config>, m
                 format!("run `plait doctor` on {name} too, and compare the two clocks")
             }
             (Some(LinkFailureKind::Dns), ..) => "correct the name in the path, or this host's resolver".into(),
-            (Some(LinkFailureKind::Refused), ..) => format!(
-                "run `plait doctor` on {name}, and check that its file lists this site, and that any proxy allows the port"
+            (Some(LinkFailureKind::Refused), Some(PeerPath { proxy: Some(_), endpoint, .. }), _) => format!(
+                "have the proxy allow CONNECT to {endpoint}, or have {name} listen on 443, the only port that Squid \
+                 allows by default; and check that its file lists this site"
             ),
+            (Some(LinkFailureKind::Refused), ..) => {
+                format!("run `plait doctor` on {name}, and check that its file lists this site")
+            }
             (_, Some(path), _) => {
                 format!("start {name}, and open {} to TCP and UDP in every firewall on the way", path.endpoint)
             }
@@ -222,6 +258,16 @@ fn channel(diagnosis: &mut Diagnosis, peer: &PeerStatus, channel: &ChannelStatus
         let cause = format!("{name} has dropped {count} packets for addresses outside this site's `routes`");
         diagnosis.warn("destination", cause, "add their network to `routes` in [site]; a hub needs `transit = true`");
     }
+    if state.tx_split > MANY_SPLIT {
+        let mtu = peer.paths.iter().filter(|path| path.up).map(|path| path.mtu).min().unwrap_or(SMALL_MTU);
+        let cause =
+            format!("{name} has sent {} packets in parts, and each is lost if any of its parts is", state.tx_split);
+        diagnosis.warn(
+            "mtu",
+            cause,
+            format!("set the MTU of the sender, often QUIC or another tunnel, to {mtu} or less"),
+        );
+    }
     if state.limited_by == Limit::Cpu {
         diagnosis.warn(
             "cpu",
@@ -269,7 +315,8 @@ mod tests {
             (refused("from_a_later_release"), "doctor` on cloud"),
             (failed("certificate"), "clocks"),
             (failed("dns"), "resolver"),
-            (json!({"/warnings": [{"kind": "from_a_later_release"}, {"kind": "restart"}]}), "systemctl restart"),
+            (json!({"/warnings": [{"kind": "restart"}, {"kind": "from_a_later_release"}]}), "systemctl restart"),
+            (json!({"/warnings": [{"kind": "clone"}]}), "stop the copy"),
         ] {
             assert!(diagnose(&changes).findings[0].fix.contains(advice), "{changes}");
         }
@@ -288,6 +335,9 @@ mod tests {
             (json!({"/peers/0/paths/0/up": false, "/peers/0/channels/0/up": false}), ("path", Fault)),
             (json!({"/peers/0/paths/0/transport": "tcp"}), ("udp", Warning)),
             (json!({"/peers/0/paths/0/mtu": 1218}), ("mtu", Warning)),
+            (json!({"/peers/0/channels/0/tx_split": 50_000}), ("mtu", Warning)),
+            (json!({"/log_dropped": 3}), ("log", Warning)),
+            (json!({"/warnings": [{"kind": "store"}]}), ("store", Fault)),
             (json!({"/peers/0/paths/0/loss": 0.05}), ("loss", Warning)),
             (json!({"/peers/0/paths/0/offload_fallback": true}), ("offload", Warning)),
             (json!({"/peers/0/channels/0/up": false}), ("channel", Fault)),

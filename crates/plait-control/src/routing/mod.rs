@@ -1,0 +1,79 @@
+//! Which routes a site takes from its peers, and which of them the kernel should have.
+//!
+//! A network that was given to the tunnel leaves by no other way. [`Guards`] remembers those networks, and makes the
+//! [`Plan`] for the kernel from them, from the [`Routing`] of the moment and from the host's interfaces.
+
+mod guards;
+mod networks;
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
+
+use ipnet::IpNet;
+use plait_core::api::Bind;
+
+pub use self::{guards::Guards, networks::Networks, plan::Plan};
+use crate::settings::{PeerSettings, Settings};
+
+/// The routes that the control plane wants, at one moment.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Routing {
+    /// The site's own addresses and networks.
+    pub local: Vec<IpNet>,
+    /// `None` if the file does not say.
+    pub outside: Option<Vec<IpNet>>,
+    pub peers: BTreeMap<String, PeerRouting>,
+    /// Where this site sends outer packets.
+    pub endpoints: BTreeSet<SocketAddr>,
+    /// What its paths are bound to.
+    pub binds: Vec<Bind>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct PeerRouting {
+    pub up: bool,
+    pub routes: Vec<IpNet>,
+    pub learned: Vec<IpNet>,
+}
+
+impl Routing {
+    /// With every peer down, and no name looked up.
+    pub fn at_rest(settings: &Settings, learned: &BTreeMap<String, Vec<IpNet>>) -> Self {
+        let describe = |peer: &PeerSettings| {
+            let learned = learn(learned.get(&peer.name).map_or(&[], Vec::as_slice), peer, settings);
+            (peer.name.clone(), PeerRouting { up: false, routes: peer.routes.clone(), learned })
+        };
+        let paths = || settings.peers.iter().flat_map(|peer| &peer.paths);
+        Self {
+            local: settings.local.clone(),
+            outside: settings.outside.clone(),
+            peers: settings.peers.iter().map(describe).collect(),
+            endpoints: paths().filter_map(|path| path.first_hop().parse().ok()).collect(),
+            binds: settings.binds(),
+        }
+    }
+
+    /// Every peer's routes, learnt ones included.
+    pub fn networks(&self) -> Networks {
+        self.peers.values().flat_map(|peer| peer.routes.iter().chain(&peer.learned)).copied().collect()
+    }
+}
+
+/// The announced routes that `peer` may have: those inside its `learn` that take nothing from this site or another peer.
+///
+/// A route equal to another peer's is kept, and stands by for it.
+pub(crate) fn learn(announced: &[IpNet], peer: &PeerSettings, settings: &Settings) -> Vec<IpNet> {
+    let others = || settings.peers.iter().filter(|other| other.name != peer.name).flat_map(|other| &other.routes);
+    let taken = announced.iter().map(IpNet::trunc).filter(|route| {
+        peer.learn.iter().any(|range| range.contains(route))
+            && !peer.routes.contains(route)
+            && !settings.local.iter().any(|own| own.contains(route))
+            && !others().any(|other| other.contains(route) && other != route && other.prefix_len() > 0)
+    });
+    taken.collect::<BTreeSet<_>>().into_iter().collect()
+}
