@@ -10,6 +10,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod endpoints;
 pub mod failure;
 mod key_log;
 pub mod message;
@@ -18,6 +19,7 @@ pub mod node;
 pub mod routing;
 pub mod settings;
 pub mod store;
+pub mod zone;
 
 pub use key_log::KeyLog;
 pub use net::{Control, Incoming, PeerStream, Setup, dns_answer, join, listen, name_servers, proxy_answer};

@@ -3,11 +3,16 @@
 use std::{collections::BTreeSet, time::SystemTime};
 
 use plait_core::{api::Features, policy::table::Table};
-use plait_pki::{Credentials, Document, Error, Grant, JoinRequest, MemberState, Policy, Proof, Request, Store};
+use plait_pki::{
+    Credentials, Document, Error, Grant, JoinRequest, MemberState, Policy, Proof, Request, Revision, Store,
+};
+
+use crate::endpoints::{EndpointFile, KnownEndpoint};
 
 pub struct StoreWorker {
     store: Store,
     network: Option<NetworkConfig>,
+    endpoints: EndpointFile,
 }
 
 /// What the authority's file lays down for the whole network.
@@ -25,6 +30,12 @@ pub enum StoreRequest {
     Maintain,
     /// The same, under a new configuration.
     Reconfigure(Option<Box<NetworkConfig>>),
+    /// Saves what is unsaved, and reads the store again if it has changed since `known`.
+    Poll {
+        known: Box<Revision>,
+        /// If they have changed.
+        endpoints: Option<Vec<KnownEndpoint>>,
+    },
     AcceptTable(Document),
     AcceptRevocations(Vec<Document>),
     /// Prepares a request for these channels' certificates.
@@ -32,8 +43,8 @@ pub enum StoreRequest {
     Install(Grant),
     Renew(Proof, Request),
     Enrol(JoinRequest),
-    /// On the authority: a member has listed these on a link.
-    RecordFeatures(String, Features),
+    /// On the authority: a member has shown this certificate on a link, and listed these features.
+    RecordMember(Proof, Features),
 }
 
 #[derive(Debug, Default)]
@@ -49,12 +60,17 @@ pub struct StoreSnapshot {
     pub credentials: Credentials,
     /// On the authority, which alone knows them by name: the sites that are shut out.
     pub revoked: BTreeSet<String>,
+    pub revision: Revision,
 }
 
 impl StoreWorker {
     /// `network` is `None` on every site but the authority.
     pub fn new(store: Store, network: Option<NetworkConfig>) -> Self {
-        Self { store, network }
+        Self { endpoints: EndpointFile::new(store.folder()), store: store.with_write_back(), network }
+    }
+
+    pub fn endpoints(&self) -> Vec<KnownEndpoint> {
+        self.endpoints.load()
     }
 
     pub fn run(&mut self, request: StoreRequest, now: SystemTime) -> Result<StoreResponse, Error> {
@@ -62,9 +78,18 @@ impl StoreWorker {
         let changed = match request {
             StoreRequest::Maintain => return Ok(StoreResponse { snapshot: Some(self.maintain(now)?), ..response }),
             StoreRequest::Reconfigure(network) => {
-                let adopted = Self::new(store.clone(), network.map(|network| *network));
-                response.snapshot = Some(adopted.maintain(now)?);
-                *self = adopted;
+                response.snapshot = Some(self.maintain_under(network.as_deref(), now)?);
+                self.network = network.map(|network| *network);
+                return Ok(response);
+            }
+            StoreRequest::Poll { known, endpoints } => {
+                if let Err(error) = self.endpoints.save(endpoints) {
+                    tracing::warn!("cannot store the endpoints' addresses for now: {error}");
+                }
+                if store.revision() != *known {
+                    // A revocation is enforced even if the authority's own work fails.
+                    response.snapshot = Some(self.maintain(now).or_else(|_| self.snapshot(now))?);
+                }
                 return Ok(response);
             }
             StoreRequest::AcceptTable(document) => store.accept_table(&document, now)?,
@@ -86,13 +111,20 @@ impl StoreWorker {
                 response.grant = Some(grant);
                 true
             }
-            StoreRequest::RecordFeatures(site, features) => store.authority().record_features(&site, features, now)?,
+            StoreRequest::RecordMember(proof, features) => {
+                let (authority, site) = (store.authority(), &proof.certificate().identity().site);
+                authority.record_key(&proof, now)? | authority.record_features(site, features, now)?
+            }
         };
         Ok(StoreResponse { snapshot: changed.then(|| self.snapshot(now)).transpose()?, ..response })
     }
 
     pub fn maintain(&self, now: SystemTime) -> Result<StoreSnapshot, Error> {
-        if let Some(NetworkConfig { policy, table, requires }) = &self.network {
+        self.maintain_under(self.network.as_ref(), now)
+    }
+
+    fn maintain_under(&self, network: Option<&NetworkConfig>, now: SystemTime) -> Result<StoreSnapshot, Error> {
+        if let Some(NetworkConfig { policy, table, requires }) = network {
             let payload = serde_json::to_vec(table).expect("a table is plain data");
             self.store.authority().maintain(policy, &payload, requires, now)?;
         }
@@ -100,9 +132,10 @@ impl StoreWorker {
     }
 
     fn snapshot(&self, now: SystemTime) -> Result<StoreSnapshot, Error> {
-        let credentials = self.store.load()?;
+        // The revision first, so that a write in between is found by the next poll.
+        let (revision, credentials) = (self.store.revision(), self.store.load()?);
         let members = if credentials.is_authority() { self.store.authority().members(now)? } else { Vec::new() };
         let revoked = members.into_iter().filter(|member| member.state == MemberState::Revoked);
-        Ok(StoreSnapshot { credentials, revoked: revoked.map(|member| member.name.to_string()).collect() })
+        Ok(StoreSnapshot { credentials, revoked: revoked.map(|member| member.name.to_string()).collect(), revision })
     }
 }

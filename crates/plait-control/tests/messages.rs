@@ -54,3 +54,39 @@ async fn a_frame_is_read_exactly_and_an_oversized_one_is_refused_unread() {
     assert!(refusal.to_string().contains("the limit is 65536"), "{refusal}");
     assert!(Message::read(&mut &bytes[..10], MAX_FIRST_MESSAGE).await.is_err());
 }
+
+#[test]
+fn every_list_has_a_limit() {
+    type Sample = fn(usize) -> Value;
+    fn names(count: usize) -> Vec<String> {
+        (0..count).map(|number| number.to_string()).collect()
+    }
+    fn reasons(count: usize) -> Value {
+        names(count).into_iter().map(|name| (name, json!("why"))).collect()
+    }
+    let cases: [(usize, Sample); 15] = [
+        (8, |n| json!({"type": "paths", "paths": vec![json!({}); n]})),
+        (256, |n| json!({"type": "paths", "paths": [{"channels": names(n)}]})),
+        (255, |n| json!({"type": "paths", "paths": [{"channels": ["a".repeat(n)]}]})),
+        (32, |n| json!({"type": "stance", "pending": names(n)})),
+        (32, |n| json!({"type": "stance", "refused": reasons(n)})),
+        (16, |n| json!({"type": "stance", "revocations": vec![1; n]})),
+        (
+            16,
+            |n| json!({"type": "revocations", "documents": vec![json!({"number": 1, "payload": "", "signature": ""}); n]}),
+        ),
+        (65_536, |n| json!({"type": "routes", "routes": vec!["10.0.0.0/8"; n]})),
+        (32, |n| json!({"type": "rekey", "channels": names(n)})),
+        (32, |n| json!({"type": "offer", "table": 1, "channels": vec![json!({}); n]})),
+        (256, |n| json!({"type": "answer", "channels": [{"spis": vec![256; n]}]})),
+        (65_536 / 3, |n| json!({"type": "finish", "channels": [{"tls": "AAAA".repeat(n)}]})),
+        (32, |n| json!({"type": "done", "failed": reasons(n)})),
+        (255, |n| json!({"type": "call_back", "id": 1, "channel": "a".repeat(n), "path": "main"})),
+        (63, |n| json!({"type": "request", "id": 1, "body": "a".repeat(n << 10)})),
+    ];
+    for (limit, sample) in cases {
+        let decode = |count| Message::decode(sample(count).to_string().as_bytes());
+        assert!(decode(limit).is_ok(), "{}", sample(1));
+        assert!(decode(limit + 1).unwrap_err().to_string().contains("the limit is"), "{}", sample(1));
+    }
+}

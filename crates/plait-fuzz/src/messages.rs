@@ -1,13 +1,13 @@
 //! What the control plane, the streams and the commands read. The seeds are the other crates' frozen samples.
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use plait_control::{dns_answer, message::Message, proxy_answer};
+use plait_control::{dns_answer, message::Message, proxy_answer, zone::ZonedAddress};
 use plait_core::policy::table::Table;
 use plait_crypto::{
     Engine,
     sealed::{self, FileKey, Input, Options},
 };
-use plait_pki::{Certificate, SignedTable, Token};
+use plait_pki::{Certificate, SignedTable, Token, pem};
 use plait_stream::{
     copy::{self, RelativePath},
     http, open,
@@ -16,6 +16,9 @@ use plait_stream::{
 pub fn control(input: &[u8]) {
     if let Ok(message) = Message::decode(input) {
         Message::decode(&message.encode()[4..]).expect("a message that was read can be written");
+    }
+    if let Some(zoned) = ZonedAddress::parse(&String::from_utf8_lossy(input)) {
+        assert_eq!(ZonedAddress::parse(&zoned.to_string()), Some(zoned));
     }
     let (requires, body) = SignedTable::decode(input);
     assert_eq!(requires.0.is_empty(), body == input);
@@ -35,6 +38,7 @@ pub fn control_seeds() -> Vec<Vec<u8>> {
             hello,
             // A name server's answer: a is 10.0.0.1.
             "\0\0\x01\0\0\x01\0\x01\0\0\0\0\x01a\0\0\x01\0\x01\x01a\0\0\x01\0\x01\0\0\0\0\0\x04\x0a\0\0\x01",
+            "[fe80::1%wan0]:7443",
             "requires teleport\n[{\"name\":\"data\"}]",
             crate::packets::TABLE,
             "HTTP/1.1 403 Forbidden\r\nVia: proxy\r\n\r\n",
@@ -46,6 +50,10 @@ pub fn control_seeds() -> Vec<Vec<u8>> {
 pub fn identity(input: &[u8]) {
     if let Ok(token) = String::from_utf8_lossy(input).parse::<Token>() {
         token.reveal().parse::<Token>().expect("a token that was read can be written");
+    }
+    let text = String::from_utf8_lossy(input);
+    if let Ok(certificates) = pem::certificates(&text) {
+        assert_eq!(certificates.len(), text.matches("-----BEGIN").count(), "no block is skipped");
     }
     if let Ok(certificate) = Certificate::from_der(input) {
         assert!(
@@ -59,7 +67,11 @@ pub fn identity_seeds() -> Vec<Vec<u8>> {
         serde_json::from_str(include_str!("../../plait-pki/tests/samples/v1/grant.json")).unwrap();
     let certificates =
         [&grant["site"], &grant["channels"][0]].map(|text| BASE64_STANDARD.decode(text.as_str().unwrap()).unwrap());
-    certificates.into_iter().chain([include_str!("../../plait-pki/tests/samples/v1/token.txt").into()]).collect()
+    let texts = [
+        include_str!("../../plait-pki/tests/samples/v1/token.txt"),
+        include_str!("../../plait-pki/tests/samples/v1/office/trust.pem"),
+    ];
+    certificates.into_iter().chain(texts.map(Vec::from)).collect()
 }
 
 pub fn stream(input: &[u8]) {

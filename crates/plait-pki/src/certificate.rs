@@ -49,6 +49,11 @@ impl Certificate {
         &self.identity
     }
 
+    /// The hash of its site's key, which all of one gateway's certificates share.
+    pub fn site_key(&self) -> Digest {
+        self.site_key
+    }
+
     pub fn der(&self) -> &CertificateDer<'static> {
         &self.der
     }
@@ -89,6 +94,7 @@ pub(crate) struct Root {
     pub anchor: TrustAnchor<'static>,
     pub network: Name,
     pub public_key: Vec<u8>,
+    pub not_before: u64,
     pub not_after: u64,
 }
 
@@ -104,6 +110,7 @@ impl Root {
             anchor: webpki::anchor_from_trusted_cert(&der).ok()?.to_owned(),
             network: only_uri(&parsed)?.strip_prefix(Identity::SCHEME)?.parse().ok()?,
             public_key: parsed.public_key().subject_public_key.data.to_vec(),
+            not_before: parsed.validity().not_before.timestamp().try_into().ok()?,
             not_after: parsed.validity().not_after.timestamp().try_into().ok()?,
             der,
         })

@@ -121,6 +121,17 @@ impl Credentials {
         Some(&self.0.registry.as_ref()?.members.get(site)?.features)
     }
 
+    /// On the authority: the key that a member's name is bound to.
+    pub fn member_key(&self, site: &str) -> Option<Digest> {
+        self.0.registry.as_ref()?.members.get(site)?.key
+    }
+
+    /// On the authority: the latest date on a certificate that it has issued to a present member.
+    pub fn last_renewal(&self) -> Option<SystemTime> {
+        let members = self.0.registry.as_ref()?.members.values();
+        members.filter(|record| !record.revoked).filter_map(|record| record.renewed).max().map(time)
+    }
+
     /// To show to each peer when a link comes up, and whenever they change. Nearly always one document.
     pub fn revocations(&self) -> Vec<Document> {
         self.0.revocations.documents()
@@ -150,8 +161,8 @@ impl Credentials {
 
     /// Whether the site that holds `certificate`, which may be this one, is shut out of `channel`.
     pub fn is_revoked(&self, certificate: &Certificate, channel: &str) -> bool {
-        let (site, key) = (&certificate.identity.site, certificate.site_key);
-        let listed = |channel: Option<&Name>| self.0.revocations.contains(site, key, channel);
+        let site = &certificate.identity.site;
+        let listed = |channel: Option<&Name>| self.0.revocations.covers(certificate, channel);
         let blocked = self.0.registry.as_ref().is_some_and(|registry| registry.blocks(site, channel));
         blocked || listed(None) || channel.parse().is_ok_and(|channel| listed(Some(&channel)))
     }

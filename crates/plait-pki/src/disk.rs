@@ -10,40 +10,29 @@
 //! ```
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder};
-use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::sign::CertifiedKey;
 use rustls_pki_types::CertificateDer;
-use rustls_pki_types::pem::PemObject;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use zeroize::Zeroizing;
 
 use crate::credentials::{Credentials, OwnCertificate, Snapshot};
 use crate::encoding::{Bytes, Digest};
-use crate::files::{self, Lock};
+use crate::files::Lock;
+use crate::folder::{CA_KEY, Folder, MEMBERS, REVOKED, SITE, TABLE, TRUST};
 use crate::key::Key;
 use crate::registry::Registry;
 use crate::revocation::Revocations;
 use crate::trust::Trust;
-use crate::{Certificate, Document, Error, Name, SignedTable};
+use crate::{Certificate, Document, Error, Name, SignedTable, pem};
 
 const VERSION: u32 = 1;
-const PRIVATE_FILE: u32 = 0o600;
-const PRIVATE_FOLDER: u32 = 0o700;
-const SITE: &str = "site.json";
-const TRUST: &str = "trust.pem";
-const TABLE: &str = "table.json";
-const REVOKED: &str = "revoked.json";
-const MEMBERS: &str = "members.json";
+const MAX_JSON_SIZE: u64 = 256 << 20;
 
 pub(crate) struct Disk<'a> {
-    folder: &'a Path,
+    pub folder: &'a Folder,
     _lock: Lock,
 }
 
@@ -77,16 +66,25 @@ pub(crate) enum KeyName<'a> {
 }
 
 impl<'a> Disk<'a> {
-    pub fn create(folder: &'a Path) -> Result<Self, Error> {
-        DirBuilder::new().recursive(true).mode(PRIVATE_FOLDER).create(folder).map_err(io_error(folder))?;
+    pub fn create(folder: &'a Folder) -> Result<Self, Error> {
+        folder.create()?;
         Self::open(folder)
     }
 
-    pub fn open(folder: &'a Path) -> Result<Self, Error> {
-        match Lock::wait(folder) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::NotEnrolled(folder.into())),
-            lock => Ok(Self { folder, _lock: lock.map_err(io_error(folder))? }),
+    /// Also saves what earlier calls could not. Where another process has written a file meanwhile, its version wins,
+    /// except that no revocation is lost.
+    pub fn open(folder: &'a Folder) -> Result<Self, Error> {
+        let disk = Self { folder, _lock: folder.lock()? };
+        if let Some(unsaved) = folder.take_conflicts().remove(&folder.path.join(REVOKED)) {
+            let merge = || {
+                let Documents { documents } = serde_json::from_slice(&unsaved).map_err(disk.damaged(REVOKED))?;
+                let trust = disk.trust()?;
+                disk.save_revocations(&disk.revocations(&trust)?.merged(&documents, &trust)?)
+            };
+            merge().or_else(|_| folder.write(REVOKED, &unsaved))?;
         }
+        _ = folder.flush();
+        Ok(disk)
     }
 
     pub fn credentials(&self) -> Result<Credentials, Error> {
@@ -120,11 +118,11 @@ impl<'a> Disk<'a> {
     }
 
     pub fn site(&self) -> Result<SiteFile, Error> {
-        self.site_if_any()?.ok_or_else(|| Error::NotEnrolled(self.folder.into()))
+        self.site_if_any()?.ok_or_else(|| Error::NotEnrolled(self.folder.path.clone()))
     }
 
     pub fn site_if_any(&self) -> Result<Option<SiteFile>, Error> {
-        if self.folder.join(SITE).exists() { self.read_json(SITE).map(Some) } else { Ok(None) }
+        if self.folder.exists(SITE) { self.read_json(SITE).map(Some) } else { Ok(None) }
     }
 
     pub fn save_site(&self, site: &SiteFile) -> Result<(), Error> {
@@ -132,19 +130,13 @@ impl<'a> Disk<'a> {
     }
 
     pub fn trust(&self) -> Result<Trust, Error> {
-        let pem = self.read(TRUST)?;
-        let ders: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
-        Trust::new(ders.map_err(self.damaged(TRUST))?.iter().map(AsRef::as_ref)).map_err(self.damaged(TRUST))
+        let ders = pem::certificates(&self.folder.read(TRUST, pem::MAX_SIZE)?).map_err(self.damaged(TRUST))?;
+        Trust::new(ders.iter().map(Vec::as_slice)).map_err(self.damaged(TRUST))
     }
 
     pub fn save_trust(&self, trust: &Trust) -> Result<(), Error> {
-        let mut pem = String::new();
-        for root in trust.roots() {
-            // 48 bytes make the 64 characters of a line (RFC 7468, section 2).
-            let lines: Vec<_> = root.der.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();
-            pem += &format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"));
-        }
-        self.write(TRUST, pem.as_bytes())
+        let text: String = trust.roots().iter().map(|root| pem::encode_certificate(&root.der)).collect();
+        self.folder.write(TRUST, text.as_bytes())
     }
 
     /// Oldest first.
@@ -186,51 +178,39 @@ impl<'a> Disk<'a> {
         self.registry().is_ok_and(|registry| !registry.members.is_empty())
     }
 
+    pub fn has_ca(&self) -> bool {
+        self.folder.exists(CA_KEY)
+    }
+
     pub fn save_registry(&self, registry: &Registry) -> Result<(), Error> {
         self.write_json(MEMBERS, registry)
     }
 
     pub fn key(&self, name: KeyName<'_>) -> Result<Key, Error> {
-        Key::from_pem(&self.read(name.path())?).map_err(self.damaged(name.path()))
+        Key::from_pem(&self.folder.read(name.path(), pem::MAX_SIZE)?).map_err(self.damaged(name.path()))
     }
 
     pub fn key_or_new(&self, name: KeyName<'_>) -> Result<Key, Error> {
-        let path = self.folder.join(name.path());
-        if path.exists() {
+        if self.folder.exists(name.path()) {
             return self.key(name);
         }
-        let folder = path.parent().unwrap_or(self.folder);
-        files::make_subfolder(folder, PRIVATE_FOLDER).map_err(io_error(folder))?;
         let key = Key::generate()?;
-        self.write(name.path(), key.to_pem().as_bytes())?;
+        self.folder.write(name.path(), key.to_pem().as_bytes())?;
         Ok(key)
     }
 
     fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {
-        let text = self.read(name)?;
+        let text = self.folder.read(name, MAX_JSON_SIZE)?;
         let Versioned { version, contents: () } = serde_json::from_str(&text).map_err(self.damaged(name))?;
         if version > VERSION {
-            return Err(Error::TooNew { path: self.folder.join(name), version });
+            return Err(Error::TooNew { path: self.folder.path.join(name), version });
         }
         serde_json::from_str(&text).map_err(self.damaged(name))
     }
 
     fn write_json(&self, name: &str, contents: &impl Serialize) -> Result<(), Error> {
         let text = serde_json::to_string_pretty(&Versioned { version: VERSION, contents }).expect("it is plain data");
-        self.write(name, (text + "\n").as_bytes())
-    }
-
-    fn read(&self, name: impl AsRef<Path>) -> Result<Zeroizing<String>, Error> {
-        let path = self.folder.join(name);
-        fs::read_to_string(&path).map(Zeroizing::new).map_err(io_error(&path))
-    }
-
-    fn write(&self, name: impl AsRef<Path>, contents: &[u8]) -> Result<(), Error> {
-        let path = self.folder.join(name);
-        if fs::read(&path).is_ok_and(|present| present == contents) {
-            return Ok(());
-        }
-        files::replace_as(Some(self.folder), &path, contents, PRIVATE_FILE).map_err(io_error(&path))
+        self.folder.write(name, (text + "\n").as_bytes())
     }
 
     pub fn damaged_trust(&self, cause: &str) -> Error {
@@ -238,7 +218,7 @@ impl<'a> Disk<'a> {
     }
 
     fn damaged<E: ToString>(&self, name: impl AsRef<Path>) -> impl FnOnce(E) -> Error {
-        move |cause| Error::Damaged { path: self.folder.join(name), cause: cause.to_string() }
+        move |cause| Error::Damaged { path: self.folder.path.join(name), cause: cause.to_string() }
     }
 }
 
@@ -250,15 +230,11 @@ impl SiteFile {
 
 impl KeyName<'_> {
     fn path(self) -> PathBuf {
-        let Self::Own(token, channel) = self else { return "keys/ca.key".into() };
+        let Self::Own(token, channel) = self else { return CA_KEY.into() };
         let set = token.map_or("authority".into(), |token| token.short());
         match channel {
             Some(channel) => format!("keys/{set}/channel-{channel}.key").into(),
             None => format!("keys/{set}/site.key").into(),
         }
     }
-}
-
-fn io_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |cause| Error::Io { path: path.into(), cause }
 }

@@ -64,10 +64,15 @@ pub enum Refusal {
     OtherKey(Name),
     #[error("the document is not signed by this network's authority")]
     BadSignature,
-    #[error("the authority does not know this token: it was withdrawn, or another was used in its place")]
+    #[error(
+        "the authority does not know this token: it was withdrawn, another was used in its place, or the authority has \
+         been restored or moved since; ask for a new one with `plait invite`"
+    )]
     UnknownToken,
     #[error("the token expired at {}: ask for a new one with `plait invite`", date(.0))]
     TokenExpired(u64),
+    #[error("the token was made at {}, later than the authority's clock shows: correct it, or invite again", date(.0))]
+    TokenNotYetValid(u64),
     #[error("the token has already been used: ask for a new one with `plait invite --replace`")]
     TokenSpent,
     #[error("the network needs {}, which this release lacks: upgrade it, and join again", list(.0))]

@@ -33,11 +33,15 @@ pub(crate) fn replace_as(model: Option<&Path>, path: &Path, contents: &[u8], mod
         _ => {}
     }
     let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;
-    model.map_or(Ok(()), |model| take_owner(&file, model))?;
-    file.set_permissions(Permissions::from_mode(mode))?;
-    file.write_all(contents)?;
-    file.sync_all()?;
-    fs::rename(&draft, path)?;
+    let mut write = || {
+        model.map_or(Ok(()), |model| take_owner(&file, model))?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.write_all(contents)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    };
+    // On a full disk, a draft that stayed would keep what little room there was.
+    write().inspect_err(|_| drop(fs::remove_file(&draft)))?;
     File::open(parent(path))?.sync_all()
 }
 

@@ -34,6 +34,9 @@ pub(crate) struct Record {
     /// Once there is a key, only the token that was spent on it.
     pub tokens: Vec<IssuedToken>,
     pub welcome: serde_json::Value,
+    /// When the token was spent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub joined: Option<u64>,
     pub renewed: Option<u64>,
     /// Of the certificates issued last.
     pub expires: Option<u64>,
@@ -51,7 +54,12 @@ pub(crate) struct Record {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct IssuedToken {
     pub hash: Digest,
+    #[serde(default)]
+    pub issued: u64,
     pub expires: u64,
+    /// The copy of the authority's folder that it was made in. Another cannot know whether it has been spent.
+    #[serde(default)]
+    pub copy: Option<u64>,
 }
 
 /// A site as `plait sites` shows it.
@@ -122,6 +130,8 @@ impl Registry {
             None if current => MemberState::Invited,
             None => MemberState::InvitationExpired,
         };
+        let listed = record.key.into_iter().flat_map(|key| revocations.channels(name, key));
+        let revoked_channels: BTreeSet<_> = record.revoked_channels.iter().chain(listed).collect();
         Member {
             name: name.clone(),
             state,
@@ -129,7 +139,7 @@ impl Registry {
             key: record.key,
             renewed: record.renewed.map(time),
             expires: expires.map(time),
-            revoked_channels: record.revoked_channels.iter().cloned().collect(),
+            revoked_channels: revoked_channels.into_iter().cloned().collect(),
             welcome: record.welcome.clone(),
         }
     }

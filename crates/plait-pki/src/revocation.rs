@@ -1,7 +1,10 @@
 //! The revocation list.
 //!
 //! An entry names a site's key, not a serial number. Daily renewal leaves hundreds of live certificates per site, and an
-//! authority restored from a backup has never seen the latest of them; the key covers them all.
+//! authority restored from a backup has never seen the latest of them; the key covers them all. Such an authority may
+//! not know the key either, so a revocation also names the site, and covers whatever was issued to it until then.
+//!
+//! A site's revocation is final. A channel's can be lifted, so of two statements about it the later one holds.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -38,14 +41,43 @@ pub(crate) struct Entry {
     pub subject: Subject,
     /// When no certificate of that key can be used or renewed any more.
     pub until: u64,
+    /// For a channel: the number of the list that first said this, if it is not the present one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    since: Option<u64>,
 }
 
+/// Revokes a site's certificates, or those of one channel, whatever their key.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct NameEntry {
+    pub site: Name,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub channel: Option<Name>,
+    /// It covers what was issued earlier than this, so zero lifts it.
+    pub before: u64,
+    /// A key admitted since, whose certificates are dated earlier because the authority's clock went back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub except: Option<Digest>,
+    pub until: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    since: Option<u64>,
+}
+
+pub(crate) enum Change {
+    Revoke(Entry),
+    Lift(Entry),
+    RevokeName(NameEntry),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct List {
     issued: u64,
     /// Entries that lapsed before this time were left out on purpose.
     pruned: u64,
     entries: Vec<Entry>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    lifted: Vec<Entry>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    names: Vec<NameEntry>,
 }
 
 /// The newest list, and any older one that says something more. The latter exist only after a restore from backup, until
@@ -54,7 +86,27 @@ struct List {
 pub(crate) struct Revocations {
     /// Newest first.
     lists: Vec<(Document, List)>,
-    until: BTreeMap<Subject, u64>,
+    keys: BTreeMap<Subject, Status>,
+    names: BTreeMap<(Name, Option<Name>), NameEntry>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Status {
+    revoked: bool,
+    until: u64,
+    since: Option<u64>,
+}
+
+impl Entry {
+    pub fn new(site: &Name, key: Digest, channel: Option<&Name>, until: u64) -> Self {
+        Self { subject: Subject { site: site.clone(), key, channel: channel.cloned() }, until, since: None }
+    }
+}
+
+impl NameEntry {
+    pub fn new(site: &Name, channel: Option<&Name>, before: u64, until: u64) -> Self {
+        Self { site: site.clone(), channel: channel.cloned(), before, except: None, until, since: None }
+    }
 }
 
 impl Revocations {
@@ -79,11 +131,8 @@ impl Revocations {
         let pruned = lists.first().map_or(0, |(_, list)| list.pruned);
         let mut all = Self::default();
         for (document, list) in lists.into_iter() {
-            let known = all.until.len();
-            for entry in list.entries.iter().filter(|entry| entry.until >= pruned) {
-                all.until.entry(entry.subject.clone()).or_insert(entry.until);
-            }
-            if all.lists.is_empty() || all.until.len() > known {
+            let says_more = all.absorb(&list, document.number(), pruned);
+            if all.lists.is_empty() || says_more {
                 all.lists.push((document, list));
             }
             if all.lists.len() == MAX_LISTS {
@@ -93,20 +142,54 @@ impl Revocations {
         all
     }
 
-    /// One new list with everything known, and `added`.
-    pub fn signed(&self, added: Vec<Entry>, key: &Key, now: SystemTime) -> Result<Self, Error> {
-        let issued = seconds(now);
-        let mut until = self.until.clone();
-        for entry in added {
-            // A channel's entry tells peers why the channel is down, so it lasts as long as the site's key does.
-            let channels = until.iter_mut().filter(|(subject, _)| subject.key == entry.subject.key);
-            channels.for_each(|(_, until)| *until = entry.until.min(*until));
-            until.insert(entry.subject, entry.until);
+    /// Takes in what a list says that is new or later, and says whether there was any.
+    fn absorb(&mut self, list: &List, number: u64, pruned: u64) -> bool {
+        let mut changed = false;
+        let lifted = list.lifted.iter().filter(|entry| entry.subject.channel.is_some()).map(|entry| (entry, false));
+        let entries = list.entries.iter().map(|entry| (entry, true)).chain(lifted);
+        for (Entry { subject, until, since }, revoked) in entries.filter(|(entry, _)| entry.until >= pruned) {
+            let since = subject.channel.as_ref().map(|_| since.unwrap_or(number));
+            if self.keys.get(subject).is_none_or(|known| (since, revoked) > (known.since, known.revoked)) {
+                self.keys.insert(subject.clone(), Status { revoked, until: *until, since });
+                changed = true;
+            }
         }
-        let pruned = if until.len() > PRUNE_ABOVE { issued } else { self.newest().map_or(0, |list| list.pruned) };
-        let entries = until.into_iter().map(|(subject, until)| Entry { subject, until });
-        let pruned = pruned.min(issued);
-        let list = List { issued, pruned, entries: entries.filter(|entry| entry.until >= pruned).collect() };
+        for entry in list.names.iter().filter(|entry| entry.until >= pruned) {
+            let (name, since) = ((entry.site.clone(), entry.channel.clone()), entry.since.or(Some(number)));
+            if self.names.get(&name).is_none_or(|known| since > known.since) {
+                self.names.insert(name, NameEntry { since, ..entry.clone() });
+                changed = true;
+            }
+        }
+        changed
+    }
+
+    /// One new list with everything known, and `changes`.
+    pub fn signed(&self, changes: Vec<Change>, key: &Key, now: SystemTime) -> Result<Self, Error> {
+        let (mut keys, mut names) = (self.keys.clone(), self.names.clone());
+        for change in changes {
+            let (Entry { subject, until, .. }, revoked) = match change {
+                Change::Revoke(entry) => (entry, true),
+                Change::Lift(entry) => (entry, false),
+                Change::RevokeName(entry) => {
+                    names.insert((entry.site.clone(), entry.channel.clone()), NameEntry { since: None, ..entry });
+                    continue;
+                }
+            };
+            // A channel's entry tells peers why the channel is down, so it lasts as long as the site's key does.
+            let channels = keys.iter_mut().filter(|(listed, _)| listed.key == subject.key);
+            channels.for_each(|(_, status)| status.until = until.min(status.until));
+            keys.insert(subject, Status { revoked, until, since: None });
+        }
+        // By the date of the list before, so that one start under a clock far ahead drops nothing.
+        let long = keys.len() > PRUNE_ABOVE;
+        let pruned = self.newest().map_or(0, |list| if long { list.issued } else { list.pruned }).min(seconds(now));
+        let mut list = List { issued: seconds(now), pruned, ..List::default() };
+        for (subject, Status { revoked, until, since }) in keys.into_iter().filter(|(_, status)| status.until >= pruned)
+        {
+            if revoked { &mut list.entries } else { &mut list.lifted }.push(Entry { subject, until, since });
+        }
+        list.names.extend(names.into_values().filter(|entry| entry.until >= pruned));
         let payload = serde_json::to_vec(&list).expect("a list is plain data");
         let document = Document::sign(Kind::Revocations, payload, self.number(), key, now)?;
         Ok(Self::from_lists(vec![(document, list)]))
@@ -121,18 +204,41 @@ impl Revocations {
     }
 
     pub fn subjects(&self) -> impl Iterator<Item = &Subject> {
-        self.until.keys()
+        self.keys.iter().filter(|(_, status)| status.revoked).map(|(subject, _)| subject)
+    }
+
+    /// The channels that are revoked for one key.
+    pub fn channels(&self, site: &Name, key: Digest) -> impl Iterator<Item = &Name> {
+        let listed = self.keys.range(Subject { site: site.clone(), key, channel: None }..);
+        let own = listed.take_while(move |(subject, _)| subject.key == key);
+        own.filter(|(_, status)| status.revoked).filter_map(|(subject, _)| subject.channel.as_ref())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &NameEntry> {
+        self.names.values()
+    }
+
+    pub fn name(&self, site: &Name, channel: Option<&Name>) -> Option<&NameEntry> {
+        self.names.get(&(site.clone(), channel.cloned()))
     }
 
     pub fn contains(&self, site: &Name, key: Digest, channel: Option<&Name>) -> bool {
-        self.until.contains_key(&Subject { site: site.clone(), key, channel: channel.cloned() })
+        let subject = Subject { site: site.clone(), key, channel: channel.cloned() };
+        self.keys.get(&subject).is_some_and(|status| status.revoked)
+    }
+
+    /// Whether the holder of `certificate` is revoked, by key or by name: from `channel`, or without one, wholly.
+    pub fn covers(&self, certificate: &Certificate, channel: Option<&Name>) -> bool {
+        let (site, key) = (&certificate.identity.site, certificate.site_key);
+        let by_name = |entry: &NameEntry| seconds(certificate.issued()) < entry.before && entry.except != Some(key);
+        self.contains(site, key, channel) || self.name(site, channel).is_some_and(by_name)
     }
 
     pub fn check(&self, certificate: &Certificate) -> Result<(), Refusal> {
-        let (site, key) = (&certificate.identity.site, certificate.site_key);
+        let site = &certificate.identity.site;
         match &certificate.identity.channel {
-            _ if self.contains(site, key, None) => Err(Refusal::Revoked(site.clone())),
-            Some(channel) if self.contains(site, key, Some(channel)) => {
+            _ if self.covers(certificate, None) => Err(Refusal::Revoked(site.clone())),
+            Some(channel) if self.covers(certificate, Some(channel)) => {
                 Err(Refusal::ChannelRevoked { site: site.clone(), channel: channel.clone() })
             }
             _ => Ok(()),
@@ -157,13 +263,9 @@ mod tests {
     use super::*;
     use crate::encoding::time;
 
-    fn entries(count: usize, until: u64) -> Vec<Entry> {
-        let subject = |n: usize| Subject {
-            site: "branch".parse().unwrap(),
-            key: Digest::of(format!("{n} {until}").as_bytes()),
-            channel: None,
-        };
-        (0..count).map(|n| Entry { subject: subject(n), until }).collect()
+    fn entries(count: usize, until: u64) -> Vec<Change> {
+        let key = |n: usize| Digest::of(format!("{n} {until}").as_bytes());
+        (0..count).map(|n| Change::Revoke(Entry::new(&"branch".parse().unwrap(), key(n), None, until))).collect()
     }
 
     #[test]
@@ -174,6 +276,8 @@ mod tests {
 
         let long = short.signed(entries(3, 500), &key, time(200)).unwrap();
         assert_eq!(long.subjects().count(), 3);
+        let ahead = short.signed(entries(3, 500), &key, time(9000)).unwrap();
+        assert_eq!(ahead.subjects().count(), 3, "a clock that leaps ahead drops no entry that is still needed");
 
         let both = Revocations::from_lists([short.lists, long.lists.clone()].concat());
         assert_eq!(both.documents(), long.documents(), "what was pruned does not keep an old list alive");

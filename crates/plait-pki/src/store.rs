@@ -12,25 +12,36 @@ use crate::disk::{Disk, KeyName, SiteFile};
 use crate::encoding::{Bytes, Digest, seconds};
 use crate::enrolment::MAX_CHANNELS;
 use crate::error::at_most;
-use crate::revocation::Revocations;
+use crate::folder::{Folder, Revision};
 use crate::trust::Trust;
 use crate::{
     Certificate, Credentials, Document, Error, Grant, JoinRequest, Name, Policy, Refusal, Request, SignedTable, Token,
 };
 
-/// Only a path. Each call locks the folder, reads it and writes it, so commands and a daemon can share it. Calls block.
+/// Each call locks the folder, reads it and writes it, so commands and a daemon can share it. Calls block.
 #[derive(Clone, Debug)]
 pub struct Store {
-    folder: PathBuf,
+    folder: Folder,
 }
 
 impl Store {
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into() }
+        Self { folder: Folder::new(folder.into()) }
+    }
+
+    /// For a running site: what cannot be written is kept in memory, shared with clones, and written when it can be.
+    pub fn with_write_back(self) -> Self {
+        Self { folder: self.folder.with_write_back() }
     }
 
     pub fn folder(&self) -> &Path {
-        &self.folder
+        &self.folder.path
+    }
+
+    /// Takes no lock and reads no file, unless something is unsaved: that is tried again first.
+    pub fn revision(&self) -> Revision {
+        let revision = self.folder.revision();
+        if revision.unsaved().is_some() && Disk::open(&self.folder).is_ok() { self.folder.revision() } else { revision }
     }
 
     pub fn load(&self) -> Result<Credentials, Error> {
@@ -68,6 +79,11 @@ impl Store {
         if !trust.roots().iter().any(|root| root.hash() == token.ca) {
             return Err(Refusal::OtherNetwork.into());
         }
+        if let Ok(present) = disk.site()
+            && Certificate::from_der(&present.certificate.0).is_ok_and(|own| own.identity.network != *trust.network())
+        {
+            return Err(self.occupied(&present));
+        }
         let mut site = SiteFile {
             site: token.site.clone(),
             authority: token.authority.clone(),
@@ -76,7 +92,8 @@ impl Store {
             channels: BTreeMap::new(),
         };
         take_certificates(&disk, &mut site, grant, &trust, now)?;
-        let revocations = Revocations::verify(&grant.revocations, &trust)?;
+        // A site that joins again may know of revocations that an authority restored from a backup does not.
+        let revocations = disk.revocations(&trust).unwrap_or_default().merged(&grant.revocations, &trust)?;
         let table = grant.table.clone().map(|table| SignedTable::verify(table, &trust)).transpose()?;
 
         disk.save_trust(&trust)?;
@@ -136,10 +153,16 @@ impl Store {
         }
     }
 
-    /// A member may join again under its own name, as after `invite --replace`.
+    /// A member may join again under its own name, as after `invite --replace`. That is also how a damaged store is
+    /// mended, so only what can be read is compared.
     fn check_free_for(&self, token: &Token, disk: &Disk<'_>) -> Result<(), Error> {
-        let Some(present) = disk.site_if_any()? else { return Ok(()) };
-        let same_network = disk.trust()?.roots().iter().any(|root| root.hash() == token.ca);
+        let trusted = disk.trust().ok().map(|trust| trust.roots().iter().any(|root| root.hash() == token.ca));
+        let present = match disk.site_if_any() {
+            Err(Error::Damaged { .. }) if !disk.has_ca() && trusted != Some(false) => None,
+            present => present?,
+        };
+        let Some(present) = present else { return Ok(()) };
+        let same_network = trusted.unwrap_or(present.authority == token.authority);
         if same_network && present.token.is_some() && present.site == token.site {
             return Ok(());
         }
@@ -149,7 +172,7 @@ impl Store {
     fn occupied(&self, present: &SiteFile) -> Error {
         let SiteFile { site, authority, token, .. } = present;
         let role = if token.is_some() { format!("a member of {authority}'s network") } else { "an authority".into() };
-        let folder = self.folder.display();
+        let folder = self.folder.path.display();
         Error::Conflict(format!("{folder} already holds the keys of {site}, {role}: use --dir for another site"))
     }
 }

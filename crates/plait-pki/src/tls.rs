@@ -15,8 +15,9 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::SingleCertAndKey;
 use rustls::time_provider::TimeProvider;
 use rustls::{
-    AlertDescription, CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, DistinguishedName,
-    OtherError, PeerIncompatible, ServerConfig, SignatureScheme, SupportedCipherSuite, version,
+    AlertDescription, CertificateError, ClientConfig, CommonState, ConfigBuilder, DigitallySignedStruct,
+    DistinguishedName, NamedGroup, OtherError, PeerIncompatible, ServerConfig, SignatureScheme, SupportedCipherSuite,
+    version,
 };
 use rustls_pki_types::{CertificateDer, ServerName, UnixTime};
 
@@ -166,6 +167,14 @@ pub fn is_about_certificate(error: &rustls::Error) -> bool {
                 BadCertificate | CertificateExpired | CertificateRevoked | CertificateUnknown | UnknownCA
             )
     )
+}
+
+/// The key exchange of a finished handshake, unless it was post-quantum.
+pub fn classical_key_exchange(connection: &CommonState) -> Option<NamedGroup> {
+    connection
+        .negotiated_key_exchange_group()
+        .map(|group| group.name())
+        .filter(|name| *name != NamedGroup::X25519MLKEM768)
 }
 
 fn provider() -> CryptoProvider {

@@ -16,6 +16,8 @@ use crate::name::Name;
 const PREFIX: &str = "plait1_";
 const CHECKSUM: usize = 4;
 const MAX_LENGTH: usize = 1024;
+/// The most places in one text at which a token is looked for.
+const MAX_CANDIDATES: usize = 16;
 
 /// It has no `Display`, and its `Debug` hides the secret, so that it cannot slip into a log.
 #[derive(Clone, Debug)]
@@ -36,6 +38,8 @@ pub enum InvalidToken {
     TooNew,
     #[error("the token is damaged or cut short: copy it again")]
     Damaged,
+    #[error("there is more than one token here: give only this site's")]
+    Several,
 }
 
 impl Token {
@@ -71,18 +75,37 @@ impl Token {
 impl FromStr for Token {
     type Err = InvalidToken;
 
-    /// Ignores white space, which mail and terminals put into long lines.
+    /// Finds the token in what was pasted. Quotes, a command or a sentence may stand around it, and mail and terminals
+    /// may have broken it into lines, so its checksum decides where it ends.
     fn from_str(text: &str) -> Result<Self, InvalidToken> {
-        let visible = text.chars().filter(|c| !c.is_whitespace() && *c != '\u{feff}');
-        let text = Zeroizing::new(visible.take(MAX_LENGTH).collect::<String>());
-        if let Some(encoded) = text.strip_prefix(PREFIX) {
-            return Self::decode(encoded).ok_or(InvalidToken::Damaged);
-        }
-        match text.strip_prefix("plait").and_then(|rest| rest.split_once('_')) {
-            Some((version, _)) if version.parse::<u32>().is_ok() => Err(InvalidToken::TooNew),
-            _ => Err(InvalidToken::NotAToken),
+        let mut tokens = text.match_indices(PREFIX).take(MAX_CANDIDATES).filter_map(|(at, _)| {
+            let mut encoded = Zeroizing::new(String::with_capacity(MAX_LENGTH));
+            let mut pieces = words(&text[at + PREFIX.len()..]);
+            loop {
+                let piece = pieces.next().filter(|piece| encoded.len() + piece.len() <= MAX_LENGTH)?;
+                encoded.push_str(piece);
+                if let Some(token) = Self::decode(&encoded) {
+                    return Some(token);
+                }
+            }
+        });
+        let has_version = |word: &str| {
+            let split = word.strip_prefix("plait").and_then(|rest| rest.split_once('_'));
+            split.is_some_and(|(version, _)| version.parse::<u32>().is_ok())
+        };
+        match tokens.next() {
+            Some(first) if tokens.any(|other| other.secret.hash() != first.secret.hash()) => Err(InvalidToken::Several),
+            Some(token) => Ok(token),
+            None if text.contains(PREFIX) => Err(InvalidToken::Damaged),
+            None if words(text).any(has_version) => Err(InvalidToken::TooNew),
+            None => Err(InvalidToken::NotAToken),
         }
     }
+}
+
+/// The runs of base64url's alphabet.
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c)).filter(|word| !word.is_empty())
 }
 
 #[derive(Clone, Serialize, Deserialize, Zeroize, ZeroizeOnDrop)]

@@ -45,6 +45,8 @@ pub struct Site {
     pub gso: Gso,
     /// Whether the kernel refuses new UDP sockets.
     pub out_of_sockets: bool,
+    /// Whether its TLS lacks the post-quantum key exchange.
+    pub classical: bool,
     pub(crate) process: Option<Process>,
     pub(crate) starts: u32,
     /// The indices of its links; it listens on the first.
@@ -129,6 +131,7 @@ impl Site {
             drift: 0.0,
             gso: Gso::Works,
             out_of_sockets: false,
+            classical: false,
             process: None,
             starts: 0,
             links: Vec::new(),
@@ -139,6 +142,15 @@ impl Site {
 
     pub fn is_running(&self) -> bool {
         self.process.is_some()
+    }
+
+    /// Makes every write of its documents and certificates fail, or work again. A folder in the place of a file's
+    /// draft does that, even for root.
+    pub fn set_disk_full(&self, full: bool) {
+        for file in ["site", "table", "revoked", "members", "endpoints"] {
+            let draft = self.store.folder().join(format!("{file}.json.draft"));
+            if full { std::fs::create_dir(draft) } else { std::fs::remove_dir(draft) }.unwrap();
+        }
     }
 
     pub(crate) fn start(&mut self, random: &mut fastrand::Rng, now: Now) {
@@ -153,6 +165,7 @@ impl Site {
             snapshot: self.worker.maintain(now.wall).unwrap(),
             features: self.features.clone(),
             learned: BTreeMap::new(),
+            endpoints: self.worker.endpoints(),
             seed: random.u64(..),
             orders: Box::new(move |peer, channel| shared.order(peer, channel)),
         };

@@ -27,6 +27,8 @@ const NOT_SENT: f64 = 32e3;
 pub enum Role {
     /// The listener's end of a link, until the dialler's hello arrives.
     Accepted(Box<Candidate>),
+    /// The listener's end while its node makes the candidate wait, with what has arrived meanwhile.
+    Waiting(Vec<Segment>),
     Link(LinkId),
     Carrier(SocketId),
     Closed,

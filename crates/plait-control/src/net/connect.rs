@@ -47,6 +47,12 @@ pub(super) fn configure(socket: &Socket, mark: Option<u32>) -> io::Result<()> {
 /// Connects to the path's endpoint. `address` is that of its first hop.
 pub(super) async fn connect(path: &PathSettings, address: SocketAddr, mark: Option<u32>) -> io::Result<TcpStream> {
     let about = |what: String| move |error: io::Error| io::Error::new(error.kind(), format!("{what}: {error}"));
+    if let SocketAddr::V6(v6) = address
+        && (v6.ip().is_unicast_link_local() && v6.scope_id() == 0 && !matches!(path.bind, Some(Bind::Interface(_))))
+    {
+        let example = format!("[{}%eth0]:{}", v6.ip(), v6.port());
+        return Err(io::Error::other(format!("{address} is link-local, so name its interface, as in {example}")));
+    }
     let socket = plait_sys::socket::open(address, Type::STREAM).map_err(about(address.to_string()))?;
     configure(&socket, mark).map_err(about(address.to_string()))?;
     match &path.bind {

@@ -3,7 +3,7 @@
 use std::{io, sync::Arc, time::Duration};
 
 use plait_core::framing::invalid;
-use plait_pki::{Clock, Credentials, Tls, no_server_name};
+use plait_pki::{Clock, Credentials, Tls, classical_key_exchange, no_server_name};
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt, split},
     sync::mpsc,
@@ -21,7 +21,7 @@ use super::{
 use crate::{
     failure::{LinkFailure, LinkFailureKind},
     message::{ALPN_LINK, MAX_FIRST_MESSAGE, MAX_MESSAGE, Message, Text},
-    node::{Attempt, Candidate, LinkId},
+    node::{Attempt, Candidate, LinkId, NotLinked},
 };
 
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-plait-link";
@@ -39,7 +39,7 @@ impl Control {
             Ok((candidate(&mut tls, &credentials, Some(attempt.clone())).await?, tls))
         });
         let failure = match dialled.await {
-            Ok((candidate, tls)) => match self.adopt(candidate, tls) {
+            Ok((candidate, tls)) => match self.adopt(candidate, tls).await {
                 Ok(()) => return,
                 Err((why, _)) => LinkFailure::new(LinkFailureKind::Refused, why),
             },
@@ -52,7 +52,7 @@ impl Control {
     pub(super) async fn accept_link(&self, mut tls: Connection, credentials: &Credentials) -> io::Result<()> {
         self.with(|state, now| state.node.hello(now)).write(&mut tls).await?;
         let candidate = candidate(&mut tls, credentials, None).await?;
-        let Err((why, mut tls)) = self.adopt(candidate, tls) else { return Ok(()) };
+        let Err((why, mut tls)) = self.adopt(candidate, tls).await else { return Ok(()) };
         Message::Close { reason: Text(why.clone()), for_good: false }.write(&mut tls).await?;
         tls.shutdown().await?;
         // Closing with the dialler's next messages unread would reset the connection, and might lose the reason.
@@ -60,7 +60,18 @@ impl Control {
         Err(invalid(why))
     }
 
-    fn adopt(&self, candidate: Candidate, tls: Connection) -> Result<(), (String, Box<Connection>)> {
+    async fn adopt(&self, mut candidate: Candidate, mut tls: Connection) -> Result<(), (String, Box<Connection>)> {
+        loop {
+            match self.offer(candidate, tls) {
+                Ok(()) => return Ok(()),
+                Err((NotLinked::Refused(why), tls)) => return Err((why, tls)),
+                Err((NotLinked::Waiting(waiting), open)) => (candidate, tls) = (*waiting, *open),
+            }
+            sleep(NotLinked::PAUSE).await;
+        }
+    }
+
+    fn offer(&self, candidate: Candidate, tls: Connection) -> Result<(), (NotLinked, Box<Connection>)> {
         self.with(|state, now| match state.node.handle_link(candidate, now) {
             Ok(link) => {
                 let ((frames, queue), closed) = (mpsc::unbounded_channel(), CancellationToken::new());
@@ -146,5 +157,8 @@ async fn candidate(tls: &mut Connection, credentials: &Credentials, attempt: Opt
         TlsStream::Server(tls) => tls.get_ref().1.export_keying_material(secret.as_mut_slice(), EXPORTER_LABEL, None),
     };
     exported.map_err(io::Error::other)?;
-    Ok(Candidate { caller, own: credentials.certificate().clone(), hello, secret, attempt })
+    let (socket, session) = tls.get_ref();
+    let (remote, classical) = (socket.peer_addr()?.ip().to_canonical(), classical_key_exchange(session));
+    let own = credentials.certificate().clone();
+    Ok(Candidate { caller, own, hello, secret, attempt, remote, classical, challenge: None })
 }

@@ -114,7 +114,8 @@ impl Control {
         let mut seed = [0; 8];
         aws_lc_rs::rand::fill(&mut seed).expect("the system has random numbers");
         let (seed, features) = (u64::from_ne_bytes(seed), Features::supported());
-        let node = Node::new(Start { settings, snapshot, features, learned, seed, orders }, now);
+        let endpoints = worker.endpoints();
+        let node = Node::new(Start { settings, snapshot, features, learned, endpoints, seed, orders }, now);
         let state = State {
             node,
             deadline: now.mono,

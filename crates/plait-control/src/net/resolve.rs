@@ -18,7 +18,7 @@ use socket2::Type;
 use tokio::net::{UdpSocket, lookup_host};
 
 use super::{Control, connect::within};
-use crate::routing::Networks;
+use crate::{routing::Networks, zone::ZonedAddress};
 
 /// The second has the servers behind systemd-resolved's stub.
 const RESOLVER_FILES: [&str; 2] = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"];
@@ -51,6 +51,9 @@ pub(super) async fn look_up(
     tunnelled: impl FnOnce() -> Networks,
     mark: Option<u32>,
 ) -> io::Result<Vec<SocketAddr>> {
+    if let Some(zoned) = ZonedAddress::parse(endpoint) {
+        return Ok(vec![zoned.resolve()?]);
+    }
     let mut usual = std::pin::pin!(async { lookup_host(endpoint).await.map(Iterator::collect) });
     let failure = match tokio::time::timeout(ANSWER_TIMEOUT, &mut usual).await {
         Ok(Ok(found)) => return Ok(found),

@@ -1,4 +1,4 @@
-//! When to dial each of a peer's paths, and at which address.
+//! When to dial each of a peer's paths, and when to look its name up.
 
 use std::{
     mem,
@@ -12,12 +12,14 @@ use plait_core::{
 };
 
 use super::{
+    addresses::Addresses,
     io::{Attempt, Output},
     local::LocalSite,
     time::{Alarm, backoff},
 };
 use crate::{
-    failure::{LinkFailure, LinkFailureKind},
+    endpoints::KnownEndpoint,
+    failure::LinkFailure,
     message::{PathAnnouncement, Text},
     settings::PathSettings,
 };
@@ -25,16 +27,9 @@ use crate::{
 /// Each path's head start on the next.
 const STAGGER: Duration = Duration::from_millis(250);
 const METERED_DELAY: Duration = Duration::from_secs(1);
-/// The first and the longest pause after an attempt that found nobody, which costs a packet or two.
-const UNREACHABLE_BACKOFF: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
-/// After a refusal, which costs a handshake.
-const REFUSED_BACKOFF: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(10)];
 const LOOKUP_BACKOFF: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(3)];
-/// After this many failures in a row, a metered path's pauses are this many times longer.
-const METERED_SLOWDOWN: u32 = 30;
 /// How long a path that was replaced goes on serving, while its successor is keyed and probed.
 const HANDOVER: Duration = Duration::from_secs(3);
-const MAX_ADDRESSES: usize = 16;
 
 /// Which paths to dial.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -53,17 +48,16 @@ pub(super) struct Dialler {
 
 struct PathDialler {
     settings: PathSettings,
-    /// The first is in use.
-    addresses: Vec<SocketAddr>,
+    addresses: Addresses,
+    /// As the store has them.
+    remembered: Vec<SocketAddr>,
+    /// Whether the addresses are those of the path's earlier endpoint, because its name has yet to resolve.
+    borrows_addresses: bool,
     /// When to look the name up, if that is called for.
     look_up_at: Option<Instant>,
     looking_up: bool,
     lookups: u32,
-    /// The serial of the attempt under way.
-    dialling: Option<u64>,
     dial_at: Instant,
-    misses: u32,
-    refusals: u32,
     /// Set once the file no longer has the path.
     leaves_at: Option<Instant>,
     last_error: Option<String>,
@@ -81,13 +75,45 @@ impl Dialler {
                     PathDialler { settings: settings.clone(), leaves_at: None, ..path }
                 }
                 // Traffic goes on to the old address until the new name has resolved.
-                known => PathDialler::new(settings, known.map(|path| path.addresses).unwrap_or_default(), site),
+                known => PathDialler::new(
+                    settings,
+                    Addresses::new(known.iter().flat_map(|path| path.addresses.iter())),
+                    site,
+                ),
             });
         }
         let leaving = old.into_iter().filter(|path| added || path.leaves_at.is_some());
         let leaving =
             leaving.map(|path| PathDialler { leaves_at: path.leaves_at.or(Some(site.now.mono + HANDOVER)), ..path });
         self.paths.extend(leaving.take(MAX_PATHS.saturating_sub(wanted.len())));
+    }
+
+    /// Starts a path from the addresses that its name had before the last stop, if it still has that name.
+    pub fn restore(&mut self, known: KnownEndpoint, now: Instant) {
+        let same_name = |path: &&mut PathDialler| path.literal().is_none() && path.settings.first_hop() == known.name;
+        if let Some(path) = self.path(&known.path).filter(same_name) {
+            let suited = known.addresses.into_iter().filter(|address| path.suits(address));
+            path.addresses = Addresses::remembered(suited.collect(), now);
+            path.remembered = path.addresses.to_remember();
+        }
+    }
+
+    /// Notes the names' present addresses for the store. Those of a name that was replaced are not its successor's.
+    pub fn remember(&mut self, site: &mut LocalSite) {
+        for path in self.paths.iter_mut().filter(|path| path.literal().is_none() && !path.borrows_addresses) {
+            let addresses = path.addresses.to_remember();
+            site.endpoints_changed |= addresses != path.remembered;
+            path.remembered = addresses;
+        }
+    }
+
+    pub fn known_endpoints(&self, peer: &str) -> impl Iterator<Item = KnownEndpoint> {
+        self.paths.iter().filter(|path| !path.remembered.is_empty()).map(move |path| KnownEndpoint {
+            peer: peer.to_owned(),
+            path: path.settings.name.clone(),
+            name: path.settings.first_hop().to_owned(),
+            addresses: path.remembered.clone(),
+        })
     }
 
     /// Lets go of the replaced paths whose time is up.
@@ -117,11 +143,9 @@ impl Dialler {
                 site.output(Output::Resolve { peer, name: path.settings.first_hop().to_owned() });
             }
             let wanted = want == Want::Any || (want == Want::Unmetered && !path.settings.metered);
-            if let Some(&address) = path.addresses.first().filter(|_| wanted && path.dialling.is_none())
-                && alarm.passed(path.dial_at, now)
-            {
+            while wanted && let Some(address) = path.addresses.poll_due(path.dial_at, now, alarm) {
                 let (serial, path_settings) = (site.serial(), path.settings.clone());
-                path.dialling = Some(serial);
+                path.addresses.begin(serial, address, now.mono);
                 site.output(Output::Dial(Attempt { peer, site: name.into(), path: path_settings, address, serial }));
             }
         }
@@ -139,8 +163,11 @@ impl Dialler {
 
     /// Abandons the attempts under way.
     pub fn stop(&mut self, peer: PeerId, site: &mut LocalSite) {
-        if self.paths.iter().any(|path| path.dialling.is_some()) {
-            self.paths.iter_mut().for_each(|path| path.dialling = None);
+        let mut dialling = false;
+        for path in &mut self.paths {
+            dialling |= path.addresses.stop(site.now.mono);
+        }
+        if dialling {
             site.output(Output::StopDialling(peer));
         }
         self.wanted = Want::None;
@@ -154,76 +181,69 @@ impl Dialler {
     /// Forgets the failures so far, since their cause has probably gone.
     pub fn reset_backoff(&mut self, now: Instant) {
         for path in &mut self.paths {
-            (path.misses, path.refusals, path.dial_at) = (0, 0, now);
+            path.addresses.reset_backoff();
+            path.dial_at = now;
         }
     }
 
     /// Ends an attempt, and says whether it was still wanted.
     pub fn finish(&mut self, attempt: &Attempt) -> bool {
-        self.path(&attempt.path.name)
-            .is_some_and(|path| path.dialling.take_if(|serial| *serial == attempt.serial).is_some())
+        self.path(&attempt.path.name).is_some_and(|path| path.addresses.finish(attempt.serial))
     }
 
     pub fn succeed(&mut self, attempt: &Attempt) {
         self.paths.iter_mut().for_each(|path| path.last_error = None);
         if let Some(path) = self.path(&attempt.path.name) {
-            (path.misses, path.lookups) = (0, 0);
-            path.prefer(attempt.address);
+            path.lookups = 0;
+            path.addresses.succeed(attempt.address);
         }
     }
 
     pub fn fail(&mut self, attempt: &Attempt, failure: &LinkFailure, site: &mut LocalSite) {
         let Some(path) = self.path(&attempt.path.name) else { return };
-        let (count, [first, most]) = match failure.kind {
-            LinkFailureKind::Unreachable => (&mut path.misses, UNREACHABLE_BACKOFF),
-            _ => (&mut path.refusals, REFUSED_BACKOFF),
-        };
-        *count = count.saturating_add(1);
-        let slowdown = if path.settings.metered && *count > METERED_SLOWDOWN { METERED_SLOWDOWN } else { 1 };
-        path.dial_at = site.jitter(backoff(first, *count, most) * slowdown);
+        path.addresses.fail(attempt.address, failure.kind, path.settings.metered, site);
         path.last_error = Some(failure.message.clone());
-        if path.addresses.first() == Some(&attempt.address) {
-            path.resolve_again(true, site);
-        }
+        path.resolve_again(site);
     }
 
     /// The path gets no answer. `rotate` is false if its address is known to lead to the peer.
     pub fn handle_silence(&mut self, path: &str, rotate: bool, site: &mut LocalSite) {
         if let Some(path) = self.path(path) {
-            path.resolve_again(rotate, site);
+            if rotate {
+                path.addresses.rotate();
+            }
+            path.resolve_again(site);
         }
     }
 
-    /// Returns the error to report, if any.
+    /// `linked` names the path of a link that works. Returns the error to report, if any.
     pub fn handle_addresses(
         &mut self,
         name: &str,
         found: &Result<Vec<SocketAddr>, String>,
+        linked: Option<&str>,
         site: &mut LocalSite,
     ) -> Option<String> {
         let mut warning = None;
         for path in self.paths.iter_mut().filter(|path| path.looking_up && path.settings.first_hop() == name) {
             (path.looking_up, path.look_up_at) = (false, None);
-            let suits = |address: &SocketAddr| match path.settings.bind {
-                Some(Bind::Address(local)) => local.is_ipv4() == address.is_ipv4(),
-                _ => true,
-            };
-            let fresh: Vec<_> = found.iter().flatten().copied().filter(suits).take(MAX_ADDRESSES).collect();
-            if fresh.is_empty() {
+            let is_linked = linked == Some(&path.settings.name);
+            let answer: Vec<_> = found.iter().flatten().copied().filter(|address| path.suits(address)).collect();
+            if answer.is_empty() {
                 let why = found.as_ref().err().map_or("it has no address of the family of `bind`", String::as_str);
                 path.last_error = Some(format!("cannot resolve {name}: {why}"));
-                warning = path.last_error.clone();
-                path.resolve_again(false, site);
+                warning = warning.or(path.last_error.clone().filter(|_| !is_linked || path.borrows_addresses));
+                path.addresses.handle_lookup_end();
+                path.resolve_again(site);
                 continue;
             }
-            // Resolvers shuffle their answers, so the order in which addresses are tried is kept here.
-            let known = path.addresses.clone();
-            path.addresses.retain(|address| fresh.contains(address));
-            path.addresses.extend(fresh.into_iter().filter(|address| !known.contains(address)));
-            if path.addresses.first() != known.first() {
+            let known: Vec<_> = path.addresses.iter().collect();
+            path.addresses.handle_answer(answer, is_linked && !path.borrows_addresses);
+            path.borrows_addresses = false;
+            if path.addresses.in_use() != known.first().copied() {
                 (path.dial_at, path.last_error) = (path.dial_at.min(site.now.mono + STAGGER), None);
             }
-            site.outputs.extend((path.addresses != known).then_some(Output::Routing));
+            site.outputs.extend(path.addresses.iter().ne(known).then_some(Output::Routing));
         }
         warning
     }
@@ -243,11 +263,11 @@ impl Dialler {
     /// How to make another connection on a path.
     pub fn target(&self, name: &str) -> Option<(PathSettings, SocketAddr)> {
         let path = self.paths.iter().find(|path| path.settings.name == name)?;
-        Some((path.settings.clone(), *path.addresses.first()?))
+        Some((path.settings.clone(), path.addresses.in_use()?))
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
-        self.paths.iter().flat_map(|path| &path.addresses).copied()
+        self.paths.iter().flat_map(|path| path.addresses.iter())
     }
 
     pub fn errors(&self) -> impl Iterator<Item = (String, String)> {
@@ -258,7 +278,7 @@ impl Dialler {
     pub fn for_plane(&self) -> Vec<PathConfig> {
         let config = |path: &PathDialler| {
             let PathSettings { name, bind, up, channels, metered, .. } = path.settings.clone();
-            let (endpoint, transport) = (path.addresses.first().copied(), path.transport());
+            let (endpoint, transport) = (path.addresses.in_use(), path.transport());
             PathConfig { name, endpoint, bind, transport, rate: up, channels, metered }
         };
         self.paths.iter().map(config).collect()
@@ -280,25 +300,25 @@ impl Dialler {
 }
 
 impl PathDialler {
-    fn new(settings: &PathSettings, addresses: Vec<SocketAddr>, site: &LocalSite) -> Self {
+    fn new(settings: &PathSettings, addresses: Addresses, site: &LocalSite) -> Self {
         let mut path = Self {
             settings: settings.clone(),
             addresses,
+            remembered: Vec::new(),
+            borrows_addresses: false,
             look_up_at: None,
             looking_up: false,
             lookups: 0,
-            dialling: None,
             dial_at: site.now.mono,
-            misses: 0,
-            refusals: 0,
             leaves_at: None,
             last_error: None,
         };
         match path.literal() {
-            Some(address) => path.addresses = vec![address],
+            Some(address) => path.addresses = Addresses::new([address]),
             None => path.look_up_at = Some(site.now.mono),
         }
-        if path.look_up_at.is_some() && !path.addresses.is_empty() {
+        if path.look_up_at.is_some() && path.addresses.in_use().is_some() {
+            path.borrows_addresses = true;
             path.dial_at += HANDOVER;
         }
         path
@@ -312,17 +332,15 @@ impl PathDialler {
         if self.settings.proxy.is_some() { Transport::Tcp } else { self.settings.transport }
     }
 
-    fn prefer(&mut self, address: SocketAddr) {
-        if let Some(index) = self.addresses.iter().position(|known| *known == address) {
-            self.addresses.rotate_left(index);
+    fn suits(&self, address: &SocketAddr) -> bool {
+        match self.settings.bind {
+            Some(Bind::Address(local)) => local.is_ipv4() == address.is_ipv4(),
+            _ => true,
         }
     }
 
-    /// Looks the name up again soon, and with `rotate` moves on to its next address meanwhile.
-    fn resolve_again(&mut self, rotate: bool, site: &mut LocalSite) {
-        if rotate && self.addresses.len() > 1 {
-            self.addresses.rotate_left(1);
-        }
+    /// Looks the name up again soon.
+    fn resolve_again(&mut self, site: &mut LocalSite) {
         if self.literal().is_none() && self.look_up_at.is_none() {
             self.lookups = self.lookups.saturating_add(1);
             self.look_up_at = Some(site.jitter(backoff(LOOKUP_BACKOFF[0], self.lookups, LOOKUP_BACKOFF[1])));

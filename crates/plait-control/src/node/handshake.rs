@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use plait_core::api::{ChannelKeys, LaneKey, OrderMark, PathConfig};
+use plait_core::api::{ChannelKeys, LaneKey, OrderMark, PathConfig, SpiLease};
 use plait_core::policy::{
     route::PeerId,
     table::{Channel, Table},
 };
 use plait_crypto::Cipher;
-use plait_pki::{Certificate, explain, no_server_name};
-use rustls::{ClientConnection, Connection, ServerConnection};
+use plait_pki::{Certificate, classical_key_exchange, explain, no_server_name};
+use rustls::{ClientConnection, Connection, NamedGroup, ServerConnection};
 use zeroize::Zeroizing;
 
 use super::local::LocalSite;
@@ -41,6 +41,7 @@ pub(super) struct Handshake {
     lanes: Vec<Lane>,
     /// What this side says beside its first TLS bytes.
     ours: Flight,
+    lease: SpiLease,
     /// The other side's SPIs and order mark.
     theirs: Option<(Vec<u32>, OrderMark)>,
     started: bool,
@@ -54,6 +55,9 @@ pub(super) struct DerivedKeys {
     pub order: OrderMark,
     pub own: Certificate,
     pub theirs: Certificate,
+    /// The SPIs of `receive`.
+    pub lease: SpiLease,
+    pub classical: Option<NamedGroup>,
 }
 
 impl Handshake {
@@ -68,13 +72,11 @@ impl Handshake {
     ) -> Result<Self, String> {
         let tls = connection(name, dials, &channel.name, site).map_err(|error| error.to_string())?;
         let own = site.credentials().channel_certificate(&channel.name).ok_or("no certificate")?.clone();
-        let (mut spis, first) = (Vec::new(), first_spread(peer, table, channel));
-        for spread in (first..).take(lanes.len()) {
-            spis.push(site.spis.next(channel.priority, spread));
-        }
+        let first = first_spread(peer, table, channel);
+        let lease = site.spis.lease(channel.priority, first..first + lanes.len() as u32).ok_or("no SPI is free")?;
         let order = Some((site.orders)(peer, &channel.name));
-        let ours = Flight { channel: channel.name.clone(), tls: Vec::new(), spis, order };
-        Ok(Self { tls, cipher: channel.cipher, own, lanes, ours, theirs: None, started: false })
+        let ours = Flight { channel: channel.name.clone(), tls: Vec::new(), spis: lease.spis().to_vec(), order };
+        Ok(Self { tls, cipher: channel.cipher, own, lanes, ours, lease, theirs: None, started: false })
     }
 
     pub fn read_flight(&mut self, flight: Flight) -> Result<(), String> {
@@ -111,7 +113,18 @@ impl Handshake {
         let dials = matches!(self.tls, Connection::Client(_));
         let receive = self.derive(link_secret, !dials, &self.ours.spis)?;
         let send = self.derive(link_secret, dials, &their_spis)?;
-        Ok(DerivedKeys { receive, send, lanes: self.lanes, cipher: self.cipher, order, own: self.own, theirs })
+        let Self { tls, lanes, cipher, own, lease, .. } = self;
+        Ok(DerivedKeys {
+            receive,
+            send,
+            lanes,
+            cipher,
+            order,
+            own,
+            theirs,
+            lease,
+            classical: classical_key_exchange(&tls),
+        })
     }
 
     fn derive(&self, link_secret: &[u8; 32], from_dialler: bool, spis: &[u32]) -> Result<ChannelKeys, String> {

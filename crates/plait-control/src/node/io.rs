@@ -1,12 +1,16 @@
 //! What goes into a node, and what comes out.
 
-use std::net::SocketAddr;
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::{Duration, Instant},
+};
 
 use plait_core::{
     api::{Command, OrderMark},
     policy::route::PeerId,
 };
 use plait_pki::{Caller, Certificate};
+use rustls::NamedGroup;
 use zeroize::Zeroizing;
 
 use crate::{
@@ -34,6 +38,36 @@ pub struct Candidate {
     pub secret: Zeroizing<[u8; 32]>,
     /// `None` if the peer dialled.
     pub attempt: Option<Attempt>,
+    pub remote: IpAddr,
+    /// The connection's key exchange, unless it was post-quantum.
+    pub classical: Option<NamedGroup>,
+    /// `None` until the node has made the candidate wait.
+    pub challenge: Option<Challenge>,
+}
+
+/// A ping on the link that a candidate would replace.
+#[derive(Debug, Clone, Copy)]
+pub struct Challenge {
+    pub(super) link: LinkId,
+    pub(super) ping: u64,
+    pub(super) until: Instant,
+}
+
+/// Why a candidate has not become the link.
+pub enum NotLinked {
+    Refused(String),
+    /// The node is finding out whether the present link still works. Offer the candidate again after [`Self::PAUSE`].
+    Waiting(Box<Candidate>),
+}
+
+impl NotLinked {
+    pub const PAUSE: Duration = Duration::from_millis(10);
+}
+
+impl<T: Into<String>> From<T> for NotLinked {
+    fn from(reason: T) -> Self {
+        Self::Refused(reason.into())
+    }
 }
 
 /// Outputs must be acted on in order.
@@ -62,6 +96,9 @@ pub enum Output {
 #[derive(Debug, Clone, Copy)]
 pub enum Requester {
     Own,
+    Upkeep,
+    /// A member that is not among the peers.
+    Unlisted,
     Peer(PeerId),
     /// The peer is told if it fails.
     Renewal(PeerId),

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::api::{ChannelKeys, Command};
+use plait_core::api::{ChannelKeys, Command, SpiLease};
 use plait_core::policy::{route::PeerId, table::Table};
 use plait_crypto::Cipher;
 use plait_pki::Certificate;
@@ -22,6 +22,8 @@ use super::{
 const LINGER: Duration = Duration::from_secs(5);
 /// How long keys serve after a rekey was due.
 const REKEY_GRACE: Duration = Duration::from_secs(60 * 60);
+/// How long keys serve under a table that has been replaced: time for a new channel's certificates, and a redial.
+const TABLE_GRACE: Duration = Duration::from_secs(20);
 const MAX_GENERATIONS: usize = 16;
 
 pub(super) struct Keyring {
@@ -46,7 +48,10 @@ pub(super) struct Generation {
     pub rekey_at: Instant,
     theirs: Certificate,
     cipher: Cipher,
-    spis: Vec<u32>,
+    lease: SpiLease,
+    table: Arc<Table>,
+    /// When this site left that table.
+    outdated_at: Option<Instant>,
     sending: bool,
     expires_at: Instant,
 }
@@ -58,16 +63,26 @@ impl Keyring {
 
     /// Starts to receive under a handshake's keys, and hands back those for sending.
     pub fn receive_with(&mut self, derived: DerivedKeys, table: &Arc<Table>, site: &mut LocalSite) -> ChannelKeys {
-        let DerivedKeys { receive, send, lanes, cipher, order, own, theirs } = derived;
-        let spis = receive.lanes.iter().map(|lane| lane.spi).collect();
+        let DerivedKeys { receive, send, lanes, cipher, order, own, theirs, lease, .. } = derived;
         let rekey_at = site.now.mono + site.settings.rekey_after;
         let generations = &mut self.channels.entry(receive.channel.clone()).or_default().generations;
         if generations.len() == MAX_GENERATIONS {
             let oldest = generations.remove(usize::from(generations[0].sending));
-            site.command(Command::Forget { peer: self.peer, spis: oldest.spis });
+            site.command(Command::Forget { peer: self.peer, spis: oldest.lease.spis().to_vec() });
         }
         let expires_at = rekey_at + REKEY_GRACE;
-        generations.push(Generation { lanes, own, rekey_at, theirs, cipher, spis, sending: false, expires_at });
+        generations.push(Generation {
+            lanes,
+            own,
+            rekey_at,
+            theirs,
+            cipher,
+            lease,
+            table: table.clone(),
+            outdated_at: None,
+            sending: false,
+            expires_at,
+        });
         site.command(Command::ReceiveWith { peer: self.peer, table: table.clone(), keys: receive, order });
         send
     }
@@ -97,6 +112,24 @@ impl Keyring {
         all.filter(|old| !old.sending).for_each(|old| old.expires_at = old.expires_at.min(site.now.mono + LINGER));
     }
 
+    /// Drops the keys of a table that has been replaced, so that no peer keeps its rules by ignoring the new one.
+    /// Says whether any were still in use.
+    pub fn drop_outdated(&mut self, site: &mut LocalSite, alarm: &mut Alarm) -> bool {
+        let mut dead = Vec::new();
+        for (channel, held) in &mut self.channels {
+            for keys in &mut held.generations {
+                let is_outdated = site.table.as_ref() != Some(&keys.table);
+                keys.outdated_at = is_outdated.then(|| keys.outdated_at.unwrap_or(site.table_since));
+                if keys.outdated_at.is_some_and(|at| alarm.passed(at + TABLE_GRACE, site.now)) {
+                    keys.expires_at = site.now.mono;
+                    dead.extend(keys.sending.then(|| channel.clone()));
+                }
+            }
+        }
+        dead.iter().for_each(|channel| self.drop_channel(channel, site));
+        !dead.is_empty()
+    }
+
     /// Drops the keys that have grown too old, or whose certificates or cipher are no longer good.
     pub fn enforce(&mut self, name: &str, site: &mut LocalSite, alarm: &mut Alarm) {
         let mut dead = Vec::new();
@@ -104,7 +137,7 @@ impl Keyring {
             let mut fault = None;
             held.generations.retain(|generation| {
                 let Some(why) = generation.fault(site, alarm) else { return true };
-                site.command(Command::Forget { peer: self.peer, spis: generation.spis.clone() });
+                site.command(Command::Forget { peer: self.peer, spis: generation.lease.spis().to_vec() });
                 fault = fault.take().or(generation.sending.then_some(why));
                 false
             });

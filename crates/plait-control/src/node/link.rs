@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -22,8 +23,8 @@ use crate::{
 };
 
 /// How long a ping, and anything that takes the peer some work, may go unanswered before a second link is tried.
-const PING_TIMEOUT: Duration = Duration::from_secs(1);
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+pub(super) const PING_TIMEOUT: Duration = Duration::from_secs(1);
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 /// How much longer before the link is given up. A queue is never this deep.
 const DEAD_TIMEOUT: Duration = Duration::from_secs(30);
 const PING_INTERVAL: Duration = Duration::from_secs(3);
@@ -36,6 +37,7 @@ pub(super) struct Link {
     pub attempt: Option<Attempt>,
     pub secret: Zeroizing<[u8; 32]>,
     pub instance: u32,
+    pub remote: IpAddr,
     /// `None` if the peer's certificate has lapsed, so that it may only renew.
     pub certificate: Option<Certificate>,
     pub theirs: Option<SiteState>,
@@ -46,6 +48,9 @@ pub(super) struct Link {
     pub answer_due: Option<Instant>,
     pub heard: Instant,
     pinged: Option<Instant>,
+    /// How many have been sent, and how many of those answered.
+    pings: u64,
+    pongs: u64,
     opened: Instant,
     pub own: Certificate,
     pub proof: Proof,
@@ -65,7 +70,7 @@ pub(super) struct Sent {
 impl Link {
     /// `None` for a stranger.
     pub fn new(id: LinkId, candidate: Candidate, site: &LocalSite) -> Option<Self> {
-        let Candidate { caller, own, hello, secret, attempt } = candidate;
+        let Candidate { caller, own, hello, secret, attempt, remote, .. } = candidate;
         let (certificate, proof) = match caller {
             Caller::Member(member) => (Some(member.certificate().clone()), member.proof()),
             Caller::Lapsed(lapsed) => (None, lapsed.proof()),
@@ -76,6 +81,7 @@ impl Link {
             attempt,
             secret,
             instance: hello.instance,
+            remote,
             certificate,
             theirs: None,
             rounds: Rounds::default(),
@@ -83,6 +89,8 @@ impl Link {
             answer_due: None,
             heard: site.now.mono,
             pinged: None,
+            pings: 0,
+            pongs: 0,
             opened: site.now.mono,
             own,
             proof,
@@ -118,8 +126,23 @@ impl Link {
     pub fn ping(&mut self, site: &mut LocalSite) {
         if self.pinged.is_none_or(|at| site.now.mono >= at + PING_INTERVAL) {
             self.pinged = Some(site.now.mono);
-            self.ask(Message::Ping { time_ms: site.now.unix_ms() }, site);
+            self.ping_now(site);
         }
+    }
+
+    /// Returns the ping's number, for [`Self::has_answered`].
+    pub fn ping_now(&mut self, site: &mut LocalSite) -> u64 {
+        self.ask(Message::Ping { time_ms: site.now.unix_ms() }, site);
+        self.pings += 1;
+        self.pings
+    }
+
+    pub fn handle_pong(&mut self) {
+        self.pongs = self.pings.min(self.pongs + 1);
+    }
+
+    pub fn has_answered(&self, ping: u64) -> bool {
+        self.pongs >= ping
     }
 
     /// Pings a link that has fallen silent while more is expected of it.

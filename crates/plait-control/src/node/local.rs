@@ -13,7 +13,7 @@ use plait_core::{
     policy::{route::PeerId, table::Table},
     throttle::Throttle,
 };
-use plait_pki::{Certificate, Clock, Credentials, Document, SignedTable, Tls};
+use plait_pki::{Certificate, Clock, Credentials, Document, Proof, SignedTable, Tls};
 
 use super::{
     io::{Orders, Output},
@@ -32,6 +32,8 @@ pub(super) struct LocalSite {
     pub features: Features,
     /// The newest table that this site can obey; `state.table` is its number.
     pub table: Option<Arc<Table>>,
+    /// When it last differed from the one before.
+    pub table_since: Instant,
     pub state: SiteState,
     /// When one of the site's certificates expires, which changes its state.
     pub refresh_at: Option<Instant>,
@@ -39,6 +41,8 @@ pub(super) struct LocalSite {
     pub announcement: Arc<BTreeSet<IpNet>>,
     /// Whether the data plane has yet to hear of a change of routes.
     pub routes_changed: bool,
+    /// Whether the store has yet to hear of a change in the addresses to remember.
+    pub endpoints_changed: bool,
     /// The server names that lead to streams, with their peers and channels.
     pub labels: HashMap<String, (PeerId, String)>,
     pub spis: Spis,
@@ -66,10 +70,12 @@ impl LocalSite {
             snapshot: snapshot.clone(),
             features,
             table: None,
+            table_since: now.mono,
             state: SiteState::default(),
             refresh_at: None,
             announcement: Arc::default(),
             routes_changed: false,
+            endpoints_changed: false,
             labels: HashMap::new(),
             spis: Spis::new(random.u32(..)),
             orders,
@@ -85,6 +91,11 @@ impl LocalSite {
 
     /// Takes up a snapshot of the store, and says whether it holds a new table.
     pub fn adopt(&mut self, snapshot: StoreSnapshot) -> bool {
+        match (self.snapshot.revision.unsaved(), snapshot.revision.unsaved()) {
+            (None, Some(fault)) => tracing::warn!("cannot write {fault}; what is new is kept in memory"),
+            (Some(_), None) => tracing::info!("everything is stored again"),
+            _ => {}
+        }
         self.snapshot = snapshot;
         let credentials = self.credentials().clone();
         self.state.revocations = credentials.revocations().iter().map(Document::number).collect();
@@ -94,6 +105,9 @@ impl LocalSite {
             for signed in credentials.tables().iter().rev() {
                 match self.read(signed) {
                     Ok(table) => {
+                        if self.table.as_deref() != Some(&table) {
+                            self.table_since = self.now.mono;
+                        }
                         (self.table, self.state.table) = (Some(Arc::new(table)), signed.number());
                         break;
                     }
@@ -112,7 +126,7 @@ impl LocalSite {
 
     /// Works out what follows from the settings, the store and the time.
     pub fn refresh(&mut self) {
-        let StoreSnapshot { credentials, revoked } = &self.snapshot;
+        let StoreSnapshot { credentials, revoked, .. } = &self.snapshot;
         let (now, floor) = (self.now, self.settings.min_cipher);
         let (mut refused, mut pending) = (Reasons::new(), Vec::new());
         for channel in self.table.iter().flat_map(|table| table.channels()) {
@@ -157,6 +171,12 @@ impl LocalSite {
 
     pub fn credentials(&self) -> &Credentials {
         &self.snapshot.credentials
+    }
+
+    /// Whether this is the authority, and has another key on record for the member, or none.
+    pub fn lacks_key_of(&self, member: &Proof) -> bool {
+        let (credentials, shown) = (self.credentials(), member.certificate());
+        credentials.is_authority() && credentials.member_key(&shown.identity().site) != Some(shown.site_key())
     }
 
     pub fn tls(&self) -> Tls<'_> {

@@ -4,6 +4,7 @@
 //! naming its next deadline. Work for one peer never visits the others. The same seed and inputs give the same outputs,
 //! but for the random bytes of TLS.
 
+mod addresses;
 mod dial;
 mod handshake;
 mod io;
@@ -17,6 +18,7 @@ mod report;
 mod round;
 mod streams;
 mod time;
+mod upkeep;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -36,17 +38,19 @@ use plait_core::{
 use plait_pki::{Caller, Credentials};
 
 pub use self::{
-    io::{Attempt, Candidate, LinkId, Orders, Output, Requester},
+    io::{Attempt, Candidate, Challenge, LinkId, NotLinked, Orders, Output, Requester},
+    peer::CloneReport,
     report::{NodeReport, PeerReport},
     streams::{Admission, Call},
     time::Now,
 };
-use self::{local::LocalSite, peer::Peer, renewal::Renewal};
+use self::{local::LocalSite, peer::Peer, renewal::Renewal, upkeep::Upkeep};
 use crate::{
+    endpoints::KnownEndpoint,
     failure::LinkFailure,
     message::Message,
     settings::Settings,
-    store::{StoreResponse, StoreSnapshot},
+    store::{StoreRequest, StoreResponse, StoreSnapshot},
 };
 
 /// How often the two clocks are compared.
@@ -55,6 +59,8 @@ const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const CLOCK_STEP: Duration = Duration::from_secs(2);
 /// Added to the preference of a learnt route, so that a route in the file comes first.
 const LEARNT_PREFERENCE: u32 = 1 << 31;
+/// The most requests that members which are not among the peers may have waiting for the store.
+const MAX_UNLISTED_REQUESTS: usize = 64;
 const STOPPING: &str = "it is stopping";
 
 pub struct Node {
@@ -64,6 +70,8 @@ pub struct Node {
     last_id: u32,
     deadlines: BTreeSet<(Instant, PeerId)>,
     renewal: Renewal,
+    upkeep: Upkeep,
+    unlisted_requests: usize,
     /// When the clocks were last compared.
     ticked: Now,
     /// What the host keeps out of the tunnel.
@@ -79,6 +87,7 @@ pub struct Start {
     pub features: Features,
     /// The routes that each peer had announced before the last stop.
     pub learned: BTreeMap<String, Vec<IpNet>>,
+    pub endpoints: Vec<KnownEndpoint>,
     /// Seeds jitter, SPIs and the instance number; no key depends on it.
     pub seed: u64,
     pub orders: Orders,
@@ -86,7 +95,7 @@ pub struct Start {
 
 impl Node {
     pub fn new(start: Start, now: Now) -> Self {
-        let Start { settings, snapshot, features, learned, seed, orders } = start;
+        let Start { settings, snapshot, features, learned, endpoints, seed, orders } = start;
         let mut node = Self {
             site: LocalSite::new(settings.clone(), snapshot, features, seed, orders, now),
             peers: BTreeMap::new(),
@@ -94,6 +103,8 @@ impl Node {
             last_id: 0,
             deadlines: BTreeSet::new(),
             renewal: Renewal::new(now),
+            upkeep: Upkeep::new(now),
+            unlisted_requests: 0,
             ticked: now,
             spared: Vec::new(),
             stopping: false,
@@ -102,6 +113,11 @@ impl Node {
         for (name, routes) in learned {
             if let Some(peer) = node.names.get(&name).and_then(|id| node.peers.get_mut(id)) {
                 peer.announced = routes;
+            }
+        }
+        for known in endpoints {
+            if let Some(peer) = node.names.get(&known.peer).and_then(|id| node.peers.get_mut(id)) {
+                peer.dialler.restore(known, now.mono);
             }
         }
         node.handle_settings(settings, now);
@@ -145,8 +161,16 @@ impl Node {
             self.handle_snapshot(snapshot, now);
         }
         match (requester, response) {
-            (Requester::Own, Ok(_)) => {}
-            (Requester::Own, Err(error)) => self.site.warn(&error),
+            (Requester::Own | Requester::Unlisted, response) => {
+                self.unlisted_requests -= usize::from(matches!(requester, Requester::Unlisted));
+                if let Err(error) = response {
+                    self.site.warn(&error);
+                }
+            }
+            (Requester::Upkeep, response) => {
+                self.upkeep.handle_answer(response.err().map(|error| error.to_string()), now);
+                self.advance_site();
+            }
             (Requester::Peer(id) | Requester::Renewal(id), response) => {
                 self.on_peer(id, now, |peer, site| peer.handle_store_response(requester, response, site));
             }
@@ -160,15 +184,24 @@ impl Node {
     }
 
     /// Makes `candidate` the link to its peer, or says why not.
-    pub fn handle_link(&mut self, candidate: Candidate, now: Now) -> Result<LinkId, String> {
-        let name = match &candidate.caller {
+    pub fn handle_link(&mut self, candidate: Candidate, now: Now) -> Result<LinkId, NotLinked> {
+        let proof = match &candidate.caller {
             _ if self.stopping => return Err(STOPPING.into()),
-            Caller::Member(member) => member.site().to_string(),
-            Caller::Lapsed(lapsed) => lapsed.site().to_string(),
+            Caller::Member(member) => member.proof(),
+            Caller::Lapsed(lapsed) => lapsed.proof(),
             Caller::Stranger => return Err("a link needs a certificate".into()),
         };
+        let name = proof.certificate().identity().site.clone();
         let unknown = format!("{name} is not a peer in the file of {}", self.site.name());
-        let id = self.id(&name).ok_or(&unknown)?;
+        let Some(id) = self.id(&name) else {
+            // It may have joined after the backup that this authority came from. Once on record, it can be revoked.
+            if self.site.lacks_key_of(&proof) && self.unlisted_requests < MAX_UNLISTED_REQUESTS {
+                self.unlisted_requests += 1;
+                let request = StoreRequest::RecordMember(proof, candidate.hello.features);
+                self.site.output(Output::Store(Requester::Unlisted, request));
+            }
+            return Err(unknown.into());
+        };
         if self.credentials().authority() == name.as_str() {
             self.renewal.relinked(now);
         }
@@ -228,7 +261,12 @@ impl Node {
     }
 
     pub fn poll_timeout(&self) -> Instant {
-        let others = [self.deadlines.first().map(|(at, _)| *at), self.renewal.deadline, self.site.refresh_at];
+        let others = [
+            self.deadlines.first().map(|(at, _)| *at),
+            self.renewal.deadline,
+            self.upkeep.deadline,
+            self.site.refresh_at,
+        ];
         others.into_iter().flatten().fold(self.ticked.mono + CLOCK_CHECK_INTERVAL, Instant::min)
     }
 
@@ -310,6 +348,10 @@ impl Node {
     fn advance_site(&mut self) {
         let authority = self.authority().and_then(|id| self.peers.get_mut(&id));
         self.renewal.advance(authority, &mut self.site);
+        // A site that is stopping has let go of its peers, and must not forget their addresses.
+        self.site.endpoints_changed &= !self.stopping;
+        let endpoints = || self.peers.values().flat_map(|peer| peer.dialler.known_endpoints(peer.name())).collect();
+        self.upkeep.advance(&mut self.site, endpoints);
         if mem::take(&mut self.site.routes_changed) {
             let routes = self.peers.values().flat_map(|peer| {
                 let route = |base: u32| {

@@ -9,8 +9,9 @@ use plait_core::{
 };
 use plait_crypto::Cipher;
 use plait_pki::{Certificate, Credentials};
+use rustls::NamedGroup;
 
-use super::{Node, local::LocalSite, peer::Peer};
+use super::{CloneReport, Node, local::LocalSite, peer::Peer};
 use crate::{
     failure::{ChannelRefusal, LinkFailure},
     routing::{PeerRouting, Routing},
@@ -24,6 +25,10 @@ pub struct NodeReport {
     pub features: Features,
     /// What the newest table requires, and this site lacks.
     pub missing_features: Features,
+    /// Why something that is in force has not been stored.
+    pub unsaved: Option<String>,
+    /// Why the store cannot be read, so that nothing new comes into force.
+    pub unreadable: Option<String>,
     /// In the file's order.
     pub peers: Vec<PeerReport>,
 }
@@ -45,6 +50,9 @@ pub struct PeerReport {
     pub features: Features,
     /// How far its clock is ahead.
     pub skew_ms: Option<i64>,
+    /// A key exchange on its last link that was not post-quantum.
+    pub classical: Option<NamedGroup>,
+    pub clone: Option<CloneReport>,
     pub expires: Option<SystemTime>,
     /// As it told on its present link.
     pub min_cipher: Option<Cipher>,
@@ -69,6 +77,8 @@ impl Node {
                 .table()
                 .and_then(|newest| newest.body(&site.features).err())
                 .unwrap_or_default(),
+            unsaved: site.snapshot.revision.unsaved().map(str::to_owned),
+            unreadable: self.upkeep.fault.clone(),
             peers: peers.map(|peer| peer.report(site)).collect(),
         }
     }
@@ -103,6 +113,8 @@ impl Peer {
             release: self.release.clone(),
             features: self.features.clone(),
             skew_ms: self.skew_ms,
+            classical: self.classical,
+            clone: self.clone_report(site),
             expires: self.certificate.as_ref().map(Certificate::expires),
             min_cipher: self.link.as_ref().and_then(|link| link.theirs.as_ref()?.min_cipher.as_ref()?.0.parse().ok()),
             preference: self.settings.preference,

@@ -12,6 +12,8 @@ pub enum Feature {
     /// A client's port that falls in a rule's port range is not taken for the service's. Both ends classify every
     /// packet, so both must do it alike.
     PortRanges,
+    /// A later revocation list can lift the revocation of a channel.
+    RevokeUndo,
 }
 
 /// Features by their names on the wire, those of later releases included.

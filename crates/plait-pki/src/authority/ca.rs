@@ -13,6 +13,8 @@ use crate::key::Key;
 use crate::{Error, Identity, Name};
 
 const LIFETIME: u64 = 20 * 31_557_600;
+/// The start of 2025. A clock that shows less has not been set.
+const EARLIEST_TIME: u64 = 1_735_689_600;
 
 pub(super) struct Ca {
     pub key: Key,
@@ -29,6 +31,12 @@ impl Ca {
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
         let root = Root::from_der(params.self_signed(key.pair())?.der())?;
         Ok(Self { key, root })
+    }
+
+    /// Whether certificates dated `now` could be of any use. The CA's own date is no proof alone: it may have been made
+    /// under a clock that was ahead.
+    pub fn is_current(&self, now: u64) -> bool {
+        (self.root.not_before.min(EARLIEST_TIME)..self.root.not_after).contains(&now)
     }
 
     pub fn expiry(&self, lifetime: Duration, now: u64) -> u64 {

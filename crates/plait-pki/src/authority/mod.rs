@@ -4,19 +4,20 @@ mod ca;
 
 mod transaction;
 
-use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use plait_core::api::Features;
+use plait_core::api::{Feature, Features};
 
 use self::transaction::Transaction;
 pub(crate) use self::transaction::{create_network, merge_revocations, supersede_table};
+use crate::certificate::BACKDATE;
 use crate::disk::Disk;
 use crate::encoding::seconds;
 use crate::error::at_most;
 use crate::features::require;
+use crate::folder::Folder;
 use crate::key::{key_id, requested_key};
-use crate::registry::{IssuedToken, Member, Policy, Record};
+use crate::registry::{IssuedToken, Member, MemberState, Policy, Record};
 use crate::token::Secret;
 use crate::{Error, Grant, JoinRequest, Name, Proof, Refusal, Request, SignedTable, Token};
 
@@ -27,7 +28,7 @@ const MAX_TOKENS: usize = 8;
 const RETRY_WINDOW: u64 = 60 * 60;
 
 pub struct Authority<'a> {
-    folder: &'a Path,
+    folder: &'a Folder,
 }
 
 #[derive(Clone, Debug)]
@@ -43,7 +44,7 @@ pub struct Invitation {
 }
 
 impl<'a> Authority<'a> {
-    pub(crate) fn new(folder: &'a Path) -> Self {
+    pub(crate) fn new(folder: &'a Folder) -> Self {
         Self { folder }
     }
 
@@ -51,6 +52,7 @@ impl<'a> Authority<'a> {
     ///
     /// Call it at start, on reload, at [`crate::Credentials::renew_at`], and when the clock may have jumped. It reissues
     /// the authority's own certificates, signs `table` if it is new, and signs the revocation list afresh each day.
+    /// Under a clock that cannot be right, or once the CA has expired, it keeps the certificates and the list as they are.
     /// A new table that `requires` a feature which some member lacks is refused, and then nothing changes.
     pub fn maintain(&self, policy: &Policy, table: &[u8], requires: &Features, now: SystemTime) -> Result<bool, Error> {
         let mut transaction = self.transaction(now)?;
@@ -80,6 +82,37 @@ impl<'a> Authority<'a> {
         }
     }
 
+    /// Notes the key that a member showed on a link, and says whether that changed anything, as it can after a restore.
+    ///
+    /// A free name is bound to the key, which spends its tokens. If the name has gone to another key since the restore,
+    /// one of the two is revoked: the later one if its token is older than this certificate, and so had been spent
+    /// already, and otherwise this one.
+    pub fn record_key(&self, proof: &Proof, now: SystemTime) -> Result<bool, Error> {
+        let mut transaction = self.transaction(now)?;
+        let Proof(certificate) = proof;
+        let (site, key, issued) = (&certificate.identity.site, certificate.site_key, seconds(certificate.issued()));
+        let refused = transaction.revocations.check(certificate).and(transaction.registry.check(certificate)).is_err();
+        let mut record = transaction.registry.members.get(site).cloned().unwrap_or_default();
+        if refused || *site == transaction.own.site || record.key == Some(key) {
+            return Ok(false);
+        }
+        if let Some(bound) = record.key.filter(|bound| !transaction.revocations.contains(site, *bound, None)) {
+            // A gateway that replaced the one on record brings the old key's revocation with it.
+            if record.joined.is_none_or(|joined| issued >= joined) {
+                return Ok(false);
+            }
+            if record.tokens.iter().all(|token| issued < token.issued) {
+                return transaction.revoke_key(site, key, certificate.not_after).map(|()| true);
+            }
+            transaction.revoke_key(site, bound, record.latest_expiry)?;
+        }
+        (record.key, record.joined, record.tokens) = (Some(key), None, Vec::new());
+        (record.renewed, record.expires) = (Some(issued), Some(certificate.not_after));
+        record.latest_expiry = record.latest_expiry.max(certificate.not_after);
+        transaction.list_revoked_channels(site, &record)?;
+        transaction.save_record(site, record).map(|()| true)
+    }
+
     pub fn members(&self, now: SystemTime) -> Result<Vec<Member>, Error> {
         let Transaction { registry, revocations, .. } = self.transaction(now)?;
         let describe = |(name, record)| registry.describe(name, record, &revocations, seconds(now));
@@ -92,13 +125,14 @@ impl<'a> Authority<'a> {
         let mut transaction = self.transaction(now)?;
         let mut record = transaction.record_to_invite(site, *replace)?;
         if *replace {
-            transaction.revoke_key(site, &record)?;
+            transaction.revoke_site(site, &record)?;
             let revoked_channels = if record.revoked { Default::default() } else { record.revoked_channels };
             record = Record { revoked_channels, replaced: Some(seconds(now)), ..Record::default() };
         }
         let secret = Secret::generate();
         let expires = seconds(now).saturating_add(valid_for.as_secs());
-        record.tokens.insert(0, IssuedToken { hash: secret.hash(), expires });
+        let copy = Some(self.folder.copy_id()?);
+        record.tokens.insert(0, IssuedToken { hash: secret.hash(), issued: seconds(now), expires, copy });
         record.tokens.truncate(MAX_TOKENS);
         record.welcome = welcome.clone();
         transaction.save_record(site, record)?;
@@ -125,14 +159,20 @@ impl<'a> Authority<'a> {
                 return Err(Refusal::TokenSpent.into());
             }
             None if seconds(now) > token.expires => return Err(Refusal::TokenExpired(token.expires).into()),
+            None if seconds(now) + BACKDATE < token.issued => {
+                return Err(Refusal::TokenNotYetValid(token.issued).into());
+            }
             _ if transaction.revocations.contains(&site, key, None) => return Err(Refusal::Revoked(site).into()),
             _ => record.tokens = vec![token],
         }
         let requires = transaction.table()?.map(|table| table.requires()).unwrap_or_default();
         require(&requires, &join.features).map_err(Refusal::MissingFeatures)?;
         record.features = join.features.clone();
+        record.joined.get_or_insert(seconds(now));
         let welcome = record.welcome.clone();
         let grant = transaction.grant(&site, record, &join.request, 0)?;
+        // A token that was spent only in memory would be good again after a restart.
+        transaction.disk.folder.flush()?;
         Ok((site, Grant { welcome, ..grant }))
     }
 
@@ -155,7 +195,7 @@ impl<'a> Authority<'a> {
             return Err(Refusal::OtherKey(site.clone()).into());
         }
         if free {
-            record.tokens.clear();
+            (record.joined, record.tokens) = (None, Vec::new());
         }
         // A certificate from the future may mean that this clock is behind. Once that is put right, the new one must
         // not have expired long ago.
@@ -171,18 +211,43 @@ impl<'a> Authority<'a> {
             return Err(Error::Conflict(format!("{site} is the authority, which cannot be revoked")));
         }
         let mut record = transaction.registry.members.get(&site).cloned().unwrap_or_default();
+        let channel: Option<Name> = channel.map(str::parse).transpose()?;
+        let listed = transaction.revocations.name(&site, channel.as_ref()).is_some_and(|entry| entry.before > 0);
         match channel {
-            Some(channel) => {
-                record.revoked_channels.insert(channel.parse()?);
+            Some(channel) if listed && record.revoked_channels.contains(&channel) => {
                 transaction.list_revoked_channels(&site, &record)?;
             }
+            Some(channel) => {
+                record.revoked_channels.insert(channel.clone());
+                transaction.revoke_channel(&site, &channel, &record)?;
+            }
+            None if listed && record.revoked => {}
             None => {
-                transaction.revoke_key(&site, &record)?;
+                transaction.revoke_site(&site, &record)?;
                 record.revoked = true;
                 record.tokens.clear();
             }
         }
         transaction.save_record(&site, record)
+    }
+
+    /// Lets a site back into a channel, and says whether it was out. Every member must be able to follow.
+    pub fn unrevoke(&self, site: &str, channel: &str, now: SystemTime) -> Result<bool, Error> {
+        let mut transaction = self.transaction(now)?;
+        let (site, channel): (Name, Name) = (site.parse()?, channel.parse()?);
+        let Some(mut record) = transaction.registry.members.get(&site).cloned() else { return Ok(false) };
+        let member = transaction.registry.describe(&site, &record, &transaction.revocations, seconds(now));
+        if member.state == MemberState::Revoked {
+            return Err(Error::Conflict(format!("{site} is revoked: `plait invite {site} --replace` admits it again")));
+        }
+        let by_name = transaction.revocations.name(&site, Some(&channel)).is_some_and(|entry| entry.before > 0);
+        if !member.revoked_channels.contains(&channel) && !by_name {
+            return Ok(false);
+        }
+        transaction.check_features(&Features::from_iter([Feature::RevokeUndo]))?;
+        record.revoked_channels.remove(&channel);
+        transaction.save_record(&site, record.clone())?;
+        transaction.lift_channel(&site, &channel, &record).map(|()| true)
     }
 
     fn transaction(&self, now: SystemTime) -> Result<Transaction<'a>, Error> {

@@ -1,7 +1,7 @@
 //! The authority's state, read under the store's lock for one operation.
 //!
-//! The revocation list is always written before the registry. A kill between the two leaves a key revoked, never a
-//! revocation forgotten.
+//! A revocation is written to the list before the registry, and lifted from it after. A kill between the two leaves a
+//! key revoked, never a revocation forgotten.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -11,18 +11,18 @@ use plait_core::api::Features;
 use super::ca::{Ca, Holder};
 use crate::disk::{Disk, KeyName, SiteFile};
 use crate::document::Kind;
-use crate::encoding::{Bytes, seconds};
+use crate::encoding::{Bytes, Digest, seconds};
 use crate::enrolment::MAX_CHANNELS;
 use crate::error::at_most;
 use crate::features::require;
 use crate::key::{key_id, requested_key};
 use crate::registry::{MemberState, Policy, Record, Registry};
-use crate::revocation::{Entry, Revocations, Subject};
+use crate::revocation::{Change, Entry, NameEntry, Revocations, Subject};
 use crate::trust::Trust;
 use crate::{Certificate, Document, Error, Grant, Name, Request, SignedTable};
 
 pub(super) struct Transaction<'a> {
-    disk: Disk<'a>,
+    pub disk: Disk<'a>,
     now: SystemTime,
     trust: Trust,
     pub ca: Ca,
@@ -68,6 +68,16 @@ pub(crate) fn merge_revocations(disk: Disk<'_>, documents: &[Document], now: Sys
             None => {}
         }
     }
+    for NameEntry { site, before, .. } in merged.names().filter(|entry| entry.channel.is_none()) {
+        let is_news = known.name(site, None).is_none_or(|entry| entry.before < *before);
+        if let Some(record) = transaction.registry.members.get_mut(site).filter(|_| is_news) {
+            record.tokens.retain(|token| token.issued >= *before);
+        }
+    }
+    // What the backup holds revoked stays so, even if that was undone since.
+    for (site, record) in transaction.registry.members.clone() {
+        transaction.list_revoked_channels(&site, &record)?;
+    }
     transaction.disk.save_registry(&transaction.registry)?;
     Ok(true)
 }
@@ -93,7 +103,10 @@ impl<'a> Transaction<'a> {
         let roots = trust.roots().iter().filter(|root| root.public_key == key.pair().public_key_raw());
         let root = roots.max_by_key(|root| root.not_after).cloned();
         let root = root.ok_or_else(|| disk.damaged_trust("no certificate in it matches keys/ca.key"))?;
-        let (registry, revocations) = (disk.registry()?, disk.revocations(&trust)?);
+        let (mut registry, revocations, copy) = (disk.registry()?, disk.revocations(&trust)?, disk.folder.copy_id()?);
+        for record in registry.members.values_mut().filter(|record| record.key.is_none()) {
+            record.tokens.retain(|token| token.copy.is_none_or(|made_in| made_in == copy));
+        }
         Ok(Self { disk, now, trust, ca: Ca { key, root }, own, registry, revocations })
     }
 
@@ -113,9 +126,9 @@ impl<'a> Transaction<'a> {
                 self.now < own.renew_at(self.now) && own.lifetime().as_secs() <= policy.cert_lifetime.as_secs().max(1)
             })
         };
-        if good(&self.own.certificate)
-            && policy.channels.iter().all(|name| self.own.channels.get(name).is_some_and(good))
-        {
+        let all_good = good(&self.own.certificate)
+            && policy.channels.iter().all(|name| self.own.channels.get(name).is_some_and(good));
+        if all_good || !self.ca.is_current(now) {
             return Ok(false);
         }
         let fresh = own_certificates(&self.disk, &self.ca, &self.own.site, policy, now)?;
@@ -147,7 +160,7 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn refresh_revocations(&mut self) -> Result<bool, Error> {
-        if !self.revocations.needs_signing(seconds(self.now)) {
+        if !self.revocations.needs_signing(seconds(self.now)) || !self.ca.is_current(seconds(self.now)) {
             return Ok(false);
         }
         self.sign_revocations(Vec::new()).map(|()| true)
@@ -180,6 +193,7 @@ impl<'a> Transaction<'a> {
         (record.renewed, record.expires) = (Some(now), Some(expires));
         record.latest_expiry = record.latest_expiry.max(expires);
         self.list_revoked_channels(site, &record)?;
+        self.except_key(site, holder.site_key)?;
         self.save_record(site, record)?;
         Ok(Grant {
             roots: self.trust.roots().iter().map(|root| Bytes(root.der.to_vec())).collect(),
@@ -192,26 +206,72 @@ impl<'a> Transaction<'a> {
         })
     }
 
-    pub fn revoke_key(&mut self, site: &Name, record: &Record) -> Result<(), Error> {
-        let Some(key) = record.key.filter(|key| !self.revocations.contains(site, *key, None)) else { return Ok(()) };
-        // After a restore the record may be old, so allow for a certificate issued this very second.
-        let expires = record.latest_expiry.max(self.ca.expiry(self.registry.policy.cert_lifetime, seconds(self.now)));
-        let subject = Subject { site: site.clone(), key, channel: None };
-        self.sign_revocations(vec![Entry { subject, until: self.registry.grace_ends(expires) }])
+    /// Revokes the key on record, and whatever else was issued to the name.
+    pub fn revoke_site(&mut self, site: &Name, record: &Record) -> Result<(), Error> {
+        let by_key = record.key.and_then(|key| self.key_revocation(site, key, record.latest_expiry));
+        self.sign_revocations(by_key.into_iter().chain([self.name_revocation(site, None, record)]).collect())
+    }
+
+    pub fn revoke_key(&mut self, site: &Name, key: Digest, expires: u64) -> Result<(), Error> {
+        self.key_revocation(site, key, expires).map_or(Ok(()), |change| self.sign_revocations(vec![change]))
+    }
+
+    pub fn revoke_channel(&mut self, site: &Name, channel: &Name, record: &Record) -> Result<(), Error> {
+        let mut changes = self.channel_revocations(site, record);
+        changes.push(self.name_revocation(site, Some(channel), record));
+        self.sign_revocations(changes)
+    }
+
+    pub fn lift_channel(&mut self, site: &Name, channel: &Name, record: &Record) -> Result<(), Error> {
+        let by_name = self.revocations.name(site, Some(channel));
+        let by_name = by_name.map(|entry| Change::RevokeName(NameEntry::new(site, Some(channel), 0, entry.until)));
+        let by_key = record.key.map(|key| Change::Lift(Entry::new(site, key, Some(channel), self.ca.root.not_after)));
+        self.sign_revocations(by_key.into_iter().chain(by_name).collect())
     }
 
     pub fn list_revoked_channels(&mut self, site: &Name, record: &Record) -> Result<(), Error> {
-        let Some(key) = record.key else { return Ok(()) };
-        let added: Vec<_> = (record.revoked_channels.iter())
-            .filter(|channel| !self.revocations.contains(site, key, Some(channel)))
-            .map(|channel| Subject { site: site.clone(), key, channel: Some(channel.clone()) })
-            .map(|subject| Entry { subject, until: self.ca.root.not_after })
-            .collect();
-        if added.is_empty() { Ok(()) } else { self.sign_revocations(added) }
+        let changes = self.channel_revocations(site, record);
+        if changes.is_empty() { Ok(()) } else { self.sign_revocations(changes) }
     }
 
-    fn sign_revocations(&mut self, added: Vec<Entry>) -> Result<(), Error> {
-        self.revocations = self.revocations.signed(added, &self.ca.key, self.now)?;
+    /// Keeps a revocation by name, dated by a clock that was ahead of this one, off the key that now has the name.
+    fn except_key(&mut self, site: &Name, key: Digest) -> Result<(), Error> {
+        let mut changes = Vec::new();
+        for entry in self.revocations.names().filter(|entry| entry.site == *site) {
+            if seconds(self.now) < entry.before && entry.except != Some(key) {
+                let mut entry = entry.clone();
+                entry.except = Some(key);
+                changes.push(Change::RevokeName(entry));
+            }
+        }
+        if changes.is_empty() { Ok(()) } else { self.sign_revocations(changes) }
+    }
+
+    fn key_revocation(&self, site: &Name, key: Digest, expires: u64) -> Option<Change> {
+        let listed = self.revocations.contains(site, key, None);
+        (!listed).then(|| Change::Revoke(Entry::new(site, key, None, self.lapses(expires))))
+    }
+
+    fn name_revocation(&self, site: &Name, channel: Option<&Name>, record: &Record) -> Change {
+        let (before, until) = self.revocations.name(site, channel).map_or((0, 0), |entry| (entry.before, entry.until));
+        let until = until.max(self.lapses(record.latest_expiry));
+        Change::RevokeName(NameEntry::new(site, channel, before.max(seconds(self.now)), until))
+    }
+
+    fn channel_revocations(&self, site: &Name, record: &Record) -> Vec<Change> {
+        let Some(key) = record.key else { return Vec::new() };
+        let missing = record.revoked_channels.iter().filter(|name| !self.revocations.contains(site, key, Some(name)));
+        missing.map(|channel| Change::Revoke(Entry::new(site, key, Some(channel), self.ca.root.not_after))).collect()
+    }
+
+    /// When a site's certificates can no longer be renewed. After a restore, `expires` may be out of date, so this
+    /// allows for one issued this very second.
+    fn lapses(&self, expires: u64) -> u64 {
+        self.registry.grace_ends(expires.max(self.ca.expiry(self.registry.policy.cert_lifetime, seconds(self.now))))
+    }
+
+    fn sign_revocations(&mut self, changes: Vec<Change>) -> Result<(), Error> {
+        self.revocations = self.revocations.signed(changes, &self.ca.key, self.now)?;
         self.disk.save_revocations(&self.revocations)
     }
 

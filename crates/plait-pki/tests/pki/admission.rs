@@ -132,3 +132,31 @@ fn a_token_survives_wrapping_and_says_when_it_is_cut() {
     assert_eq!(text.replace("plait1_", "plait2_").parse::<Token>().unwrap_err(), InvalidToken::TooNew);
     assert_eq!("office".parse::<Token>().unwrap_err(), InvalidToken::NotAToken);
 }
+
+#[test]
+fn a_token_is_found_in_what_people_paste() {
+    let network = Network::new();
+    let [text, other] = ["office", "north"].map(|site| network.invite(site, false).unwrap().reveal());
+    let (start, end) = text.split_at(70);
+    for form in [
+        "\"AB\"\r\n",
+        "'AB'",
+        "`AB`",
+        "\u{201c}AB\u{201d}",
+        "<AB>",
+        "TOKEN=AB\n",
+        "$ sudo plait join AB && plait up",
+        "{\"token\": \"AB\"},",
+        "> A\n> B\n> Regards",
+        "A\\\n  B.",
+        "A\u{200b}B\u{a0}",
+        "run `plait join` with this token. It works once; keep it secret.\nAB\n",
+        "AB\nAB",
+    ] {
+        let pieces = form.split('A').map(|piece| piece.replace('B', end));
+        let pasted = Vec::from_iter(pieces).join(start);
+        assert_eq!(pasted.parse::<Token>().map(|token| token.reveal()), Ok(text.clone()), "{form}");
+    }
+    assert_eq!(format!("{}\n{}", *text, *other).parse::<Token>().unwrap_err(), InvalidToken::Several);
+    assert_eq!(format!("\"{start}\"").parse::<Token>().unwrap_err(), InvalidToken::Damaged);
+}

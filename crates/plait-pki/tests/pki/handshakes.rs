@@ -1,6 +1,8 @@
 use std::sync::Arc;
 
-use plait_pki::{Caller, Store, Tls, join_client};
+use plait_pki::{Caller, Store, Tls, classical_key_exchange, join_client};
+use rustls::crypto::{CryptoProvider, aws_lc_rs::kx_group};
+use rustls::version::TLS13;
 use rustls::{ClientConfig, HandshakeKind, NamedGroup, ProtocolVersion, ServerConfig};
 
 use crate::network::{DAY, Network, handshake};
@@ -136,4 +138,19 @@ fn both_sides_can_say_why_a_site_was_refused() {
     network.pass(121 * DAY);
     let failure = network.link(&office, "cloud", &network.cloud).unwrap_err();
     assert!(failure.reason.contains("expired") && failure.heard.contains("expired"), "{failure:?}");
+}
+
+#[test]
+fn a_classical_key_exchange_is_told_from_the_usual_one() {
+    let network = Network::new();
+    let (cloud, office) = (network.cloud.load().unwrap(), network.admit("office"));
+    assert_eq!(classical_key_exchange(&network.link(&office, "cloud", &network.cloud).unwrap().server), None);
+
+    let usual = Tls::new(&cloud, network.clock()).listen().unwrap();
+    let provider =
+        CryptoProvider { kx_groups: vec![kx_group::X25519], ..CryptoProvider::clone(usual.crypto_provider()) };
+    let server = ServerConfig::builder_with_provider(provider.into()).with_protocol_versions(&[&TLS13]).unwrap();
+    let client = Tls::new(&office.load().unwrap(), network.clock()).dial("cloud").unwrap();
+    let session = handshake(client, server.with_no_client_auth().with_cert_resolver(usual.cert_resolver)).unwrap();
+    assert_eq!(classical_key_exchange(&session.client), Some(NamedGroup::X25519));
 }

@@ -40,7 +40,7 @@ fn no_altered_token_or_certificate_is_accepted() {
     let cloud = network.cloud.load().unwrap();
     for _ in 0..3000 {
         if let Ok(parsed) = String::from_utf8_lossy(&mutate(&mut rng, token.as_bytes())).parse::<Token>() {
-            assert_eq!(parsed.reveal(), token, "only white space may be added");
+            assert_eq!(parsed.reveal(), token, "only separators may be added");
         }
         let altered = mutate(&mut rng, office.certificate().der());
         assert!(cloud.identify(Some(&[altered.into()]), network.now).is_err());

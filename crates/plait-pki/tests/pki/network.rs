@@ -7,7 +7,8 @@ use std::time::{Duration, SystemTime};
 
 use plait_core::api::Features;
 use plait_pki::{
-    Caller, Clock, Credentials, Error, Grant, Invitation, Name, Policy, Refusal, Store, Tls, Token, no_server_name,
+    Caller, Clock, Credentials, Error, Grant, Invitation, Name, Policy, Proof, Refusal, Store, Tls, Token,
+    no_server_name,
 };
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 use tempfile::TempDir;
@@ -88,12 +89,16 @@ impl Network {
         listener.load().unwrap().identify(Some(&chain), self.now)
     }
 
-    pub fn renew(&self, store: &Store) -> Result<Credentials, Error> {
-        let proof = match self.identify(&self.cloud, store)? {
+    pub fn proof(&self, store: &Store) -> Result<Proof, Refusal> {
+        Ok(match self.identify(&self.cloud, store)? {
             Caller::Member(member) => member.proof(),
             Caller::Lapsed(lapsed) => lapsed.proof(),
             Caller::Stranger => unreachable!("it showed a certificate"),
-        };
+        })
+    }
+
+    pub fn renew(&self, store: &Store) -> Result<Credentials, Error> {
+        let proof = self.proof(store)?;
         let grant = self.cloud.authority().renew(&proof, &store.request(&self.policy.channels)?, self.now)?;
         store.install(&grant, self.now)
     }

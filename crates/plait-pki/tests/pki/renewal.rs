@@ -2,8 +2,9 @@ use std::fs;
 use std::time::SystemTime;
 
 use plait_core::api::Features;
-use plait_pki::{Caller, Error, Refusal};
+use plait_pki::{Caller, Error, Refusal, Store};
 
+use crate::admission::files;
 use crate::network::{DAY, Network, SECOND, name, refusal, start};
 
 #[test]
@@ -105,14 +106,30 @@ fn a_clock_that_was_wrong_and_is_corrected_locks_nobody_out() {
 }
 
 #[test]
+fn an_authority_whose_clock_cannot_be_right_starts_and_changes_nothing() {
+    let mut network = Network::new();
+    let (office, token) = (network.admit("office"), network.invite("north", false).unwrap());
+    let contents = |store: &Store| Vec::from_iter(files(store.folder()).iter().map(|path| fs::read(path).unwrap()));
+    let before = contents(&network.cloud);
+    for wrong in [start() + 30_000 * DAY, SystemTime::UNIX_EPOCH + 30 * SECOND] {
+        network.now = wrong;
+        assert!(!network.maintain(b"first") && contents(&network.cloud) == before);
+    }
+    assert!(matches!(refusal(network.enrol(&network.store("north"), &token)), Refusal::TokenNotYetValid(_)));
+    network.now = start();
+    network.link(&office, "cloud", &network.cloud).unwrap();
+}
+
+#[test]
 fn no_certificate_outlives_the_ca() {
     let mut network = Network::new();
     let end = network.cloud.load().unwrap().ca_expires();
     assert_eq!(end.duration_since(network.now).unwrap(), 7305 * DAY);
     network.pass(7300 * DAY);
     assert_eq!(network.admit("office").load().unwrap().certificate().expires(), end);
-    let late = network.cloud.authority().maintain(&network.policy, b"first", &Default::default(), end + DAY);
-    assert!(matches!(late, Err(Error::CaExpired(_))));
+    let office = network.store("office");
+    network.pass(6 * DAY);
+    assert!(matches!(network.renew(&office), Err(Error::CaExpired(_))));
 }
 
 #[test]

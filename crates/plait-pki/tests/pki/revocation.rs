@@ -166,3 +166,50 @@ fn a_document_of_another_network_or_kind_is_refused() {
         assert_eq!(refusal(office.accept_revocations(&list, network.now)), Refusal::BadSignature);
     }
 }
+
+#[test]
+fn a_channels_revocation_is_undone_and_done_again_in_whatever_order_the_lists_arrive() {
+    let mut network = Network::new();
+    let [office, north] = ["office", "north"].map(|site| network.admit(site));
+    let certificate = office.load().unwrap().channel_certificate("data").unwrap().clone();
+    let mut lists = Vec::new();
+    for revoked in [true, false, true, false] {
+        network.pass(SECOND);
+        match revoked {
+            true => network.revoke("office", Some("data")),
+            false => assert!(network.cloud.authority().unrevoke("office", "data", network.now).unwrap()),
+        }
+        lists.insert(0, network.cloud.load().unwrap().revocations());
+        for store in [&north, &network.cloud] {
+            lists.iter().for_each(|list| _ = store.accept_revocations(list, network.now).unwrap());
+            assert_eq!(store.load().unwrap().recheck(&certificate, network.now).is_err(), revoked);
+            assert_eq!(store.load().unwrap().revocations(), lists[0]);
+        }
+    }
+    assert!(!network.cloud.authority().unrevoke("office", "data", network.now).unwrap(), "it is done already");
+    assert_eq!(network.renew(&office).unwrap().channel_certificate("data").unwrap().issued(), network.now);
+}
+
+#[test]
+fn an_undo_is_refused_while_a_member_could_not_follow_and_for_a_revoked_site() {
+    let network = Network::new();
+    let (authority, _) = (network.cloud.authority(), ["office", "north"].map(|site| network.admit(site)));
+    network.revoke("office", Some("data"));
+    authority.record_features("north", Features::default(), network.now).unwrap();
+    let undo = || authority.unrevoke("office", "data", network.now);
+    assert!(matches!(undo(), Err(Error::MemberLacksFeatures { site, .. }) if site == *"north"));
+    network.revoke("office", None);
+    assert!(matches!(undo(), Err(Error::Conflict(_))));
+}
+
+#[test]
+fn a_revocation_under_a_clock_that_was_ahead_does_not_shut_the_replacement_out() {
+    let mut network = Network::new();
+    let (old, north, now) = (network.admit("office"), network.admit("north"), network.now);
+    network.now += 1000 * DAY;
+    network.revoke("office", None);
+    network.now = now;
+    let new = network.replace("office", "spare");
+    network.gossip(&network.cloud, &north);
+    assert!(network.identify(&north, &new).is_ok() && network.identify(&north, &old).is_err());
+}

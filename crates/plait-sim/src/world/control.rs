@@ -8,13 +8,14 @@ use plait_control::{
         LinkFailureKind::{Certificate, Refused, Unreachable},
     },
     message::{Message, Text},
-    node::{Attempt, Call, Candidate, Node, Now, Output},
+    node::{Attempt, Call, Candidate, Node, NotLinked, Now, Output},
 };
 use plait_core::{
     api::{Bind, Event as PlaneEvent},
     io::Io,
     policy::route::PeerId,
 };
+use rustls::NamedGroup;
 
 use super::{Event, World};
 use crate::{
@@ -87,6 +88,7 @@ impl World {
                 });
             }
             Output::StopDialling(peer) => self.process(site).dialling.retain(|attempt| attempt.peer != peer),
+            Output::Resolve { .. } if self.resolver_hangs => {}
             Output::Resolve { peer, name } => self.after_on(site, RESOLVER, move |world| {
                 let found = world.names.get(&name).cloned().ok_or("no such name".to_owned());
                 world.input(site, |node, now| node.handle_addresses(peer, &name, found, now));
@@ -114,7 +116,7 @@ impl World {
         let passes = |ends: &[usize; 2], world: &Self| (0..2).all(|from| tcp::passes(*ends, from, &world.links));
         // A listener that is down sends a reset, and so does nobody's address on its network.
         let one_way = tcp::delay(ends.unwrap_or([own, self.sites[site].links[0]]), DIALLER, &self.links);
-        let answered = ends.is_none_or(|ends| passes(&ends, self));
+        let answered = !self.black_holes.contains(&to) && ends.is_none_or(|ends| passes(&ends, self));
         self.after_on(site, if answered { 6 * one_way } else { CONNECT_TIMEOUT }, move |world| {
             let listens = |ends: &[usize; 2]| world.sites[world.links[ends[LISTENER]].site].is_running();
             done(world, ends.filter(|ends| answered && listens(ends) && passes(ends, world)));
@@ -122,37 +124,54 @@ impl World {
     }
 
     fn handle_dialled(&mut self, site: usize, attempt: Attempt, ends: Option<[usize; 2]>) {
-        let dialling = &mut self.process(site).dialling;
-        let Some(index) = dialling.iter().position(|other| *other == attempt) else { return };
-        dialling.remove(index);
-        let linked =
-            ends.ok_or(LinkFailure::new(Unreachable, "no answer")).and_then(|ends| self.link_up(ends, &attempt));
-        tracing::debug!(site, path = attempt.path.name, "has dialled: {linked:?}");
-        if let Err(failure) = linked {
-            self.input(site, |node, now| node.handle_dial_failure(&attempt, failure, now));
+        let greet = |ends: [usize; 2]| {
+            let theirs = self.candidate([ends[LISTENER], ends[DIALLER]], None)?;
+            Ok((ends, [self.candidate(ends, Some(attempt.clone()))?, theirs]))
+        };
+        let greeted = ends.ok_or(LinkFailure::new(Unreachable, "no answer")).and_then(greet);
+        self.link_up(site, attempt, greeted);
+    }
+
+    fn link_up(&mut self, site: usize, attempt: Attempt, greeted: Result<([usize; 2], [Candidate; 2]), LinkFailure>) {
+        let (now, process) = (self.now(site), self.process(site));
+        let Some(index) = process.dialling.iter().position(|other| *other == attempt) else { return };
+        process.dialling.remove(index);
+        let failure = match greeted {
+            Err(failure) => Some(failure),
+            Ok((ends, [ours, theirs])) => match process.node.handle_link(ours, now) {
+                Ok(link) => {
+                    let connection = self.add_connection(ends, [Role::Link(link), Role::Accepted(Box::new(theirs))]);
+                    self.process(site).links.insert(link, (connection, DIALLER));
+                    None
+                }
+                Err(NotLinked::Refused(why)) => Some(LinkFailure::new(Refused, why)),
+                Err(NotLinked::Waiting(ours)) => {
+                    process.dialling.push(attempt.clone());
+                    let again = move |world: &mut Self| world.link_up(site, attempt, Ok((ends, [*ours, theirs])));
+                    self.after_on(site, NotLinked::PAUSE, again);
+                    return self.drain_node(site);
+                }
+            },
+        };
+        tracing::debug!(site, path = attempt.path.name, "has dialled: {failure:?}");
+        if let Some(failure) = failure {
+            self.process(site).node.handle_dial_failure(&attempt, failure, now);
         }
+        self.drain_node(site);
     }
 
-    fn link_up(&mut self, ends: [usize; 2], attempt: &Attempt) -> Result<(), LinkFailure> {
-        let [dialler, listener] = ends.map(|link| self.links[link].site);
-        let theirs = self.candidate(listener, dialler, None)?;
-        let (ours, now) = (self.candidate(dialler, listener, Some(attempt.clone()))?, self.now(dialler));
-        let link = self.process(dialler).node.handle_link(ours, now).map_err(|why| LinkFailure::new(Refused, why))?;
-        let connection = self.add_connection(ends, [Role::Link(link), Role::Accepted(Box::new(theirs))]);
-        self.process(dialler).links.insert(link, (connection, DIALLER));
-        self.drain_node(dialler);
-        Ok(())
-    }
-
-    /// What `site` makes of `other` in a TLS handshake.
-    fn candidate(&mut self, site: usize, other: usize, attempt: Option<Attempt>) -> Result<Candidate, LinkFailure> {
+    /// What the site on the first link makes of the site on the second, in a TLS handshake.
+    fn candidate(&mut self, links: [usize; 2], attempt: Option<Attempt>) -> Result<Candidate, LinkFailure> {
+        let [site, other] = links.map(|link| self.links[link].site);
         let (ours, theirs) = (self.node(site).credentials().clone(), self.node(other).credentials().clone());
         let caller = ours.identify(Some(slice::from_ref(theirs.certificate().der())), self.now(site).wall);
         let caller = caller.map_err(|refusal| LinkFailure::new(Certificate, refusal))?;
         let Some(Message::Hello(hello)) = self.input(other, Node::hello) else { unreachable!() };
         let mut secret = [0; 32];
         secret[..8].copy_from_slice(&(self.connections.len() as u64).to_be_bytes());
-        Ok(Candidate { caller, own: ours.certificate().clone(), hello, secret: secret.into(), attempt })
+        let (own, remote) = (ours.certificate().clone(), self.links[links[1]].address.into());
+        let classical = (self.sites[site].classical || self.sites[other].classical).then_some(NamedGroup::X25519);
+        Ok(Candidate { caller, own, hello, secret: secret.into(), attempt, remote, classical, challenge: None })
     }
 
     fn dial_carrier(&mut self, site: usize, peer: PeerId, path: String, channel: String) {
@@ -234,6 +253,9 @@ impl World {
 
     fn handle_segment(&mut self, number: usize, end: usize, segment: Segment) {
         let site = self.connections[number].sites[end];
+        if let Role::Waiting(unread) = &mut self.connections[number].roles[end] {
+            return unread.push(segment);
+        }
         match (segment, &self.connections[number].roles[end]) {
             (Segment::Close(why), _) => self.handle_closed(number, end, &why),
             (_, Role::Closed) => self.write(number, end, Segment::Close("reset".into())),
@@ -252,21 +274,37 @@ impl World {
 
     /// The dialler's hello has come.
     fn accept(&mut self, number: usize) {
-        let (site, role) = (self.connections[number].sites[LISTENER], &mut self.connections[number].roles[LISTENER]);
-        let (Role::Accepted(candidate), now) = (std::mem::replace(role, Role::Closed), self.now(site)) else {
-            unreachable!()
-        };
-        match self.process(site).node.handle_link(*candidate, now) {
+        let role = std::mem::replace(&mut self.connections[number].roles[LISTENER], Role::Waiting(Vec::new()));
+        let Role::Accepted(candidate) = role else { unreachable!() };
+        self.offer(number, *candidate);
+    }
+
+    fn offer(&mut self, number: usize, candidate: Candidate) {
+        let site = self.connections[number].sites[LISTENER];
+        let now = self.now(site);
+        let role = match self.process(site).node.handle_link(candidate, now) {
             Ok(link) => {
-                self.connections[number].roles[LISTENER] = Role::Link(link);
                 self.process(site).links.insert(link, (number, LISTENER));
+                Role::Link(link)
             }
-            Err(why) => {
+            Err(NotLinked::Refused(why)) => {
                 let close = Message::Close { reason: Text::from(why), for_good: false };
                 self.write(number, LISTENER, Segment::Message(json_of(&close)));
+                Role::Closed
             }
-        }
+            Err(NotLinked::Waiting(candidate)) => {
+                self.after_on(site, NotLinked::PAUSE, move |world| world.offer(number, *candidate));
+                return self.drain_node(site);
+            }
+        };
+        let waited = std::mem::replace(&mut self.connections[number].roles[LISTENER], role);
         self.drain_node(site);
+        match waited {
+            Role::Waiting(unread) => {
+                unread.into_iter().for_each(|segment| self.handle_segment(number, LISTENER, segment))
+            }
+            _ => self.handle_closed(number, LISTENER, "timed out"),
+        }
     }
 
     fn handle_closed(&mut self, number: usize, end: usize, why: &str) {
@@ -277,7 +315,7 @@ impl World {
                 self.input(site, |node, now| node.handle_closed(link, why, now));
             }
             Role::Carrier(socket) => self.with_tunnel(site, |tunnel, now| tunnel.handle_io(Io::Closed(socket), now)),
-            Role::Accepted(_) | Role::Closed => {}
+            Role::Accepted(_) | Role::Waiting(_) | Role::Closed => {}
         }
     }
 }

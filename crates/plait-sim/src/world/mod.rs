@@ -43,6 +43,10 @@ pub struct World {
     pub sites: Vec<Site>,
     /// What the resolver answers.
     pub names: BTreeMap<String, Vec<SocketAddr>>,
+    /// Whether it leaves every lookup unanswered.
+    pub resolver_hangs: bool,
+    /// Addresses from which not even a reset comes.
+    pub black_holes: BTreeSet<SocketAddr>,
     /// Every control message that was sent: by whom, and its JSON.
     pub transcript: Vec<(usize, String)>,
     pub dials: Vec<Attempt>,
@@ -82,6 +86,8 @@ impl World {
         let mut world = Self {
             sites: Vec::new(),
             names: BTreeMap::new(),
+            resolver_hangs: false,
+            black_holes: BTreeSet::new(),
             transcript: Vec::new(),
             dials: Vec::new(),
             break_at: None,

@@ -1,6 +1,6 @@
 //! What a person does: enrol, start, stop and reload sites, and send traffic.
 
-use std::time::Duration;
+use std::{fs, path::Path, time::Duration};
 
 use plait_control::{
     settings::PeerSettings,
@@ -15,6 +15,7 @@ use crate::{
     host::{Flow, FlowId, Route, Traffic},
     link::Link,
     site::{Site, listen_address, path, table},
+    tcp::Role,
 };
 
 const FIRST_TABLE: &str = r#"[{"name": "ops", "match": ["udp/53"], "priority": 0}, {"name": "data"}]"#;
@@ -98,6 +99,25 @@ impl World {
         }
     }
 
+    /// A site loses power, and its peers are told nothing.
+    pub fn crash(&mut self, site: usize) {
+        self.sites[site].process = None;
+        for connection in &mut self.connections {
+            if let Some(end) = connection.sites.iter().position(|owner| *owner == site) {
+                connection.roles[end] = Role::Closed;
+            }
+        }
+    }
+
+    /// Another machine, with a copy of a site's store and settings.
+    pub fn clone_site(&mut self, site: usize) -> usize {
+        let number = self.add_site(&self.sites[site].name.clone());
+        copy(self.sites[site].store.folder(), self.sites[number].store.folder());
+        (self.sites[number].settings, self.sites[number].network) =
+            (self.sites[site].settings.clone(), self.sites[site].network.clone());
+        number
+    }
+
     /// Edits a site's settings or the network's, and reloads the site if it runs.
     pub fn reload(&mut self, number: usize, edit: impl FnOnce(&mut Site)) {
         edit(&mut self.sites[number]);
@@ -156,5 +176,13 @@ impl World {
         if let Some(NetworkConfig { policy, table, .. }) = &mut self.sites[site].network {
             policy.channels = table.channels().iter().map(|channel| channel.name.parse().unwrap()).collect();
         }
+    }
+}
+
+fn copy(from: &Path, to: &Path) {
+    fs::create_dir(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if from.is_dir() { copy(&from, &to) } else { _ = fs::copy(from, to).unwrap() }
     }
 }

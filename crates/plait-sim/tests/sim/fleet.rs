@@ -7,12 +7,12 @@ use plait_control::failure::{LinkFailureKind, RefusalKind, Unavailable};
 use plait_core::{api::Event, policy::route::PeerId};
 use plait_sim::{CLOUD, DAY, OFFICE, World};
 
-const NORTH: usize = 1;
-const SOUTH: usize = 2;
+pub const NORTH: usize = 1;
+pub const SOUTH: usize = 2;
 const YEAR: i64 = 365 * DAY as i64;
 
 /// North and south also peer directly.
-fn triangle() -> World {
+pub fn triangle() -> World {
     let mut world = World::new(&["north", "south"]);
     world.list(NORTH, SOUTH, true);
     world.list(SOUTH, NORTH, false);
@@ -134,6 +134,23 @@ fn a_revoked_channel_is_not_issued_again_or_asked_for_in_a_loop() {
 }
 
 #[test]
+fn a_channels_revocation_is_undone_even_after_its_certificate_has_expired() {
+    for seconds in [1.0, 40.0] {
+        let mut world = World::with_lifetime(&["north", "south"], 30, 60);
+        world.list(NORTH, SOUTH, true);
+        world.list(SOUTH, NORTH, false);
+        let mut world = world.running();
+        world.revoke("north", Some("data"));
+        world.run(seconds);
+        assert_eq!(world.losses(NORTH, SOUTH, 0.1), [5060, 9]);
+        assert!(world.sites[CLOUD].store.authority().unrevoke("north", "data", world.now(CLOUD).wall).unwrap());
+        world.reload(CLOUD, |_| ());
+        world.run(1.0);
+        assert!(world.carries(NORTH, CLOUD) && world.carries(NORTH, SOUTH), "after {seconds} s");
+    }
+}
+
+#[test]
 fn a_replaced_gateway_takes_over_and_the_old_one_stays_out() {
     let mut world = World::pair();
     let new = world.enrol("office", true);
@@ -183,7 +200,15 @@ fn keys_die_with_their_certificates_and_past_the_grace_a_site_stays_out() {
 
 #[test]
 fn a_clock_that_is_wrong_at_boot_does_no_lasting_harm() {
-    for (site, skew) in [(OFFICE, -50 * YEAR), (OFFICE, YEAR), (CLOUD, -YEAR), (CLOUD, YEAR), (CLOUD, 3600)] {
+    for (site, skew) in [
+        (OFFICE, -50 * YEAR),
+        (OFFICE, YEAR),
+        (CLOUD, -YEAR),
+        (CLOUD, YEAR),
+        (CLOUD, 3600),
+        (CLOUD, -60 * YEAR),
+        (CLOUD, 70 * YEAR),
+    ] {
         let mut world = World::new(&["office"]);
         world.sites[site].skew = skew;
         let mut world = world.running();

@@ -37,6 +37,18 @@ fn a_site_that_stops_is_down_at_once() {
 }
 
 #[test]
+fn a_link_that_is_not_post_quantum_is_reported_until_a_better_one_replaces_it() {
+    let mut world = World::pair();
+    for classical in [true, false] {
+        world.kill(OFFICE);
+        world.sites[OFFICE].classical = classical;
+        world.start(OFFICE);
+        world.run(1.0);
+        assert_eq!([CLOUD, OFFICE].map(|site| world.report(site, 1 - site).classical.is_some()), [classical; 2]);
+    }
+}
+
+#[test]
 fn an_idle_link_says_nothing_between_rekeys() {
     let mut world = World::pair();
     world.transcript.clear();

@@ -1,13 +1,16 @@
 //! Whole sites on virtual time.
 
+mod clones;
 mod faults;
 mod features;
 mod fleet;
 mod links;
 mod monitor;
+mod names;
 mod paths;
 mod priority;
 mod rate;
 mod rekey;
 mod schedules;
 mod setup;
+mod store;

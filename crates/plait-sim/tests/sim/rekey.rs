@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use plait_control::failure::RefusalKind;
-use plait_core::api::Event;
+use plait_core::api::{Event, Features};
 use plait_crypto::Cipher;
 
 use plait_sim::{CLOUD, OFFICE, World, path};
@@ -161,6 +161,35 @@ fn keys_die_an_hour_after_a_missed_rekey() {
     world.link(OFFICE, "main").blocks_tcp = false;
     world.run(7.0);
     assert!(world.carries(CLOUD, OFFICE));
+}
+
+#[test]
+fn a_member_that_does_not_take_a_new_table_loses_its_keys_within_seconds() {
+    for cut_off in [true, false] {
+        let mut world = World::pair();
+        world.link(OFFICE, "main").blocks_tcp = cut_off;
+        // The office is linked, and will not obey.
+        let feature = Features(["teleport".to_owned()].into());
+        if !cut_off {
+            world.kill(CLOUD);
+            world.sites[CLOUD].features = feature.clone();
+            world.start(CLOUD);
+            world.run(2.0);
+            world.sites[CLOUD]
+                .store
+                .authority()
+                .record_features("office", feature.clone(), world.now(CLOUD).wall)
+                .unwrap();
+            world.sites[CLOUD].network.as_mut().unwrap().requires = feature;
+        }
+        let stream = world.node(CLOUD).admit(world.id(CLOUD, OFFICE), "data").unwrap().cancelled;
+        world.set_table(WITH_VOICE);
+        assert_eq!(world.losses(CLOUD, OFFICE, 10.0), NONE);
+        world.set_table(r#"[{"name": "data"}]"#);
+        world.run(10.1);
+        assert!(world.peer(CLOUD, OFFICE).inbound_keys == 0 && stream.is_cancelled(), "a further table buys no time");
+        assert!(world.report(CLOUD, OFFICE).last_error.unwrap().message.contains("new channel table"));
+    }
 }
 
 #[test]

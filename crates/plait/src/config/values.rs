@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use plait_control::zone::ZonedAddress;
 use plait_core::api::{Bind, Transport};
 use plait_core::units::Rate;
 use plait_data::MAX_WORKERS;
@@ -15,7 +16,8 @@ use serde::{Deserialize, Deserializer};
 use toml::Value;
 use url::Host;
 
-/// `HOST:PORT`, where the host is a name, an IPv4 address, or an IPv6 address in brackets.
+/// `HOST:PORT`, where the host is a name, an IPv4 address, or an IPv6 address in brackets, with its interface if it is
+/// link-local.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     text: String,
@@ -27,9 +29,9 @@ impl Endpoint {
         self.port
     }
 
-    /// `None` if the host is a name.
+    /// `None` if the host is a name. It has no interface, which need not exist yet.
     pub fn address(&self) -> Option<SocketAddr> {
-        self.text.parse().ok()
+        self.text.parse().ok().or_else(|| ZonedAddress::parse(&self.text).map(|zoned| (zoned.ip, zoned.port).into()))
     }
 }
 
@@ -50,7 +52,13 @@ impl FromStr for Endpoint {
             (_, Ok(Host::Domain(name))) if rustls::pki_types::DnsName::try_from(name.as_str()).is_ok() => {
                 Ok(Self { text: format!("{name}:{port}"), port })
             }
-            _ => Err(invalid()),
+            _ => match ZonedAddress::parse(text) {
+                Some(zoned) if zoned.ip.is_unicast_link_local() => {
+                    interface_name(&zoned.interface).map(|_| Self { text: zoned.to_string(), port })
+                }
+                Some(_) => Err(format!("{text:?} names an interface, which only a link-local address may do")),
+                None => Err(invalid()),
+            },
         }
     }
 }
@@ -226,4 +234,18 @@ fn is_auto(text: &str) -> bool {
 
 fn text<'de, D: Deserializer<'de>, T>(from: D, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, D::Error> {
     parse(String::deserialize(from)?.trim()).map_err(D::Error::custom)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_local_endpoint_names_its_interface() {
+        let endpoint: Endpoint = " [FE80::0:1%wan0.7]:7443".parse().unwrap();
+        assert_eq!((&*endpoint, endpoint.address()), ("[fe80::1%wan0.7]:7443", "[fe80::1]:7443".parse().ok()));
+        for bad in ["[2001:db8::1%wan0]:7443", "[fe80::1%]:7443", "[fe80::1%a b]:7443", "[fe80::1%wan0]:0"] {
+            assert!(bad.parse::<Endpoint>().is_err(), "{bad}");
+        }
+    }
 }

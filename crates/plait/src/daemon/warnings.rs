@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use humantime::format_rfc3339_seconds as date;
-use plait_control::node::NodeReport;
+use plait_control::node::{CloneReport, NodeReport};
 use plait_pki::{Certificate, Refusal};
 
 use crate::{
@@ -12,7 +12,9 @@ use crate::{
 };
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
-/// Certificates are backdated five minutes, so this leaves some margin.
+/// How far certificates are backdated.
+const BACKDATE: Duration = Duration::from_secs(5 * 60);
+/// Some margin below that.
 const MAX_SKEW_MS: u64 = 60_000;
 
 /// Of the certificates that are in use, and so should be renewed.
@@ -41,7 +43,11 @@ pub fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
         Err(Refusal::NotYetValid(_)) => {
             warn(
                 WarningKind::Clock,
-                format!("this site's certificate was issued at {}: correct this machine's clock", date(issued)),
+                format!(
+                    "this machine's clock shows {}, before its certificate was issued at {}: correct it",
+                    date(now),
+                    date(issued)
+                ),
             );
         }
         Err(Refusal::Expired(_)) => warn(
@@ -60,6 +66,34 @@ pub fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
             ),
         ),
         _ => {}
+    }
+    if let Some(message) = authority_clock(report, now) {
+        warn(WarningKind::Clock, message);
+    }
+    if let Some(fault) = &report.unsaved {
+        warn(
+            WarningKind::Store,
+            format!(
+                "cannot write {fault}; new revocations, tables and certificates are in force, but a restart forgets them \
+                 until they are stored: make room on the disk, or make it writable"
+            ),
+        );
+    }
+    if let Some(fault) = &report.unreadable {
+        let fix = match credentials.is_authority() {
+            true => "restore it from a backup".to_owned(),
+            false => format!("run `plait invite {site} --replace` on {authority}, and join again"),
+        };
+        warn(WarningKind::Store, format!("{fault}; no revocation or table can come into force here: {fix}"));
+    }
+    if now > credentials.ca_expires() {
+        let (now, expired) = (date(now), date(credentials.ca_expires()));
+        warn(
+            WarningKind::Clock,
+            format!(
+                "this machine's clock shows {now}, and the network's CA ends at {expired}: correct the clock if it is wrong"
+            ),
+        );
     }
     if now + CA_NOTICE > credentials.ca_expires() {
         let expires = date(credentials.ca_expires());
@@ -92,5 +126,39 @@ pub fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
             );
         }
     }
+    for peer in &report.peers {
+        let name = &peer.name;
+        if let Some(CloneReport { refused, serving }) = peer.clone {
+            warn(
+                WarningKind::Clone,
+                format!(
+                    "two machines have the keys of {name}: the one at {refused} is refused, and the one at {serving} \
+                     serves; stop one, or if you do not know both, run `plait invite {name} --replace` on {authority}"
+                ),
+            );
+        }
+        if let Some(group) = peer.classical.filter(|_| peer.linked || peer.reachable) {
+            warn(
+                WarningKind::KeyExchange,
+                format!(
+                    "the key exchange with {name} is {group:?}, so a later quantum computer could read recorded \
+                     traffic; run a build there that has X25519MLKEM768"
+                ),
+            );
+        }
+    }
     warnings
+}
+
+/// The authority dates its own certificates, so they seldom show that its clock is wrong. Its members' do.
+fn authority_clock(report: &NodeReport, now: SystemTime) -> Option<String> {
+    let renewed = report.credentials.last_renewal()?;
+    let dates = format!("this machine's clock shows {}, and a member last renewed at {}", date(now), date(renewed));
+    // A member that renewed while the clock was ahead renews again as soon as it links.
+    if now + BACKDATE < renewed {
+        return Some(format!("{dates}: correct the clock if it is behind"));
+    }
+    let never_linked = report.peers.iter().all(|peer| peer.release.is_none());
+    (never_linked && now > renewed + 2 * DAY)
+        .then(|| format!("{dates}; none has linked since this site started: correct the clock if it is ahead"))
 }

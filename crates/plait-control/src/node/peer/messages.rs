@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use plait_core::{
-    api::{MAX_PATHS, PathConfig},
-    policy::table::MAX_CHANNELS,
-};
+use plait_core::api::PathConfig;
 
 use super::state::Peer;
 use crate::{
@@ -87,7 +84,10 @@ impl Peer {
                 self.note_time(time_ms, site);
                 link.send(Message::Pong { time_ms: site.now.unix_ms() }, site);
             }
-            Message::Pong { time_ms } => self.note_time(time_ms, site),
+            Message::Pong { time_ms } => {
+                link.handle_pong();
+                self.note_time(time_ms, site);
+            }
             Message::Redial => link.outdated = true,
             Message::Renew { request } => {
                 self.ask_store(Requester::Renewal(self.id), StoreRequest::Renew(link.proof.clone(), request), site)
@@ -107,11 +107,8 @@ impl Peer {
             Message::Revocations { documents } => {
                 self.ask_store(Requester::Peer(self.id), StoreRequest::AcceptRevocations(documents), site)
             }
-            Message::State(state) => self.handle_state(state, link, site)?,
+            Message::State(state) => self.handle_state(state, link, site),
             Message::Paths { paths } if !link.dials() => self.handle_paths(paths, link, site)?,
-            Message::Routes { routes } if routes.len() > MAX_ROUTES => {
-                return Err(LinkFailure::new(Protocol, "too many routes"));
-            }
             Message::Routes { routes } => {
                 self.announced = routes;
                 self.learn(site);
@@ -130,10 +127,7 @@ impl Peer {
         Ok(())
     }
 
-    fn handle_state(&mut self, state: SiteState, link: &mut Link, site: &mut LocalSite) -> Result<(), LinkFailure> {
-        if state.refused.len().max(state.pending.len()).max(state.revocations.len()) > MAX_CHANNELS {
-            return Err(LinkFailure::new(Protocol, "too many channels in its state"));
-        }
+    fn handle_state(&mut self, state: SiteState, link: &mut Link, site: &mut LocalSite) {
         // Under a newer table, the channel's present keys serve until the switch.
         if link.rounds.table == Some(state.table) {
             state.refused.keys().for_each(|channel| self.keys.drop_channel(channel, site));
@@ -141,7 +135,6 @@ impl Peer {
         self.refused = state.refused.clone();
         link.theirs = Some(state);
         link.rounds.retry_now();
-        Ok(())
     }
 
     fn handle_paths(
@@ -151,7 +144,7 @@ impl Peer {
         site: &mut LocalSite,
     ) -> Result<(), LinkFailure> {
         let names: BTreeSet<_> = paths.iter().map(|path| &path.name.0).collect();
-        if paths.len() > MAX_PATHS || names.len() < paths.len() || link.rounds.is_busy() {
+        if names.len() < paths.len() || link.rounds.is_busy() {
             return Err(LinkFailure::new(Protocol, "a bad list of paths"));
         }
         self.configure(false, paths.into_iter().map(PathConfig::from).collect(), site);

@@ -1,5 +1,6 @@
 //! One peer: which link it has, when to dial it, and whether it is up.
 
+mod clones;
 mod messages;
 mod rekey;
 mod state;
@@ -11,10 +12,11 @@ use std::{
 
 use plait_core::api::{Command, Event, PathConfig};
 
+pub use self::clones::CloneReport;
 pub(super) use self::state::Peer;
 use super::{
     dial::Want,
-    io::{Attempt, Candidate, LinkId, Output, Requester},
+    io::{Attempt, Candidate, LinkId, NotLinked, Output, Requester},
     link::Link,
     local::LocalSite,
     time::Alarm,
@@ -44,7 +46,9 @@ impl Peer {
         }
     }
 
-    pub fn handle_link(&mut self, candidate: Candidate, site: &mut LocalSite) -> Result<LinkId, String> {
+    pub fn handle_link(&mut self, candidate: Candidate, site: &mut LocalSite) -> Result<LinkId, NotLinked> {
+        let candidate = self.check_for_clone(candidate, site)?;
+        let classical = candidate.classical;
         let (hello, id) = (candidate.hello.clone(), LinkId { peer: self.id, serial: site.serial() });
         let link = Link::new(id, candidate, site).ok_or("a link needs a certificate")?;
         if link.attempt.as_ref().is_some_and(|attempt| !self.dialler.finish(attempt)) {
@@ -72,6 +76,8 @@ impl Peer {
             self.certificate = link.certificate.clone();
             self.labels.handle_link(&link.secret);
             self.features = hello.features.clone();
+            self.classical = None;
+            self.note_key_exchange(classical, site);
             let mut paths = self.config.paths.clone();
             if link.dials() != self.config.dials {
                 // The two sites' paths have nothing in common, whatever their names.
@@ -82,8 +88,10 @@ impl Peer {
         }
         // A request that is still waiting may be about to change the record.
         let recorded = site.credentials().member_features(self.name());
-        if recorded.is_some_and(|recorded| *recorded != hello.features || self.store_requests > 0) {
-            let request = StoreRequest::RecordFeatures(self.name().into(), hello.features);
+        if recorded.is_some_and(|recorded| *recorded != hello.features || self.store_requests > 0)
+            || site.lacks_key_of(&link.proof)
+        {
+            let request = StoreRequest::RecordMember(link.proof.clone(), hello.features);
             self.ask_store(Requester::Peer(self.id), request, site);
         }
         tracing::debug!(peer = self.name(), dialled = link.dials(), "linked");
@@ -131,7 +139,8 @@ impl Peer {
     }
 
     pub fn handle_addresses(&mut self, name: &str, found: Result<Vec<SocketAddr>, String>, site: &mut LocalSite) {
-        if let Some(error) = self.dialler.handle_addresses(name, &found, site) {
+        let linked = self.link.as_ref().filter(|link| link.answer_due.is_none()).and_then(Link::path);
+        if let Some(error) = self.dialler.handle_addresses(name, &found, linked, site) {
             self.warn(LinkFailure::new(LinkFailureKind::Dns, error), site);
         }
     }
@@ -179,13 +188,17 @@ impl Peer {
         self.dialler.reset_backoff(site.now.mono);
         if let Some(link) = &mut self.link {
             link.rounds.retry_now();
-            link.ask(Message::Ping { time_ms: site.now.unix_ms() }, site);
+            link.ping_now(site);
         }
     }
 
     pub fn advance(&mut self, site: &mut LocalSite) {
         let mut alarm = Alarm::default();
         self.keys.rekey_by(None, site.now.mono + site.settings.rekey_after);
+        if self.keys.drop_outdated(site, &mut alarm) {
+            let why = "the keys are dropped, because it has not taken up the new channel table";
+            self.warn(LinkFailure::new(LinkFailureKind::Refused, why), site);
+        }
         self.keys.enforce(&self.settings.name, site, &mut alarm);
         self.labels.advance(self.id, site);
         self.advance_paths(site);
@@ -198,6 +211,9 @@ impl Peer {
         }
         let unresponsive = self.link.as_ref().filter(|link| link.is_unresponsive(site)).and_then(Link::path);
         self.dialler.advance((self.id, &self.settings.name), self.want(site), unresponsive, site, &mut alarm);
+        if self.link.is_some() {
+            self.dialler.remember(site);
+        }
         if let Some(table) = site.table.clone().filter(|table| self.keys.table.as_ref() != Some(table))
             && !self.keys.can_send()
         {

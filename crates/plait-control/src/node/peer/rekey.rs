@@ -17,7 +17,7 @@ use std::{collections::BTreeMap, mem, sync::Arc, time::Duration};
 
 use plait_core::{
     api::ChannelKeys,
-    policy::table::{Channel, MAX_CHANNELS, Table},
+    policy::table::{Channel, Table},
 };
 
 use super::state::Peer;
@@ -154,7 +154,7 @@ impl Peer {
                 link.ask(Message::Done(Step { channels: Vec::new(), ..reply }), site);
             }
             (Stage::Finished(mut keys), Message::Done(step)) => {
-                round.failed.extend(step.failed.into_iter().take(MAX_CHANNELS));
+                round.failed.extend(step.failed);
                 keys.retain(|keys| !round.failed.contains_key(&keys.channel));
                 self.keys.send_with(keys, &round.table, round.whole, site);
                 link.send(Message::Switched, site);
@@ -219,6 +219,7 @@ impl Peer {
             });
             if let Some((flight, outcome)) = reply.note(&name, finished) {
                 reply.channels.push(flight);
+                self.note_key_exchange(outcome.classical, site);
                 keys.push(self.keys.receive_with(outcome, &round.table, site));
             }
         }

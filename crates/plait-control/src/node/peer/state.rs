@@ -10,7 +10,9 @@ use plait_core::{
 };
 use plait_crypto::Cipher;
 use plait_pki::{Certificate, Refusal};
+use rustls::NamedGroup;
 
+use super::clones::Sighting;
 use crate::{
     failure::{ChannelRefusal, LinkFailure, RefusalKind},
     message::Reasons,
@@ -51,6 +53,9 @@ pub struct Peer {
     /// As it listed them on its last link. They outlast the link, as its keys do.
     pub features: Features,
     pub skew_ms: Option<i64>,
+    /// A key exchange on its last link that was not post-quantum.
+    pub classical: Option<NamedGroup>,
+    pub(super) clone: Option<Sighting>,
     pub last_error: Option<LinkFailure>,
     pub(super) warnings: Throttle,
 }
@@ -76,6 +81,8 @@ impl Peer {
             release: None,
             features: Features::default(),
             skew_ms: None,
+            classical: None,
+            clone: None,
             last_error: None,
             warnings: Throttle::default(),
         }
@@ -140,6 +147,13 @@ impl Peer {
 
     pub fn note_time(&mut self, time_ms: u64, site: &LocalSite) {
         self.skew_ms = Some(time_ms.wrapping_sub(site.now.unix_ms()).cast_signed());
+    }
+
+    pub fn note_key_exchange(&mut self, classical: Option<NamedGroup>, site: &mut LocalSite) {
+        if let Some(group) = classical.filter(|_| self.classical.is_none()) {
+            site.warn(&format!("the key exchange with {} is {group:?}, which is not post-quantum", self.name()));
+            self.classical = classical;
+        }
     }
 
     pub fn ask_store(&mut self, requester: Requester, request: StoreRequest, site: &mut LocalSite) {

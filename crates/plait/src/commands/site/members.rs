@@ -3,6 +3,7 @@
 use std::io::{Write, stdout};
 use std::time::SystemTime;
 
+use anyhow::Context;
 use ipnet::IpNet;
 use plait_core::api::Features;
 use plait_pki::{MemberState, Name};
@@ -10,7 +11,7 @@ use serde::Serialize;
 
 use super::invite::Welcome;
 use super::shared::{authority_config, authority_credentials, enforce_revocations};
-use crate::api::Client;
+use crate::api::{self, Client};
 use crate::config::{Config, no_such};
 use crate::failure::usage;
 use crate::folder::Folder;
@@ -124,6 +125,9 @@ pub struct Revoke {
     /// Shut it out of this channel only
     #[arg(long, value_name = "NAME")]
     channel: Option<Name>,
+    /// Let it back into that channel
+    #[arg(long, requires = "channel")]
+    undo: bool,
 }
 
 impl Revoke {
@@ -141,14 +145,34 @@ impl Revoke {
             let declared = config.iter().flat_map(Config::channels).map(|channel| channel.name.as_str());
             require("channel", channel, issued.chain(declared).collect())?;
         }
+        if let Some(channel) = self.channel.as_ref().filter(|_| self.undo) {
+            return undo(folder, &self.site, channel);
+        }
         store.authority().revoke(&self.site, self.channel.as_deref(), now)?;
         enforce_revocations(folder)?;
         match self.channel {
-            Some(channel) => eprintln!("{} is shut out of channel {channel}.", self.site),
+            Some(channel) => {
+                eprintln!("{} is shut out of channel {channel}. With --undo, this would let it back in.", self.site)
+            }
             None => eprintln!("{0} is revoked. `plait invite {0} --replace` would admit it again.", self.site),
         }
         Ok(())
     }
+}
+
+fn undo(folder: &Folder, site: &Name, channel: &Name) -> anyhow::Result<()> {
+    let was_revoked = folder.store().authority().unrevoke(site, channel, SystemTime::now())?;
+    match Client::new(folder.socket()).refresh() {
+        Err(api::Error::NotRunning) => {
+            eprintln!("warning: the site is not running, so {site} learns of this when it starts")
+        }
+        other => other.context("the change is stored, but the running site has not confirmed it")?,
+    }
+    match was_revoked {
+        true => eprintln!("{site} may use channel {channel} again."),
+        false => eprintln!("{site} is not shut out of channel {channel}."),
+    }
+    Ok(())
 }
 
 fn require(kind: &str, name: &str, known: Vec<&str>) -> anyhow::Result<()> {

@@ -3,6 +3,8 @@
 //! Unknown fields and unknown messages are ignored, so that releases can mix. What an earlier release must not
 //! ignore is a feature, and is sent only to a peer whose [`Hello`] lists it.
 
+mod limits;
+
 use std::{collections::BTreeMap, io};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -221,7 +223,9 @@ impl From<String> for Text {
 
 impl Message {
     pub fn decode(json: &[u8]) -> io::Result<Self> {
-        framing::decode(json)
+        let message: Self = framing::decode(json)?;
+        message.check_limits(json.len()).map_err(framing::invalid)?;
+        Ok(message)
     }
 
     /// The message after its length.

@@ -1,0 +1,153 @@
+//! The store's folder as bytes: its lock, its size limits, and whether it has changed or been copied.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
+
+use zeroize::Zeroizing;
+
+use crate::Error;
+use crate::files::{self, Lock};
+use crate::write_back::WriteBack;
+
+pub(crate) const SITE: &str = "site.json";
+pub(crate) const TRUST: &str = "trust.pem";
+pub(crate) const TABLE: &str = "table.json";
+pub(crate) const REVOKED: &str = "revoked.json";
+pub(crate) const MEMBERS: &str = "members.json";
+pub(crate) const CA_KEY: &str = "keys/ca.key";
+/// Each file may depend on those before it.
+const WRITE_ORDER: [&str; 6] = [TRUST, REVOKED, TABLE, "keys", MEMBERS, SITE];
+const PRIVATE_FILE: u32 = 0o600;
+const PRIVATE_FOLDER: u32 = 0o700;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Folder {
+    pub path: PathBuf,
+    write_back: Option<Arc<Mutex<WriteBack>>>,
+}
+
+/// Differs from an earlier one if the store has been written since, or a write has failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Revision {
+    files: [Option<FileRevision>; WRITE_ORDER.len()],
+    unsaved: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct FileRevision {
+    inode: u64,
+    size: u64,
+    changed: (i64, i64),
+}
+
+impl Revision {
+    /// Why the store holds something only in memory, if it does.
+    pub fn unsaved(&self) -> Option<&str> {
+        self.unsaved.as_deref()
+    }
+}
+
+impl Folder {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, write_back: None }
+    }
+
+    pub fn with_write_back(self) -> Self {
+        Self { write_back: Some(self.write_back.unwrap_or_default()), ..self }
+    }
+
+    pub fn create(&self) -> Result<(), Error> {
+        DirBuilder::new().recursive(true).mode(PRIVATE_FOLDER).create(&self.path).map_err(io_error(&self.path))
+    }
+
+    pub fn lock(&self) -> Result<Lock, Error> {
+        match Lock::wait(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::NotEnrolled(self.path.clone())),
+            lock => lock.map_err(io_error(&self.path)),
+        }
+    }
+
+    pub fn exists(&self, name: impl AsRef<Path>) -> bool {
+        let path = self.path.join(name);
+        path.exists() || self.cache().is_some_and(|cache| cache.get(&path).is_some())
+    }
+
+    /// A file's text, without any byte order mark.
+    pub fn read(&self, name: impl AsRef<Path>, limit: u64) -> Result<Zeroizing<String>, Error> {
+        let path = self.path.join(name);
+        let cached = self.cache().and_then(|cache| cache.get(&path));
+        let bytes = cached.map_or_else(|| read_at_most(&path, limit + 1), Ok).map_err(io_error(&path))?;
+        let cause = match str::from_utf8(&bytes) {
+            _ if bytes.len() as u64 > limit => format!("it is larger than {} KiB", limit >> 10),
+            Ok(text) => return Ok(text.trim_start_matches('\u{feff}').to_owned().into()),
+            Err(_) => "it is not UTF-8 text".into(),
+        };
+        Err(Error::Damaged { path, cause })
+    }
+
+    /// With a write-back cache it cannot fail: [`Self::flush`] says whether the disk has everything.
+    pub fn write(&self, name: impl AsRef<Path>, contents: &[u8]) -> Result<(), Error> {
+        let path = self.path.join(name);
+        match self.cache() {
+            Some(mut cache) => cache.put(path, contents),
+            None if fs::read(&path).is_ok_and(|present| present == contents) => {}
+            None => self.save(&path, contents)?,
+        }
+        _ = self.flush();
+        Ok(())
+    }
+
+    pub fn flush(&self) -> Result<(), Error> {
+        let rank = |path: &Path| WRITE_ORDER.iter().take_while(|name| !path.starts_with(self.path.join(name))).count();
+        self.cache().map_or(Ok(()), |mut cache| cache.flush(rank, |path, contents| self.save(path, contents)))
+    }
+
+    /// Drops from the cache what another process has written anew, and returns it.
+    pub fn take_conflicts(&self) -> BTreeMap<PathBuf, Zeroizing<Vec<u8>>> {
+        self.cache().map(|mut cache| cache.take_conflicts()).unwrap_or_default()
+    }
+
+    pub fn revision(&self) -> Revision {
+        let revision = |name| {
+            let file = fs::metadata(self.path.join(name)).ok()?;
+            Some(FileRevision { inode: file.ino(), size: file.size(), changed: (file.ctime(), file.ctime_nsec()) })
+        };
+        Revision { files: WRITE_ORDER.map(revision), unsaved: self.cache().and_then(|cache| cache.fault()) }
+    }
+
+    /// Tells an authority's folder from its copies: when the file of the CA's key was made, which no archive restores,
+    /// or its inode where the file system does not say.
+    pub fn copy_id(&self) -> Result<u64, Error> {
+        let path = self.path.join(CA_KEY);
+        let file = fs::metadata(&path).map_err(io_error(&path))?;
+        let born = file.created().ok().and_then(|born| born.duration_since(SystemTime::UNIX_EPOCH).ok());
+        Ok(born.filter(|born| !born.is_zero()).map_or(file.ino(), |born| born.as_nanos() as u64))
+    }
+
+    fn save(&self, path: &Path, contents: &[u8]) -> Result<(), Error> {
+        let parent = path.parent().unwrap_or(&self.path);
+        files::make_subfolder(parent, PRIVATE_FOLDER).map_err(io_error(parent))?;
+        files::replace_as(Some(&self.path), path, contents, PRIVATE_FILE).map_err(io_error(path))
+    }
+
+    fn cache(&self) -> Option<MutexGuard<'_, WriteBack>> {
+        Some(self.write_back.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// The buffer is sized first, so that growing it leaves no copy of a key behind.
+fn read_at_most(path: &Path, limit: u64) -> io::Result<Zeroizing<Vec<u8>>> {
+    let file = File::open(path)?;
+    let mut bytes = Zeroizing::new(Vec::with_capacity(file.metadata()?.len().min(limit) as usize + 1));
+    file.take(limit).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn io_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error::Io { path: path.into(), cause }
+}
