@@ -44,7 +44,7 @@ use store::Store;
 #[derive(Parser)]
 #[command(version)]
 enum Command {
-    /// Validate a plan, find its tools and hosts, and say how long it will take
+    /// Validate a plan, find its tools, and say how long it will take; runs nothing that the plan names
     Check(run::Check),
     /// Run a plan unattended, and write its results and report
     Run(run::Run),

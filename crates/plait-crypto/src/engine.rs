@@ -140,6 +140,14 @@ impl Key {
         self.run(Direction::Open, buffer, jobs);
     }
 
+    /// For work that is stored: every result of a card is checked, and not just a sample.
+    pub(crate) fn run_verified(&self, direction: Direction, buffer: &mut [u8], jobs: &mut [Job]) {
+        match &self.card {
+            None => self.cpu.run(direction, buffer, jobs),
+            Some((card, secret)) => card.run_verified(secret, &self.cpu, direction, buffer, jobs),
+        }
+    }
+
     #[inline]
     fn run(&self, direction: Direction, buffer: &mut [u8], jobs: &mut [Job]) {
         match &self.card {

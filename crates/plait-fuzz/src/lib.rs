@@ -12,7 +12,7 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 8] = [
     Target { name: "packet", run: packets::packet, seeds: packets::packet_seeds },
     Target { name: "probes", run: packets::probes, seeds: packets::probe_seeds },
     Target { name: "reorder", run: packets::reorder, seeds: packets::reorder_seeds },
@@ -20,4 +20,5 @@ pub const TARGETS: [Target; 7] = [
     Target { name: "identity", run: messages::identity, seeds: messages::identity_seeds },
     Target { name: "stream", run: messages::stream, seeds: messages::stream_seeds },
     Target { name: "sealed", run: messages::sealed, seeds: messages::sealed_seeds },
+    Target { name: "pem", run: messages::pem, seeds: messages::pem_seeds },
 ];

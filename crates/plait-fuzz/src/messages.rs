@@ -10,8 +10,9 @@ use plait_crypto::{
 use plait_pki::{Certificate, SignedTable, Token, pem};
 use plait_stream::{
     copy::{self, RelativePath},
-    http, open,
+    http, open, proxy,
 };
+use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 
 pub fn control(input: &[u8]) {
     if let Ok(message) = Message::decode(input) {
@@ -96,7 +97,7 @@ const KEY: &str = "aes-128-gcm:000102030405060708090a0b0c0d0e0f\n";
 const SEALED: &[u8] = include_bytes!("../../plait-crypto/tests/engine/samples/aes-128-gcm.sealed");
 
 pub fn sealed(mut input: &[u8]) {
-    drop(String::from_utf8_lossy(input).parse::<FileKey>());
+    drop((FileKey::from_file(input), FileKey::is_in(input)));
     let (is_genuine, options) = (input == SEALED, Options { workers: Some(1), ..Options::default() });
     let opened =
         sealed::open(&Engine::software(), &KEY.parse().unwrap(), Input::Stream(&mut input), &mut Vec::new(), &options);
@@ -105,4 +106,13 @@ pub fn sealed(mut input: &[u8]) {
 
 pub fn sealed_seeds() -> Vec<Vec<u8>> {
     vec![SEALED.into(), KEY.into()]
+}
+
+pub fn pem(input: &[u8]) {
+    drop((proxy::pem::parse::<CertificateDer>(input), proxy::pem::parse::<PrivateKeyDer>(input)));
+}
+
+pub fn pem_seeds() -> Vec<Vec<u8>> {
+    let block = |label| format!("-----BEGIN {label}-----\r\nb25l\r\n-----END {label}-----");
+    vec![format!("\u{feff}{}{}\n# {}", block("CERTIFICATE"), block("PRIVATE KEY"), block("PKCS7")).into()]
 }

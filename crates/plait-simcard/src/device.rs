@@ -91,6 +91,7 @@ pub fn submit(request: Request, completion: &Arc<Completion>) -> Behaviour {
         let mut current = behaviour();
         let fault = current.fault.filter(|_| current.after == 0);
         current.after = current.after.saturating_sub(1);
+        current.fault = current.fault.filter(|_| !current.once || fault.is_none());
         Behaviour { fault, ..*current }
     };
     if behaviour.fault == Some(Fault::Block) {
@@ -152,8 +153,9 @@ unsafe fn execute(request: &Request, fault: Option<Fault>) -> Outcome {
     }
     let (nonce, aad) = (Nonce::assume_unique_for_key(request.nonce), Aad::from(aad));
     let flip = u8::from(fault == Some(Fault::CorruptTag));
+    let unchecked = fault == Some(Fault::SkipCheck) || fault == Some(Fault::SkipEmptyCheck) && text.is_empty();
     // These ciphers decrypt as they encrypt, so sealing again is opening without the check.
-    let sound = if request.sealing || fault == Some(Fault::SkipCheck) {
+    let sound = if request.sealing || unchecked {
         let sealed =
             request.key.seal_in_place_separate_tag(nonce, aad, text).map(|made| tag.copy_from_slice(made.as_ref()));
         tag[0] ^= flip;

@@ -37,6 +37,8 @@ pub struct Behaviour {
     pub fault: Option<Fault>,
     /// The requests that are still served well before the fault sets in.
     pub after: u64,
+    /// Makes the fault strike one request only.
+    pub once: bool,
 }
 
 /// A way to go wrong. It lasts until the behaviour is changed.
@@ -55,4 +57,6 @@ pub enum Fault {
     CorruptTag,
     /// Decrypts without checking the tag.
     SkipCheck,
+    /// Checks no tag on a message that has no text.
+    SkipEmptyCheck,
 }

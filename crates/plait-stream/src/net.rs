@@ -20,7 +20,23 @@ pub const KEEPALIVE: TcpKeepalive =
 ///
 /// Accepted sockets inherit `TCP_NODELAY` and keepalives, which saves five system calls on each.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    match bind(address, false) {
+        // The tunnel's own address, or a floating one, may come after the server that listens on it.
+        Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => bind(address, true).inspect(|_| {
+            tracing::warn!(
+                "this host does not have {} yet; port {} is served once it does",
+                address.ip(),
+                address.port()
+            );
+        }),
+        bound => bound,
+    }
+}
+
+fn bind(address: SocketAddr, freebind: bool) -> io::Result<TcpListener> {
     plait_sys::socket::listen_tcp(address, |socket| {
+        // IP_FREEBIND holds for IPv6 sockets too.
+        socket.set_freebind_v4(freebind)?;
         socket.set_tcp_nodelay(true)?;
         socket.set_tcp_keepalive(&KEEPALIVE)
     })

@@ -3,6 +3,7 @@
 mod prepare;
 mod progress;
 mod session;
+mod version;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
+use self::prepare::Trust;
 use crate::analyse::words;
 use crate::interrupt::{self, Interrupted};
 use crate::message::{UsageError, say};
@@ -21,6 +23,15 @@ use crate::testbed::{Side, Testbed};
 
 #[derive(clap::Args)]
 pub struct Check {
+    #[command(flatten)]
+    what: Selection,
+    /// Also run the plan's ssh commands, to check its hosts, and the programs on a setup's PATH, for their versions
+    #[arg(long)]
+    connect: bool,
+}
+
+#[derive(clap::Args)]
+struct Selection {
     /// A file, or one of: quick, peers, split, priority, hef, tls, adaptive, pipeline
     plan: PathBuf,
     /// Install the packages that are missing
@@ -36,7 +47,7 @@ pub struct Check {
 #[derive(clap::Args)]
 pub struct Run {
     #[command(flatten)]
-    what: Check,
+    what: Selection,
     /// The folder for the results
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
@@ -45,16 +56,25 @@ pub struct Run {
     resume: bool,
 }
 
-pub fn check(options: &Check) -> Result<ExitCode> {
+/// Unless it is asked to, this runs nothing that the plan names, so that it is safe on a plan from anyone.
+pub fn check(Check { what: options, connect }: &Check) -> Result<ExitCode> {
     let plan = Plan::load(&options.plan, &options.overrides)?;
     let groups = select(plan.groups(), &options.only)?;
     let cases: Vec<_> = groups.iter().flatten().collect();
+    let trust = if *connect || options.install { Trust::Plan } else { Trust::HostOnly };
+    if trust == Trust::HostOnly
+        && plan.hosts.iter().any(|hosts| hosts.server.ssh.is_some() || hosts.client.ssh.is_some())
+    {
+        say(&summary(&plan, &cases, usize::MAX));
+        say("\nThe plan is valid. Its hosts were not checked: `check --connect` runs its ssh commands to reach them.");
+        return Ok(ExitCode::SUCCESS);
+    }
     let testbed = testbed(&plan, &cases);
-    let problems = problems(&testbed, &cases, options.install)?;
+    let problems = problems(&testbed, &cases, options.install, trust)?;
     let cores = testbed.host(Side::Server)?.facts().cores.len();
 
     say(&summary(&plan, &cases, cores));
-    for machine in prepare::record(&testbed, &cases)? {
+    for machine in prepare::record(&testbed, &cases, trust)? {
         say(&format!("\nThe {}:", machine.role));
         machine.facts.iter().for_each(|(name, value)| say(&format!("  {name}: {value}")));
     }
@@ -119,7 +139,7 @@ fn measure(
 ) -> Result<()> {
     if install {
         // Before any user namespace, in which sudo would not work.
-        problems(&testbed(plan, cases), cases, true)?;
+        problems(&testbed(plan, cases), cases, true, Trust::Plan)?;
     }
     let networked = plan.hosts.is_none() && cases.iter().any(|case| case.tool.is_networked());
     // The lab covers /dev/shm, and would hide results that are kept there.
@@ -127,8 +147,8 @@ fn measure(
         _ = plait_lab::isolate().inspect_err(|error| eprintln!("warning: {error:#}"));
     }
     let testbed = testbed(plan, cases);
-    problems(&testbed, cases, false)?.iter().for_each(|problem| eprintln!("warning: {problem}"));
-    store.record_machines(prepare::record(&testbed, cases)?)?;
+    problems(&testbed, cases, false, Trust::Plan)?.iter().for_each(|problem| eprintln!("warning: {problem}"));
+    store.record_machines(prepare::record(&testbed, cases, Trust::Plan)?)?;
     session::run(plan, groups, &testbed, store, out)
 }
 
@@ -138,12 +158,13 @@ fn testbed<'a>(plan: &'a Plan, cases: &[&Case]) -> Testbed<'a> {
 }
 
 /// What will make cases fail, after the missing packages are installed, if `install` asks for that.
-fn problems(testbed: &Testbed, cases: &[&Case], install: bool) -> Result<Vec<String>> {
+fn problems(testbed: &Testbed, cases: &[&Case], install: bool, trust: Trust) -> Result<Vec<String>> {
     if install {
         prepare::install(testbed, &prepare::missing(testbed, cases)?)?;
     }
     let missing = prepare::missing(testbed, cases)?;
-    Ok(missing.iter().map(ToString::to_string).chain(prepare::unknown_suites(testbed, cases)?).collect())
+    let missing = missing.iter().map(ToString::to_string).collect();
+    Ok([missing, prepare::outdated(testbed, cases, trust)?, prepare::unknown_suites(testbed, cases)?].concat())
 }
 
 /// Keeps the cases that, for each name in `only`, have one of its values.

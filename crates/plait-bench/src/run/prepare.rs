@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use indexmap::IndexMap;
 
+use super::version;
 use crate::axis::Kind;
 use crate::host::{Command, Host, command};
 use crate::plan::matrix::Case;
@@ -41,6 +42,13 @@ const OFFLOADS: [(&str, &str); 6] = [
     ("generic-receive-offload", "GRO"),
     ("tls-hw-tx-offload", "TLS"),
 ];
+
+/// Whether a program that the plan chooses may be run, to learn its version.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Trust {
+    Plan,
+    HostOnly,
+}
 
 /// Something that the plan needs and a host lacks.
 pub struct Missing {
@@ -87,10 +95,30 @@ pub fn unknown_suites(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<String>>
     Ok(faults)
 }
 
-/// Fails, naming the cure, if a program that `case` needs is missing.
+/// The programs that are too old for the plan.
+pub fn outdated(testbed: &Testbed, cases: &[&Case], trust: Trust) -> Result<Vec<String>> {
+    let mut faults = indexmap::IndexSet::new();
+    for need in runnable_needs(cases, trust) {
+        let Some(oldest) = need.oldest else { continue };
+        let host = testbed.host(need.side)?;
+        let checked = host.once(&format!("{need:?}"), || match version::ask(&host, &need) {
+            Some(found) if version::is_older(&found, oldest) => {
+                bail!("the {} needs {} {oldest} or later, and has {found:?}", host.role(), need.program)
+            }
+            _ => Ok(()),
+        });
+        faults.extend(checked.err().as_ref().map(ToString::to_string));
+    }
+    Ok(faults.into_iter().collect())
+}
+
+/// Fails, naming the cure, if a program that `case` needs is missing or too old.
 pub fn require(testbed: &Testbed, case: &Case) -> Result<()> {
-    match missing_programs(testbed, &[case])?.first() {
-        Some((_, missing)) => bail!("{missing}"),
+    if let Some((_, missing)) = missing_programs(testbed, &[case])?.first() {
+        bail!("{missing}");
+    }
+    match outdated(testbed, &[case], Trust::Plan)?.first() {
+        Some(fault) => bail!("{fault}"),
         None => Ok(()),
     }
 }
@@ -128,8 +156,8 @@ pub fn install(testbed: &Testbed, missing: &[Missing]) -> Result<()> {
     Ok(())
 }
 
-pub fn record(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<Machine>> {
-    let needs = needs(cases);
+pub fn record(testbed: &Testbed, cases: &[&Case], trust: Trust) -> Result<Vec<Machine>> {
+    let needs = runnable_needs(cases, trust);
     let networked = cases.iter().any(|case| case.tool.is_networked());
     let pair = if networked { testbed.pair(LinkShape::default(), None).ok() } else { None };
     let interfaces = pair.as_ref().and_then(|pair| pair.interfaces().ok());
@@ -142,9 +170,8 @@ pub fn record(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<Machine>> {
         }
         facts.insert("plait-bench".to_owned(), env!("CARGO_PKG_VERSION").to_owned());
         for need in needs.iter().filter(|need| !testbed.is_remote() || need.side as usize == index) {
-            if let Some(flag) = need.version_flag
-                && !facts.contains_key(&need.program)
-                && let Some(version) = version(&host, need.command().arg(flag))
+            if !facts.contains_key(&need.program)
+                && let Some(version) = version::ask(&host, need)
             {
                 facts.insert(need.program.clone(), version);
             }
@@ -152,6 +179,10 @@ pub fn record(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<Machine>> {
         machines.push(Machine { role: host.role().to_owned(), facts });
     }
     Ok(machines)
+}
+
+fn runnable_needs(cases: &[&Case], trust: Trust) -> Vec<Need> {
+    needs(cases).into_iter().filter(|need| trust == Trust::Plan || !need.has_own_path()).collect()
 }
 
 fn needs(cases: &[&Case]) -> indexmap::IndexSet<Need> {
@@ -182,14 +213,6 @@ fn offloads(host: &Host, interface: &str) -> String {
         format!("{name} {}", if on { "on" } else { "off" })
     };
     OFFLOADS.map(state).join(", ")
-}
-
-/// The first line that a program prints about itself. Some print it as an error, and some exit with one.
-fn version(host: &Host, command: Command) -> Option<String> {
-    let output = host.spawn(command).ok()?.output_within(Duration::from_secs(5)).ok()?;
-    let line = output.stdout.lines().chain(output.stderr.lines()).next()?;
-    let end = [" [", " Copyright", " - ", " (Library"].iter().filter_map(|tail| line.find(tail)).min();
-    Some(line[..end.unwrap_or(line.len())].to_owned())
 }
 
 impl std::fmt::Display for Missing {

@@ -117,7 +117,7 @@ fn editor(app: &App, text: &str, outcome: Result<String>) -> Markup {
             h2 { "Add a setup" }
             p.faint { "The first is the baseline. Its variables reach the programs under test, and not their clients." }
             p { label { "Name " input type="text" name="setup" placeholder="software"; } }
-            textarea name="env" aria-label="Variables" rows="2" placeholder="OPENSSL_ia32cap=~0x200000200000000" {}
+            textarea name="env" aria-label="Variables" rows="2" placeholder="OPENSSL_ia32cap=~0x200000200000000:~0x60000000000:~0:~0:~0" {}
             button #add-setup name="do" value="setup" { "Add the setup" }
 
             h2 { "Add a test" }

@@ -31,7 +31,9 @@ pub static TOOL: BuiltIn = BuiltIn {
     networked: true,
     needs: |settings| match settings.text("program") {
         "plait" => Need::on_both(&["plait"]),
-        _ => vec![Need::known(Side::Server, "sshd"), Need::known(Side::Client, "ssh")],
+        _ => {
+            vec![Need::known(Side::Server, "sshd"), Need::known(Side::Client, "ssh"), Need::known(Side::Client, "scp")]
+        }
     },
     preparation: Duration::from_secs(1),
     time,
@@ -100,7 +102,7 @@ fn start_sshd(context: &Context, pair: &HostPair) -> Result<(Process, Command, S
     let sshd = server.serve(sshd.env(&context.env), endpoint.port())?;
 
     let known = client.write(&format!("{name}.known"), format!("bench {host_public}"))?;
-    let scp = command!["scp", "-q", "-B", "-F", "none", "-P", endpoint.port(), "-i", user_key]
+    let scp = command!["scp", "-s", "-q", "-B", "-F", "none", "-P", endpoint.port(), "-i", user_key]
         .args(["-c", "aes128-gcm@openssh.com"])
         .args(["-oIdentitiesOnly=yes", "-oHostKeyAlias=bench", &format!("-oUserKnownHostsFile={known}")]);
     Ok((sshd, scp.env(&context.env), server.run(command!["id", "-un"])?.trim().to_owned()))

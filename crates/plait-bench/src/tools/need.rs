@@ -15,6 +15,8 @@ pub struct Need {
     pub program: String,
     pub source: Source,
     pub version_flag: Option<&'static str>,
+    /// The oldest version that will do.
+    pub oldest: Option<&'static str>,
     path: Option<String>,
 }
 
@@ -39,6 +41,7 @@ impl Need {
             "nginx" => (package("nginx"), Some("-v")),
             "openssl" => (package("openssl"), Some("version")),
             "openvpn" => (package("openvpn"), Some("--version")),
+            "scp" => (package("openssh-client"), None),
             "ssh" => (package("openssh-client"), Some("-V")),
             "sshd" => (package("openssh-server"), None),
             "unshare" => (package("util-linux"), None),
@@ -46,7 +49,16 @@ impl Need {
             "wrk" => (package("wrk"), Some("--version")),
             _ => return Self::own(side, program),
         };
-        Self { side, program: program.to_owned(), source, version_flag, path: None }
+        let oldest = match program {
+            // For `-e`.
+            "nginx" => Some("1.19.5"),
+            // For `--peer-fingerprint`.
+            "openvpn" => Some("2.6"),
+            // For `scp -s`. scp itself gives no version.
+            "ssh" => Some("8.7"),
+            _ => None,
+        };
+        Self { side, program: program.to_owned(), source, version_flag, oldest, path: None }
     }
 
     pub fn on_both(programs: &[&str]) -> Vec<Self> {
@@ -59,12 +71,17 @@ impl Need {
     /// A program that the plan names.
     pub fn own(side: Side, program: &str) -> Self {
         let source = Source::Advice("it is not on the PATH; --install adds what the tool's `packages` names");
-        Self { side, program: program.to_owned(), source, version_flag: None, path: None }
+        Self { side, program: program.to_owned(), source, version_flag: None, oldest: None, path: None }
     }
 
     /// Looks on a setup's own PATH, if it has one. That holds for the server's side.
     pub fn on_path(self, path: Option<String>) -> Self {
         Self { path: path.filter(|_| self.side == Side::Server), ..self }
+    }
+
+    /// Whether the plan says where the program is found, and so which program it is.
+    pub fn has_own_path(&self) -> bool {
+        self.path.is_some()
     }
 
     pub fn command(&self) -> Command {

@@ -130,3 +130,36 @@ fn files_are_sealed_copied_and_split_over_channels() -> Result<()> {
     assert!(all_positive(&dir, "throughput")? && dir.left_nothing_behind());
     Ok(())
 }
+
+#[test]
+fn a_program_that_is_too_old_is_named() -> Result<()> {
+    let dir = with_plan("", &[("https", "server = 'nginx'"), ("copy", "program = 'scp'")])?;
+    let path = dir.programs(&[("nginx", "echo nginx version: nginx/1.18.0 >&2"), ("ssh", "echo OpenSSH_8.4p1 >&2")])?;
+    let text = printed(1, dir.command("check plan.toml").env("PATH", path).output()?)?;
+    assert_says(&text, "the machine needs nginx 1.19.5 or later");
+    assert_says(&text, "the machine needs ssh 8.7 or later");
+    Ok(())
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "needs openssl"]
+fn the_built_in_plans_hide_only_the_aes_and_carry_less_instructions() -> Result<()> {
+    let capabilities = |mask: Option<&str>| -> Result<Vec<u64>> {
+        let mut openssl = std::process::Command::new("openssl");
+        openssl.args(["info", "-cpusettings"]).envs(mask.map(|mask| ("OPENSSL_ia32cap", mask)));
+        let shown = printed(0, openssl.output()?)?;
+        let words = shown.split_whitespace().next().unwrap_or_default().split("0x").skip(1);
+        words.map(|word| Ok(u64::from_str_radix(word.trim_end_matches(':'), 16)?)).collect()
+    };
+    let (aes_ni, pclmulqdq, vaes, vpclmulqdq) = (1 << 57, 1 << 33, 1 << 41, 1 << 42);
+    let mut expected = capabilities(None)?;
+    expected[0] &= !(aes_ni | pclmulqdq);
+    expected[1] &= !(vaes | vpclmulqdq);
+    for name in ["quick", "hef", "tls", "adaptive"] {
+        let plan = Workdir::new("")?.expect(0, &format!("plans {name}"))?;
+        let mask = plan.split_once("OPENSSL_ia32cap = \"").and_then(|(_, rest)| rest.split('"').next());
+        assert_eq!(capabilities(mask)?, expected, "{name}");
+    }
+    Ok(())
+}

@@ -51,7 +51,7 @@ fn a_plan_runs_over_ssh_and_leaves_the_hosts_as_they_were() -> Result<()> {
     dir.write("ssh_config", config)?;
     let bench = |status, arguments| crate::printed(status, desktop.attempt(dir.command(arguments), "")?);
 
-    assert_says(&bench(1, "check plan.toml")?, "cannot reach the server with `ssh lab1`");
+    assert_says(&bench(1, "check plan.toml --connect")?, "cannot reach the server with `ssh lab1`");
     let _daemons = [sshd(&server, &dir)?, sshd(&client, &dir)?];
     bench(0, "run plan.toml --out out --only ends=gateway-to-gateway")?;
     assert_eq!([forwarded(&server)?, forwarded(&client)?], [0, 0]);
@@ -70,6 +70,24 @@ fn a_plan_runs_over_ssh_and_leaves_the_hosts_as_they_were() -> Result<()> {
         eventually("the tunnels and LANs are gone", || Ok(!shell(&host, "ip address; ip route")?.contains("198.1")))?;
     }
     assert!(dir.left_nothing_behind());
+    Ok(())
+}
+
+#[test]
+fn check_runs_nothing_that_the_plan_names_unless_it_is_asked_to() -> Result<()> {
+    let test = "[[test]]\ntool = 'sign'\n";
+    let hosts = "[hosts]\nserver = { ssh = 'lab1', address = '192.0.2.1' }\nclient = { ssh = 'lab2' }\n";
+    let dir = Workdir::new(&format!("{hosts}{test}"))?;
+    dir.write("own.toml", &format!("[setup.own]\nenv = {{ PATH = 'bin' }}\n{test}"))?;
+    let path = dir.programs(&[("ssh", "echo ssh >>ran; exit 1"), ("openssl", "echo openssl >>ran")])?;
+    let remote = |status, arguments| crate::printed(status, dir.command(arguments).env("PATH", &path).output()?);
+
+    assert_says(&remote(0, "check plan.toml")?, "Its hosts were not checked");
+    dir.command("check own.toml").output()?;
+    assert_eq!(dir.read("ran"), "");
+    remote(1, "check plan.toml --connect")?;
+    dir.command("check own.toml --connect").output()?;
+    assert_eq!(dir.read("ran"), "ssh\nopenssl\n");
     Ok(())
 }
 

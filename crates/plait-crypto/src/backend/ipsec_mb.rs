@@ -7,6 +7,7 @@
 
 use std::ffi::{c_uint, c_void};
 use std::mem::{self, MaybeUninit};
+use std::ops::Range;
 use std::ptr;
 
 use zeroize::{Zeroize, Zeroizing};
@@ -14,10 +15,11 @@ use zeroize::{Zeroize, Zeroizing};
 use super::library::{Aead, BatchKey, Library};
 use crate::{Cipher, TAG_LEN};
 
-const SONAME: &str = "libIPSec_MB.so.1";
+/// Newest first.
+const SONAMES: [&str; 2] = ["libIPSec_MB.so.2", "libIPSec_MB.so.1"];
 
-/// 1.3.0, whose header gives the layouts below. Under one soname, functions are only appended.
-const OLDEST_VERSION: c_uint = 0x01_03_00;
+/// The header of 1.3.0 gives the layouts below, and 2.0 kept them. Under one soname, functions are only appended.
+const VERSIONS: Range<c_uint> = 0x01_03_00..0x03_00_00;
 
 /// The start of `IMB_MGR`, up to the last function that is used here.
 #[repr(C)]
@@ -71,13 +73,22 @@ pub(super) struct IpsecMb {
 
 impl IpsecMb {
     pub fn load() -> Result<Self, String> {
-        // SAFETY: the library has no initialiser that depends on our state.
-        let library = unsafe { libloading::Library::new(SONAME) }
-            .map_err(|error| format!("{error}; on Debian, install libipsec-mb1"))?;
-        let loaded = Self::from_library(&library).map_err(|error| error.to_string())?;
-        // Keys hold its functions for as long as they like.
-        mem::forget(library);
-        Ok(loaded)
+        let mut refusal = None;
+        for soname in SONAMES {
+            // SAFETY: the library has no initialiser that depends on our state.
+            let Ok(library) = (unsafe { libloading::Library::new(soname) }) else { continue };
+            match Self::from_library(&library) {
+                Ok(loaded) => {
+                    // Keys hold its functions for as long as they like.
+                    mem::forget(library);
+                    return Ok(loaded);
+                }
+                Err(error) => refusal = Some(format!("{soname}: {error}")),
+            }
+        }
+        let absent =
+            || format!("cannot load {}; on Debian, install libipsec-mb2 or libipsec-mb1", SONAMES.join(" or "));
+        Err(refusal.unwrap_or_else(absent))
     }
 
     fn from_library(library: &libloading::Library) -> Result<Self, Box<dyn std::error::Error>> {
@@ -90,8 +101,8 @@ impl IpsecMb {
         // known to be allocated, initialised and of a version that starts with `Manager`.
         let loaded = unsafe {
             let version = library.get::<unsafe extern "C" fn() -> c_uint>(b"imb_get_version")?();
-            if version < OLDEST_VERSION {
-                return Err("it is older than 1.3".into());
+            if !VERSIONS.contains(&version) {
+                return Err(format!("it is version {}, and Plait knows 1.3 to 2.x", dotted(version)).into());
             }
             let initialise = library.get::<Initialise>(b"init_mb_mgr_auto")?;
             let free = library.get::<unsafe extern "C" fn(*mut Manager)>(b"free_mb_mgr")?;
@@ -121,14 +132,18 @@ impl IpsecMb {
     }
 }
 
+fn dotted(version: c_uint) -> String {
+    let [_, major, minor, patch] = version.to_be_bytes();
+    format!("{major}.{minor}.{patch}")
+}
+
 impl Library for IpsecMb {
     fn name(&self) -> &'static str {
         "ipsec-mb"
     }
 
     fn version(&self) -> Option<String> {
-        let [_, major, minor, patch] = self.version.to_be_bytes();
-        Some(format!("{major}.{minor}.{patch}"))
+        Some(dotted(self.version))
     }
 
     fn key(&self, cipher: Cipher, secret: &[u8]) -> Option<Box<dyn BatchKey>> {

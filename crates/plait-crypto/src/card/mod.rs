@@ -16,6 +16,7 @@ mod driver;
 mod openssl;
 mod pool;
 mod request;
+mod round_trip;
 mod share;
 mod split;
 

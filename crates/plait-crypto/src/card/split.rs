@@ -14,7 +14,7 @@ use super::request::{Fault, Secret};
 use super::share::Shares;
 use crate::cpu::CpuKey;
 use crate::job::{Batch, Direction};
-use crate::{Job, Plan, Tuning};
+use crate::{Cipher, Job, Plan, Tuning};
 
 /// Larger messages stay on the CPU, which bounds what a hung card can keep.
 const MAX_MESSAGE: usize = 128 << 10;
@@ -82,7 +82,10 @@ impl Split<'_> {
     fn select(&self, buffer: &mut [u8], jobs: &[Job]) -> Vec<usize> {
         let suits = |&place: &usize| {
             let job = &jobs[place];
-            (self.plan.min_size..=MAX_MESSAGE).contains(&job.size()) && job.split(buffer).is_some()
+            // QAT's provider checks no tag when there is no text. The known-answer tests and the forgery in each
+            // submission show that for `integrity-only`, which never has any, but not for the odd empty message.
+            let tested = !job.text.is_empty() || self.secret.cipher == Cipher::IntegrityOnly && !job.aad.is_empty();
+            tested && (self.plan.min_size..=MAX_MESSAGE).contains(&job.size()) && job.split(buffer).is_some()
         };
         let places: Vec<usize> = (0..jobs.len()).filter(suits).collect();
         let bytes: usize = places.iter().map(|&place| jobs[place].size()).sum();

@@ -9,6 +9,8 @@ pub enum Error {
     WrongKey,
     #[error("the file is damaged: {0}")]
     Damaged(Damage),
+    #[error("it {0} while it was being read; stop whatever writes to it, or seal a snapshot")]
+    Changed(Change),
     #[error("the input is longer than the format's limit of 4 PiB")]
     TooLong,
     #[error("cannot read the input: {0}")]
@@ -17,6 +19,17 @@ pub enum Error {
     Write(io::Error),
     #[error("the system gave no random bytes")]
     NoRandomness,
+}
+
+/// What happened to a file that was being sealed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Change {
+    #[error("shrank from {from} to {to} bytes")]
+    Shrank { from: u64, to: u64 },
+    #[error("grew from {from} to {to} bytes")]
+    Grew { from: u64, to: u64 },
+    #[error("was changed")]
+    Modified,
 }
 
 /// What is wrong with a sealed file.

@@ -8,6 +8,9 @@ use zeroize::Zeroizing;
 
 use crate::Cipher;
 
+/// What editors and web pages put into text unseen, besides white space.
+const INVISIBLE: [char; 2] = ['\u{feff}', '\u{200b}'];
+
 /// A key for any number of files, wiped on drop.
 pub struct FileKey {
     cipher: Cipher,
@@ -34,6 +37,20 @@ impl FileKey {
         Ok(Self { cipher, secret: Zeroizing::new(secret.to_vec()) })
     }
 
+    /// Reads a key file, as UTF-8 or as its byte order mark says.
+    pub fn from_file(contents: &[u8]) -> Result<Self, KeyError> {
+        decode(contents).parse()
+    }
+
+    /// Whether a file has a line that starts as a key does. One that is damaged may still be mended.
+    pub fn is_in(contents: &[u8]) -> bool {
+        decode(contents).split(['\n', '\r']).any(|line| {
+            let name = line.split_once(':').map_or("", |(name, _)| name);
+            let name: String = name.chars().filter(|letter| letter.is_ascii_alphanumeric() || *letter == '-').collect();
+            name.parse().is_ok_and(|cipher| Self::CIPHERS.contains(&cipher))
+        })
+    }
+
     pub fn cipher(&self) -> Cipher {
         self.cipher
     }
@@ -53,7 +70,9 @@ impl FromStr for FileKey {
     type Err = KeyError;
 
     fn from_str(line: &str) -> Result<Self, KeyError> {
-        let (name, digits) = line.trim().split_once(':').ok_or(KeyError::Form)?;
+        let mut visible = Zeroizing::new(String::with_capacity(line.len()));
+        visible.extend(line.chars().filter(|letter| !letter.is_whitespace() && !INVISIBLE.contains(letter)));
+        let (name, digits) = visible.split_once(':').ok_or(KeyError::Form)?;
         let cipher: Cipher = name.parse().map_err(|_| KeyError::Form)?;
         let mut secret = Zeroizing::new(vec![0; cipher.key_len()]);
         hex::decode_to_slice(digits, &mut secret).map_err(|_| KeyError::Digits(cipher))?;
@@ -65,6 +84,10 @@ impl fmt::Debug for FileKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("FileKey").field("cipher", &self.cipher).finish_non_exhaustive()
     }
+}
+
+fn decode(contents: &[u8]) -> Zeroizing<String> {
+    Zeroizing::new(encoding_rs::UTF_8.decode(contents).0.into_owned())
 }
 
 /// From the kernel. aws-lc's generator takes tens of milliseconds to seed itself.

@@ -10,20 +10,24 @@ mod format;
 mod key;
 mod pipeline;
 mod source;
+mod version;
 
 use std::io::Write;
 
-pub use self::error::{Damage, Error};
+pub use self::error::{Change, Damage, Error};
 use self::format::{Derived, HEADER_LEN};
 pub use self::key::{FileKey, KeyError};
 use self::pipeline::Pipeline;
 pub use self::pipeline::{MAX_WORKERS, Options};
 pub use self::source::Input;
 use self::source::Source;
+use self::version::Version;
 use crate::Engine;
 use crate::job::Direction;
 
 /// Seals `input` under a fresh salt, and returns its length.
+///
+/// If a file changes meanwhile, the last chunk is withheld, so that what was written does not open.
 pub fn seal(
     engine: &Engine,
     key: &FileKey,
@@ -31,10 +35,14 @@ pub fn seal(
     output: &mut (dyn Write + Send),
     options: &Options<'_>,
 ) -> Result<u64, Error> {
+    let version = match input {
+        Input::File(file) => Version::of(file).map_err(Error::Read)?,
+        Input::Stream(_) => None,
+    };
     let source = Source::new(input)?;
     let derived = Derived::fresh(key, options.context)?;
     output.write_all(&derived.header).map_err(Error::Write)?;
-    Pipeline::new(engine, &derived, Direction::Seal, source, options).run(output)
+    Pipeline::new(engine, &derived, Direction::Seal, source, options).requiring(version).run(output)
 }
 
 /// Opens `input`, and returns the length of what it held.

@@ -12,6 +12,7 @@ use std::thread;
 
 use super::format::{CHUNK_LEN, Derived, HEADER_LEN, MAX_CHUNKS, SEALED_CHUNK_LEN};
 use super::source::Source;
+use super::version::Version;
 use super::{Damage, Error};
 use crate::job::Direction;
 use crate::{Engine, Job, Key, TAG_LEN, lock};
@@ -44,6 +45,7 @@ pub(super) struct Pipeline<'a, 'input> {
     derived: &'a Derived,
     direction: Direction,
     source: Source<'input>,
+    version: Option<Version<'input>>,
     progress: Option<&'a (dyn Fn(u64) + Sync)>,
     workers: usize,
     chunks_in_block: usize,
@@ -89,12 +91,18 @@ impl<'a, 'input> Pipeline<'a, 'input> {
             derived,
             direction,
             source,
+            version: None,
             progress: options.progress,
             workers,
             chunks_in_block: (MEMORY / blocks / SEALED_CHUNK_LEN).clamp(1, MAX_CHUNKS_IN_BLOCK),
             queue: Mutex::new(WriteQueue { free, ..WriteQueue::default() }),
             freed: Condvar::new(),
         }
+    }
+
+    /// Writes the last block only if the input is still of this version.
+    pub fn requiring(self, version: Option<Version<'input>>) -> Self {
+        Self { version, ..self }
     }
 
     /// Returns the length of the plaintext.
@@ -138,11 +146,12 @@ impl<'a, 'input> Pipeline<'a, 'input> {
                 return true;
             };
             drop(queue);
-            let written = self.write(&block, *lock(output));
+            let written =
+                self.check_input(&block).and_then(|()| self.write(&block, *lock(output)).map_err(Error::Write));
             queue = lock(&self.queue);
             queue.next += 1;
             queue.plain_len += block.jobs.iter().map(|job| job.text.len() as u64).sum::<u64>();
-            if let Some(end) = written.map_or_else(|error| Some(Err(Error::Write(error))), |()| block.end.take()) {
+            if let Some(end) = written.map_or_else(|error| Some(Err(error)), |()| block.end.take()) {
                 queue.outcome.get_or_insert(end);
             }
             queue.free.push(block);
@@ -196,16 +205,21 @@ impl<'a, 'input> Pipeline<'a, 'input> {
     }
 
     fn transform(&self, number: u64, block: &mut Block) {
+        self.key.run_verified(self.direction, &mut block.buffer, &mut block.jobs);
         if self.direction == Direction::Seal {
-            return self.key.seal(&mut block.buffer, &mut block.jobs);
+            return;
         }
-        self.key.open(&mut block.buffer, &mut block.jobs);
         if let Some(place) = block.jobs.iter().position(|job| !job.ok) {
             block.jobs.truncate(place);
             let chunk = number * self.chunks_in_block as u64 + place as u64;
             let offset = HEADER_LEN as u64 + chunk * SEALED_CHUNK_LEN as u64;
             block.end = Some(Err(Error::Damaged(Damage::Chunk { offset })));
         }
+    }
+
+    /// When the last block's turn comes, every block before it has been read.
+    fn check_input(&self, block: &Block) -> Result<(), Error> {
+        self.version.as_ref().filter(|_| block.end.is_some()).map_or(Ok(()), Version::check)
     }
 
     fn write(&self, block: &Block, output: &mut dyn Write) -> io::Result<()> {

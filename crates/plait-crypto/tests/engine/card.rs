@@ -218,6 +218,20 @@ fn a_card_that_checks_no_tags_lets_no_forgery_through() {
 
 #[test]
 #[ignore = "needs OpenSSL 3"]
+fn a_card_that_checks_no_tag_on_an_empty_message_lets_no_forgery_through() {
+    let ciphers = vec![Cipher::IntegrityOnly, CIPHER];
+    let tuning = Tuning { ciphers, plan: Some(Plan::EVERYTHING), spot_check: false, ..fixed() };
+    let rig = Rig::new(with(Fault::SkipEmptyCheck), tuning);
+    assert_eq!(rig.status().calibration.unwrap().ciphers, [CIPHER]);
+    let mut sealed = Messages::random(1, [(0, 2000), (0, 0), (2000, 0)]).sealed(&key(&Engine::software(), CIPHER, 0));
+    sealed.forge(1);
+    sealed.forge(2);
+    assert_eq!(sealed.opened(&rig.key).iter().map(Option::is_some).collect::<Vec<_>>(), [true, false, false]);
+    assert_eq!(rig.counters().requests, 1);
+}
+
+#[test]
+#[ignore = "needs OpenSSL 3"]
 fn a_fault_in_the_middle_of_a_batch_loses_nothing() {
     for overflow in [true, false] {
         let rig = Rig::new(Behaviour::default(), Tuning { overflow, ..fixed() });

@@ -1,17 +1,16 @@
 //! Reads certificates and keys as certbot and HAProxy users keep them, and picks one for each client.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustls::crypto::aws_lc_rs::sign::any_supported_type;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
-use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, X509Certificate};
-use zeroize::Zeroizing;
 
+use super::pem::{MAX_LEN, Reader};
 use super::{CertificateFiles, Error};
 
 #[derive(Debug)]
@@ -22,17 +21,18 @@ pub struct Certificates {
     default: Vec<Arc<CertifiedKey>>,
 }
 
+#[derive(Clone)]
 pub struct Expiry {
     pub file: PathBuf,
     pub unix_time: i64,
 }
 
 impl Certificates {
-    pub fn load(all: &[CertificateFiles]) -> Result<(Self, Vec<Expiry>), Error> {
+    pub fn load(all: &[CertificateFiles], reader: &mut Reader<'_>) -> Result<(Self, Vec<Expiry>), Error> {
         let mut certificates = Self { by_name: HashMap::new(), default: Vec::new() };
         let (mut expiries, mut default_names) = (Vec::new(), None);
         for files in all {
-            let Loaded { key, names, expires } = load(files)?;
+            let Loaded { key, names, expires } = load(files, reader)?;
             if expires < ASN1Time::now() {
                 tracing::warn!("the certificate in {} expired on {expires}", files.cert.display());
             }
@@ -64,10 +64,11 @@ struct Loaded {
     expires: ASN1Time,
 }
 
-fn load(files: &CertificateFiles) -> Result<Loaded, Error> {
-    let mut chain: Vec<CertificateDer> = read_all(&files.cert, "certificate")?;
+fn load(files: &CertificateFiles, reader: &mut Reader<'_>) -> Result<Loaded, Error> {
+    let mut chain: Vec<CertificateDer> = reader.read(&files.cert, "certificate", MAX_LEN)?;
     let key_file = files.key.as_ref().unwrap_or(&files.cert);
-    let key = any_supported_type(&read_key(key_file)?).map_err(|_| {
+    let keys: Vec<PrivateKeyDer> = reader.read(key_file, "private key", MAX_LEN)?;
+    let key = any_supported_type(&keys[0]).map_err(|_| {
         Error::file(key_file, "the key is not RSA of 2048 to 8192 bits, ECDSA on P-256, P-384 or P-521, or Ed25519")
     })?;
     let public_key = key.public_key();
@@ -101,31 +102,4 @@ fn names(certificate: &X509Certificate<'_>) -> Vec<String> {
 
 pub fn common_name<'a>(certificate: &'a X509Certificate<'_>) -> Option<&'a str> {
     certificate.subject().iter_common_name().next()?.as_str().ok()
-}
-
-fn read_key(file: &Path) -> Result<PrivateKeyDer<'static>, Error> {
-    let pem = read(file)?;
-    PrivateKeyDer::from_pem_slice(&pem).map_err(|error| match error {
-        _ if pem.windows(9).any(|word| word == b"ENCRYPTED") => {
-            Error::file(file, "the key is encrypted with a passphrase; `openssl pkey` writes a copy without one")
-        }
-        rustls_pki_types::pem::Error::NoItemsFound => Error::file(file, "there is no private key in PEM form"),
-        _ => Error::file(file, "the PEM is damaged"),
-    })
-}
-
-/// Every section of one kind in a PEM file, which must have at least one.
-pub fn read_all<T: PemObject>(file: &Path, kind: &str) -> Result<Vec<T>, Error> {
-    let pem = read(file)?;
-    let sections: Result<Vec<T>, _> = T::pem_slice_iter(&pem).collect();
-    match sections {
-        Ok(sections) if sections.is_empty() => Err(Error::file(file, format_args!("there is no {kind} in PEM form"))),
-        Ok(sections) => Ok(sections),
-        // The parser's own error would quote a line, which may belong to a key.
-        Err(_) => Err(Error::file(file, "the PEM is damaged, or holds a key that is encrypted with a passphrase")),
-    }
-}
-
-fn read(file: &Path) -> Result<Zeroizing<Vec<u8>>, Error> {
-    std::fs::read(file).map(Zeroizing::new).map_err(|error| Error::file(file, error))
 }

@@ -3,49 +3,133 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use rustls::HandshakeKind;
+use rustls_pki_types::UnixTime;
+use socket2::SockRef;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_util::either::Either;
 
 use super::certificates::{Certificates, Expiry};
+use super::limit::{Limiter, Permit, Refused};
 use super::metrics::{Counters, Failure, Metrics};
+use super::pem::Reader;
 use super::tls_config::Acceptor;
-use super::{Error, Settings, header};
-use crate::backend;
+use super::{Access, Error, Settings, header};
+use crate::backend::{self, Backend};
 use crate::net::SharedThrottle;
 use crate::relay::{Idle, relay};
 use crate::tls::TlsStream;
+
+/// How long /healthz waits for a back end that has failed.
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// One table, with its files read.
 pub struct Frontend {
     pub settings: Settings,
     pub expiries: Vec<Expiry>,
     acceptor: Acceptor,
+    access: Access,
+    /// Whether the last attempt to reach the back end failed.
+    backend_down: AtomicBool,
     counters: Counters,
     warnings: SharedThrottle,
 }
 
+/// The limits that one listener's clients count against. They outlive reloads.
+pub struct Limits {
+    pub listener: Limiter,
+    /// Shared by all listeners, as the descriptors are.
+    pub process: Limiter,
+    pub process_limit: usize,
+}
+
 impl Frontend {
-    pub fn new(settings: Settings, metrics: &Metrics) -> Result<Self, Error> {
-        let (certificates, expiries) = Certificates::load(&settings.certs)?;
-        let acceptor = Acceptor::new(&settings, certificates)?;
-        let counters = metrics.listener(settings.listen);
-        Ok(Self { settings, expiries, acceptor, counters, warnings: SharedThrottle::new() })
+    pub fn new(settings: Settings, metrics: &Metrics, reader: &mut Reader<'_>) -> Result<Self, Error> {
+        let (certificates, expiries) = Certificates::load(&settings.certs, reader)?;
+        let frontend = Self {
+            expiries,
+            acceptor: Acceptor::new(&settings, certificates, reader)?,
+            access: reader.access.clone(),
+            backend_down: AtomicBool::new(false),
+            counters: metrics.listener(settings.listen),
+            warnings: SharedThrottle::new(),
+            settings,
+        };
+        if let Err(problem) = frontend.check_crl() {
+            tracing::warn!("{problem}");
+        }
+        Ok(frontend)
     }
 
-    /// Takes a place under the connection limit, if there is one.
-    pub fn admit(self: Arc<Self>) -> Option<ConnectionPermit> {
+    /// Takes a place under the connection limits, if there is one for this client.
+    pub fn admit(self: Arc<Self>, from: SocketAddr, limits: &Limits) -> Option<ConnectionPermit> {
         self.counters.accepted.inc();
-        if self.counters.open.get() as usize >= self.settings.max_connections.get() {
-            self.counters.failed(Failure::Limit);
-            self.warn(format_args!("refusing clients: max_connections is {}", self.settings.max_connections));
-            return None;
-        }
+        let acquire = |limiter: &Limiter, limit, name| {
+            let refuse = |refused: &Refused| match refused {
+                Refused::Full => {
+                    self.counters.failed(Failure::Limit);
+                    self.warn(format_args!("refusing clients: {name} allows {limit} connections"));
+                }
+                Refused::SourceOverShare => {
+                    self.counters.failed(Failure::SourceLimit);
+                    let source = from.ip().to_canonical();
+                    self.warn(format_args!(
+                        "refusing {source}: the last tenth of what {name} allows is kept for others"
+                    ));
+                }
+            };
+            limiter.acquire(from.ip(), limit).inspect_err(refuse).ok()
+        };
+        let _permits = [
+            acquire(&limits.listener, self.settings.max_connections.get(), "max_connections")?,
+            acquire(&limits.process, limits.process_limit, "the limit on open files")?,
+        ];
         self.counters.open.inc();
-        Some(ConnectionPermit(self))
+        Some(ConnectionPermit { frontend: self, _permits })
+    }
+
+    /// A load balancer sends no clients to an unhealthy proxy, so this itself finds out when the back end has returned.
+    pub async fn health(&self) -> Result<(), String> {
+        self.check_crl()?;
+        if self.backend_down.load(Relaxed) {
+            self.connect(HEALTH_TIMEOUT).await.map_err(|error| self.unreachable(&error))?;
+        }
+        Ok(())
+    }
+
+    pub fn crl_expiry(&self) -> Option<&Expiry> {
+        self.acceptor.crl_expiry.as_ref()
+    }
+
+    fn check_crl(&self) -> Result<(), String> {
+        match self.crl_expiry().filter(|expiry| expiry.unix_time <= UnixTime::now().as_secs() as i64) {
+            Some(Expiry { file, .. }) => Err(format!(
+                "a revocation list in {} has expired, so its issuer's clients are refused; renew it, and reload",
+                file.display()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    async fn connect(&self, within: Duration) -> io::Result<backend::Connection> {
+        let connected = match (self.settings.to.connect(within).await, &self.settings.to) {
+            (Err(denied), Backend::Unix(path)) if denied.kind() == io::ErrorKind::PermissionDenied => {
+                let brokered = timeout(within, self.access.connect(path, denied)).await;
+                brokered.unwrap_or_else(|elapsed| Err(elapsed.into())).map(Either::Right)
+            }
+            (connected, _) => connected,
+        };
+        self.backend_down.store(connected.is_err(), Relaxed);
+        connected
+    }
+
+    fn unreachable(&self, error: &io::Error) -> String {
+        format!("cannot reach the back end {}: {error}", self.settings.to)
     }
 
     async fn set_up(&self, client: TcpStream, from: SocketAddr) -> Option<(TlsStream<TcpStream>, backend::Connection)> {
@@ -54,6 +138,9 @@ impl Frontend {
             Ok(Err(error)) => {
                 tracing::debug!(%from, %error, "a handshake failed");
                 self.counters.failed(Failure::Handshake);
+                if let Err(problem) = self.check_crl() {
+                    self.warn(format_args!("{problem}"));
+                }
                 return None;
             }
             Err(_) => {
@@ -67,7 +154,11 @@ impl Frontend {
             _ => self.counters.full_handshakes.inc(),
         };
         let connect = async {
-            let mut server = self.settings.to.connect(self.settings.connect_timeout).await?;
+            let mut server = self.connect(self.settings.connect_timeout).await?;
+            // Whatever cuts the connection short, even a kill, the back end sees a reset and the client no close_notify.
+            if let Either::Left(server) = &server {
+                server.set_zero_linger()?;
+            }
             if let Some(version) = self.settings.proxy_protocol {
                 server.write_all(&header::encode(version, from, socket.local_addr()?, tls)).await?;
             }
@@ -77,7 +168,7 @@ impl Frontend {
             Ok(server) => Some((TlsStream::from(tokio_rustls::TlsStream::from(client)).accepting_bare_close(), server)),
             Err(error) => {
                 self.counters.failed(Failure::Backend);
-                self.warn(format_args!("cannot reach the back end {}: {error}", self.settings.to));
+                self.warn(format_args!("{}", self.unreachable(&error)));
                 None
             }
         }
@@ -90,31 +181,38 @@ impl Frontend {
     }
 }
 
-/// A place under the connection limit.
-pub struct ConnectionPermit(Arc<Frontend>);
+/// A place under the connection limits.
+pub struct ConnectionPermit {
+    frontend: Arc<Frontend>,
+    _permits: [Permit; 2],
+}
 
 impl ConnectionPermit {
     pub async fn serve(self, client: TcpStream, from: SocketAddr) {
-        let Frontend { settings, counters, .. } = &*self.0;
+        let Frontend { settings, counters, .. } = &*self.frontend;
         // Boxed, so that an idle connection does not keep the memory that its handshake needed.
-        let Some((mut client, mut server)) = Box::pin(self.0.set_up(client, from)).await else { return };
+        let Some((mut client, mut server)) = Box::pin(self.frontend.set_up(client, from)).await else { return };
         let count = |received, sent| {
             counters.received.inc_by(received);
             counters.sent.inc_by(sent);
         };
-        let Err(error) = relay(&mut client, &mut server, Some(settings.idle_timeout), count).await else { return };
-        tracing::debug!(%from, %error, "a connection ended early");
-        let idle = error.get_ref().is_some_and(|cause| cause.is::<Idle>());
-        counters.failed(if idle { Failure::IdleTimeout } else { Failure::Reset });
-        // The client sees the failure in the missing close_notify, and the back end in a reset.
-        if let Either::Left(server) = &server {
-            let _ = server.set_zero_linger();
+        match relay(&mut client, &mut server, Some(settings.idle_timeout), count).await {
+            Ok(()) => {
+                if let Either::Left(server) = &server {
+                    let _ = SockRef::from(server).set_linger(None);
+                }
+            }
+            Err(error) => {
+                tracing::debug!(%from, %error, "a connection ended early");
+                let idle = error.get_ref().is_some_and(|cause| cause.is::<Idle>());
+                counters.failed(if idle { Failure::IdleTimeout } else { Failure::Reset });
+            }
         }
     }
 }
 
 impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        self.0.counters.open.dec();
+        self.frontend.counters.open.dec();
     }
 }

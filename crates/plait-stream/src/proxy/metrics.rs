@@ -9,7 +9,6 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use super::certificates::Expiry;
-use crate::http::Monitored;
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -23,6 +22,7 @@ pub struct Metrics {
     received: Family<Labels, Counter>,
     sent: Family<Labels, Counter>,
     expiry: Family<Labels, Gauge>,
+    crl_expiry: Family<Labels, Gauge>,
     pub reload_ok: Gauge,
     pub draining: Gauge,
 }
@@ -41,6 +41,7 @@ pub struct Counters {
 #[derive(Clone, Copy)]
 pub enum Failure {
     Limit,
+    SourceLimit,
     Handshake,
     HandshakeTimeout,
     Backend,
@@ -49,7 +50,8 @@ pub enum Failure {
 }
 
 impl Failure {
-    const NAMES: [&str; 6] = ["limit", "handshake", "handshake_timeout", "backend", "idle_timeout", "reset"];
+    const NAMES: [&str; 7] =
+        ["limit", "source_limit", "handshake", "handshake_timeout", "backend", "idle_timeout", "reset"];
 }
 
 impl Metrics {
@@ -63,6 +65,7 @@ impl Metrics {
         registry.register("rx_bytes", "Plain bytes from clients", all.received.clone());
         registry.register("tx_bytes", "Plain bytes to clients", all.sent.clone());
         registry.register("cert_expiry_timestamp_seconds", "When a certificate expires", all.expiry.clone());
+        registry.register("crl_expiry_timestamp_seconds", "When a revocation list expires", all.crl_expiry.clone());
         registry.register("reload_ok", "0 if the last reload was refused", all.reload_ok.clone());
         registry.register("draining", "1 after SIGTERM", all.draining.clone());
         Self { registry, ..all }
@@ -82,29 +85,32 @@ impl Metrics {
         }
     }
 
-    pub fn loaded<'a>(&self, certificates: impl Iterator<Item = &'a Expiry>) {
+    pub fn loaded<'a>(
+        &self,
+        certificates: impl Iterator<Item = &'a Expiry>,
+        revocation_lists: impl Iterator<Item = &'a Expiry>,
+    ) {
         self.reload_ok.set(1);
-        self.expiry.clear();
-        for Expiry { file, unix_time } in certificates {
-            self.expiry.get_or_create(&vec![("cert", file.display().to_string())]).set(*unix_time);
-        }
+        set_expiries(&self.expiry, "cert", certificates);
+        set_expiries(&self.crl_expiry, "crl", revocation_lists);
+    }
+
+    pub fn encode(&self) -> String {
+        let mut text = String::new();
+        encode(&mut text, &self.registry).expect("writing to a string cannot fail");
+        text
+    }
+}
+
+fn set_expiries<'a>(family: &Family<Labels, Gauge>, label: &'static str, expiries: impl Iterator<Item = &'a Expiry>) {
+    family.clear();
+    for Expiry { file, unix_time } in expiries {
+        family.get_or_create(&vec![(label, file.display().to_string())]).set(*unix_time);
     }
 }
 
 impl Counters {
     pub fn failed(&self, reason: Failure) {
         self.failures[reason as usize].inc();
-    }
-}
-
-impl Monitored for Metrics {
-    async fn metrics(&self) -> String {
-        let mut text = String::new();
-        encode(&mut text, &self.registry).expect("writing to a string cannot fail");
-        text
-    }
-
-    async fn health(&self) -> Result<(), String> {
-        if self.draining.get() == 0 { Ok(()) } else { Err("draining".into()) }
     }
 }

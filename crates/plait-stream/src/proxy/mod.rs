@@ -2,12 +2,17 @@
 //!
 //! A connection keeps the settings that it was accepted under, so a reload disturbs none.
 
+pub mod broker;
 mod certificates;
 mod connection;
 mod error;
 mod header;
+mod limit;
 mod metrics;
+pub mod pem;
+mod revocation;
 mod settings;
+mod status;
 mod tls_config;
 
 use std::collections::{HashMap, HashSet};
@@ -20,16 +25,23 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use self::connection::Frontend;
+pub use self::broker::Access;
+use self::connection::{Frontend, Limits};
 pub use self::error::Error;
+use self::limit::Limiter;
 use self::metrics::Metrics;
+use self::pem::Reader;
 pub use self::settings::{CertificateFiles, ProxyProtocol, Settings, TlsVersion};
+use self::status::Status;
 pub use crate::Backend;
 use crate::{http, net};
 
+/// The descriptors that are kept for listeners, /metrics and reloads.
+const SPARE_DESCRIPTORS: u64 = 128;
+
 /// Reads every file that `tables` name, as starting would, but opens no socket.
 pub fn check(tables: &[Settings]) -> Result<(), Error> {
-    prepare(tables, &Metrics::new()).map(drop)
+    prepare_whole(tables, &Metrics::new(), &Access::default()).map(drop)
 }
 
 /// Running listeners. Dropping this closes them, and leaves open connections to run on.
@@ -37,7 +49,11 @@ pub struct Proxy {
     listeners: HashMap<SocketAddr, Listener>,
     monitors: HashMap<SocketAddr, AbortOnDropHandle<()>>,
     connections: TaskTracker,
-    metrics: Arc<Metrics>,
+    status: Arc<Status>,
+    access: Access,
+    limiter: Limiter,
+    /// The connections for which there are descriptors.
+    capacity: usize,
 }
 
 struct Listener {
@@ -48,55 +64,70 @@ struct Listener {
 
 impl Proxy {
     /// Must be called on a tokio runtime.
-    pub fn start(tables: &[Settings]) -> Result<Self, Error> {
-        let wanted = tables.iter().fold(0, |sum: u64, table| sum.saturating_add(table.max_connections.get() as u64));
-        if let Some(most) = raise_descriptor_limit().map(|files| files / 2).filter(|most| *most < wanted) {
-            tracing::warn!("the limit on open files allows about {most} connections, fewer than max_connections");
+    pub fn start(tables: &[Settings], access: Access) -> Result<Self, Error> {
+        let wanted = tables.iter().fold(0, |sum: usize, table| sum.saturating_add(table.max_connections.get()));
+        let capacity = raise_descriptor_limit()
+            .map_or(usize::MAX, |files| ((files - SPARE_DESCRIPTORS.min(files / 2)) / 2) as usize);
+        if capacity < wanted {
+            tracing::warn!("the limit on open files allows {capacity} connections, fewer than max_connections");
         }
         let mut proxy = Self {
             listeners: HashMap::new(),
             monitors: HashMap::new(),
             connections: TaskTracker::new(),
-            metrics: Arc::new(Metrics::new()),
+            status: Arc::new(Status::new()),
+            access,
+            limiter: Limiter::default(),
+            capacity,
         };
-        proxy.apply(tables)?;
+        let mut reader = Reader::new(&proxy.access);
+        let frontends = prepare(tables, &proxy.status.metrics, &mut reader)?;
+        for skipped in reader.skipped {
+            tracing::error!("{skipped}; serving without that block");
+        }
+        proxy.apply(frontends)?;
         Ok(proxy)
     }
 
     /// Takes up all of `tables` and the files that they name, or nothing.
     pub fn reload(&mut self, tables: &[Settings]) -> Result<(), Error> {
-        self.apply(tables).inspect_err(|_| self.reload_failed())
+        let frontends = prepare_whole(tables, &self.status.metrics, &self.access);
+        frontends.and_then(|frontends| self.apply(frontends)).inspect_err(|_| self.reload_failed())
     }
 
     /// Counts a reload that failed before there were any tables to take up.
     pub fn reload_failed(&self) {
-        self.metrics.reload_ok.set(0);
+        self.status.metrics.reload_ok.set(0);
     }
 
-    fn apply(&mut self, tables: &[Settings]) -> Result<(), Error> {
-        let frontends = prepare(tables, &self.metrics)?;
-        let listen: HashSet<_> = tables.iter().map(|table| table.listen).collect();
-        let monitor: HashSet<_> = tables.iter().filter_map(|table| table.metrics).collect();
+    fn apply(&mut self, frontends: Vec<Arc<Frontend>>) -> Result<(), Error> {
+        let listen: HashSet<_> = frontends.iter().map(|frontend| frontend.settings.listen).collect();
+        let monitor: HashSet<_> = frontends.iter().filter_map(|frontend| frontend.settings.metrics).collect();
         let mut new_listeners = bind(listen.iter().filter(|address| !self.listeners.contains_key(address)))?;
         let new_monitors = bind(monitor.iter().filter(|address| !self.monitors.contains_key(address)))?;
 
         self.listeners.retain(|address, _| listen.contains(address));
         self.monitors.retain(|address, _| monitor.contains(address));
-        self.metrics.loaded(frontends.iter().flat_map(|frontend| &frontend.expiries));
-        for frontend in frontends.into_iter().map(Arc::new) {
+        self.status.loaded(&frontends);
+        for frontend in frontends {
             let address = frontend.settings.listen;
             if let Some(socket) = new_listeners.remove(&address) {
                 let bound = socket.local_addr().unwrap_or(address);
                 tracing::info!(listen = %bound, to = %frontend.settings.to, "the proxy is listening");
                 let (frontend, current) = watch::channel(frontend);
-                let task = tokio::spawn(accept(socket, current, self.connections.clone()));
+                let limits = Limits {
+                    listener: Limiter::default(),
+                    process: self.limiter.clone(),
+                    process_limit: self.capacity,
+                };
+                let task = tokio::spawn(accept(socket, current, limits, self.connections.clone()));
                 self.listeners.insert(address, Listener { bound, frontend, _accepting: AbortOnDropHandle::new(task) });
             } else {
                 self.listeners[&address].frontend.send_replace(frontend);
             }
         }
         for (address, socket) in new_monitors {
-            let task = tokio::spawn(http::serve(socket, self.metrics.clone()));
+            let task = tokio::spawn(http::serve(socket, self.status.clone()));
             self.monitors.insert(address, AbortOnDropHandle::new(task));
         }
         Ok(())
@@ -108,14 +139,14 @@ impl Proxy {
     }
 
     pub fn monitored(&self) -> Arc<impl http::Monitored + use<>> {
-        self.metrics.clone()
+        self.status.clone()
     }
 
     /// Stops listening and waits for open connections, up to `drain_timeout`. Returns how many are left.
     pub async fn drain(mut self) -> usize {
         let timeouts = self.listeners.drain().map(|(_, listener)| listener.frontend.borrow().settings.drain_timeout);
         let timeout = timeouts.max().unwrap_or(Duration::ZERO);
-        self.metrics.draining.set(1);
+        self.status.metrics.draining.set(1);
         self.connections.close();
         tracing::info!(connections = self.connections.len(), ?timeout, "draining");
         let _ = tokio::time::timeout(timeout, self.connections.wait()).await;
@@ -123,13 +154,20 @@ impl Proxy {
     }
 }
 
-fn prepare(tables: &[Settings], metrics: &Metrics) -> Result<Vec<Frontend>, Error> {
-    let mut frontends: Vec<Frontend> = Vec::new();
+/// Fails if any block of a file had to be left out.
+fn prepare_whole(tables: &[Settings], metrics: &Metrics, access: &Access) -> Result<Vec<Arc<Frontend>>, Error> {
+    let mut reader = Reader::new(access);
+    let frontends = prepare(tables, metrics, &mut reader)?;
+    reader.skipped.into_iter().next().map_or(Ok(frontends), Err)
+}
+
+fn prepare(tables: &[Settings], metrics: &Metrics, reader: &mut Reader<'_>) -> Result<Vec<Arc<Frontend>>, Error> {
+    let mut frontends: Vec<Arc<Frontend>> = Vec::new();
     for table in tables {
         if frontends.iter().any(|earlier| earlier.settings.listen == table.listen) {
             return Err(Error::Settings { listen: table.listen, problem: "two tables have this address".into() });
         }
-        frontends.push(Frontend::new(table.clone(), metrics)?);
+        frontends.push(Arc::new(Frontend::new(table.clone(), metrics, reader)?));
     }
     Ok(frontends)
 }
@@ -142,11 +180,16 @@ fn bind<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> Result<HashMap<S
     Ok(listeners)
 }
 
-async fn accept(socket: TcpListener, frontend: watch::Receiver<Arc<Frontend>>, connections: TaskTracker) {
+async fn accept(
+    socket: TcpListener,
+    frontend: watch::Receiver<Arc<Frontend>>,
+    limits: Limits,
+    connections: TaskTracker,
+) {
     loop {
         let (client, from) = net::accept(|| socket.accept()).await;
         let frontend = frontend.borrow().clone();
-        if let Some(permit) = frontend.admit() {
+        if let Some(permit) = frontend.admit(from, &limits) {
             connections.spawn(permit.serve(client, from));
         }
     }

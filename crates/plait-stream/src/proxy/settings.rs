@@ -87,6 +87,12 @@ impl Settings {
         }
     }
 
+    /// Every file that the table names.
+    pub(super) fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        let certs = self.certs.iter().flat_map(|files| [Some(&files.cert), files.key.as_ref()]);
+        certs.chain([self.client_ca.as_ref(), self.client_crl.as_ref()]).flatten()
+    }
+
     /// Checks the name of an ALPN protocol (RFC 7301, section 3.1).
     pub fn parse_protocol(text: &str) -> Result<String, String> {
         match text.len() {

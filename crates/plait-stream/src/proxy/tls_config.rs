@@ -7,12 +7,15 @@ use rustls::crypto::aws_lc_rs::{self, kx_group};
 use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, ServerSessionMemoryCache, WebPkiClientVerifier};
-use rustls::{NamedGroup, RootCertStore, ServerConfig, SupportedCipherSuite, version};
+use rustls::{HandshakeKind, NamedGroup, RootCertStore, ServerConfig, SupportedCipherSuite, version};
+use rustls_pki_types::{CertificateDer, UnixTime};
 use tokio::net::TcpStream;
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::certificates::{Certificates, read_all};
+use super::certificates::{Certificates, Expiry};
+use super::pem::{self, Reader};
+use super::revocation::{self, RevocationVerifier};
 use super::{Error, Settings, TlsVersion};
 
 /// For TLS 1.2 clients that resume by session ID. Tickets need no memory here.
@@ -23,20 +26,34 @@ const CACHED_SESSIONS: usize = 4096;
 const CURVES: [&dyn SupportedKxGroup; 3] = [kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
 
 /// Ticket keys and cached sessions are new for each one, so no session outlives the `client_ca` that admitted it.
-pub struct Acceptor([Arc<ServerConfig>; CURVES.len()]);
+pub struct Acceptor {
+    configs: [Arc<ServerConfig>; CURVES.len()],
+    verifier: Arc<dyn ClientCertVerifier>,
+    pub crl_expiry: Option<Expiry>,
+}
 
 impl Acceptor {
-    pub fn new(settings: &Settings, certificates: Certificates) -> Result<Self, Error> {
+    pub fn new(settings: &Settings, certificates: Certificates, reader: &mut Reader<'_>) -> Result<Self, Error> {
         let certificates = Arc::new(certificates);
-        let build = |curve| build(settings, certificates.clone(), &[kx_group::X25519MLKEM768, curve]).map(Arc::new);
-        let [x25519, p256, p384] = CURVES.map(build);
-        Ok(Self([x25519?, p256?, p384?]))
+        let (verifier, crl_expiry) = client_verifier(settings, reader)?;
+        let [x25519, p256, p384] = CURVES.map(|curve| {
+            build(settings, certificates.clone(), verifier.clone(), &[kx_group::X25519MLKEM768, curve]).map(Arc::new)
+        });
+        Ok(Self { configs: [x25519?, p256?, p384?], verifier, crl_expiry })
     }
 
     pub async fn accept(&self, client: TcpStream) -> io::Result<TlsStream<TcpStream>> {
         let started = LazyConfigAcceptor::new(Default::default(), client).await?;
         let curve = choose_curve(started.client_hello().named_groups().unwrap_or_default());
-        started.into_stream(self.0[curve].clone()).await
+        let stream = started.into_stream(self.configs[curve].clone()).await?;
+        // Each resumption earns new tickets, so a session could outlive its certificate and its lists for ever.
+        let (_, tls) = stream.get_ref();
+        if tls.handshake_kind() == Some(HandshakeKind::Resumed)
+            && let Some([client, intermediates @ ..]) = tls.peer_certificates()
+        {
+            self.verifier.verify_client_cert(client, intermediates, UnixTime::now()).map_err(io::Error::other)?;
+        }
+        Ok(stream)
     }
 }
 
@@ -49,6 +66,7 @@ fn choose_curve(offered: &[NamedGroup]) -> usize {
 fn build(
     settings: &Settings,
     certificates: Arc<Certificates>,
+    verifier: Arc<dyn ClientCertVerifier>,
     groups: &[&'static dyn SupportedKxGroup],
 ) -> Result<ServerConfig, Error> {
     let refuse = |problem: String| Error::Settings { listen: settings.listen, problem };
@@ -59,10 +77,10 @@ fn build(
         TlsVersion::V1_2 => &[&version::TLS13, &version::TLS12],
         TlsVersion::V1_3 => &[&version::TLS13],
     };
-    let mut config = ServerConfig::builder_with_provider(provider.clone())
+    let mut config = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(versions)
         .map_err(|_| refuse("min_tls is 1.3, but `ciphers` names no TLS 1.3 suite".into()))?
-        .with_client_cert_verifier(client_verifier(settings, provider)?)
+        .with_client_cert_verifier(verifier)
         .with_cert_resolver(certificates);
     config.ignore_client_order = true;
     config.alpn_protocols = settings.alpn.iter().map(|name| name.as_bytes().to_vec()).collect();
@@ -97,20 +115,28 @@ pub fn iana_name(suite: &SupportedCipherSuite) -> String {
     suite.suite().as_str().unwrap_or_default().replace("TLS13_", "TLS_")
 }
 
-fn client_verifier(settings: &Settings, provider: Arc<CryptoProvider>) -> Result<Arc<dyn ClientCertVerifier>, Error> {
+/// Also returns when the revocation lists expire, if there are any.
+fn client_verifier(
+    settings: &Settings,
+    reader: &mut Reader<'_>,
+) -> Result<(Arc<dyn ClientCertVerifier>, Option<Expiry>), Error> {
     let Some(file) = &settings.client_ca else {
         return match settings.client_crl {
-            None => Ok(WebPkiClientVerifier::no_client_auth()),
+            None => Ok((WebPkiClientVerifier::no_client_auth(), None)),
             Some(_) => Err(Error::Settings { listen: settings.listen, problem: "client_crl needs client_ca".into() }),
         };
     };
+    let authorities: Vec<CertificateDer> = reader.read(file, "certificate", pem::MAX_LEN)?;
     let mut roots = RootCertStore::empty();
-    for certificate in read_all(file, "certificate")? {
-        roots.add(certificate).map_err(|error| Error::file(file, error))?;
+    for authority in &authorities {
+        roots.add(authority.clone()).map_err(|error| Error::file(file, error))?;
     }
-    let mut verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider);
-    if let Some(crl) = &settings.client_crl {
-        verifier = verifier.with_crls(read_all(crl, "revocation list")?).only_check_end_entity_revocation();
-    }
-    verifier.build().map_err(|error| Error::file(settings.client_crl.as_ref().unwrap_or(file), error))
+    let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), aws_lc_rs::default_provider().into());
+    let Some(file) = &settings.client_crl else {
+        return Ok((builder.build().map_err(|error| Error::file(file, error))?, None));
+    };
+    let lists = reader.read(file, "revocation list", revocation::MAX_FILE_LEN)?;
+    let verifier = RevocationVerifier::new(&builder, &authorities, &lists).map_err(|error| Error::file(file, error))?;
+    let expiry = Expiry { file: file.clone(), unix_time: verifier.expires() };
+    Ok((Arc::new(verifier), Some(expiry)))
 }

@@ -1,10 +1,12 @@
+mod revocation;
+
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use plait_stream::http::Monitored;
-use plait_stream::proxy::{self, Backend, CertificateFiles, Proxy, ProxyProtocol, Settings, TlsVersion};
+use plait_stream::proxy::{self, Access, Backend, CertificateFiles, Proxy, ProxyProtocol, Settings, TlsVersion};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SignatureAlgorithm};
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::default_provider;
@@ -14,7 +16,7 @@ use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
@@ -60,7 +62,7 @@ impl Web {
     }
 
     fn start(&self) -> Proxy {
-        Proxy::start(std::slice::from_ref(&self.table)).unwrap()
+        Proxy::start(std::slice::from_ref(&self.table), Access::default()).unwrap()
     }
 
     fn client(&self, version: &'static SupportedProtocolVersion, identity: Option<&CertificateFiles>) -> ClientConfig {
@@ -230,7 +232,7 @@ async fn silent_clients_lose_their_place_under_the_limit() {
     let mut proxy = web.start();
     let (silent, mut refused) = (web.plain(&proxy).await, web.plain(&proxy).await);
     assert!(refused.read_u8().await.is_err());
-    assert_eq!(counted(&proxy, "failures_total", "limit").await, 1);
+    assert_eq!(counted(&proxy, "failures_total", "\"limit").await, 1);
     drop(silent);
 
     web.table.max_connections = 10.try_into().unwrap();
@@ -243,6 +245,56 @@ async fn silent_clients_lose_their_place_under_the_limit() {
     proxy.reload(std::slice::from_ref(&web.table)).unwrap();
     assert!(web.plain(&proxy).await.read_u8().await.is_err());
     assert_eq!(counted(&proxy, "failures_total", "handshake_timeout").await, 1);
+}
+
+#[tokio::test]
+async fn one_source_cannot_take_the_last_places() {
+    let mut web = Web::new().await;
+    web.table.max_connections = 10.try_into().unwrap();
+    let (proxy, config) = (web.start(), web.client(&version::TLS13, None));
+    let mut held = Vec::new();
+    for _ in 0..9 {
+        held.push(web.connect(&proxy, "a.test", &config).await.unwrap());
+    }
+    assert!(web.connect(&proxy, "a.test", &config).await.is_err());
+    assert_eq!(counted(&proxy, "failures_total", "source_limit").await, 1);
+
+    let other = TcpSocket::new_v4().unwrap();
+    other.bind(([127, 0, 0, 2], 0).into()).unwrap();
+    let other = other.connect(proxy.bound(web.table.listen).unwrap()).await.unwrap();
+    let mut other = TlsConnector::from(Arc::new(config)).connect("a.test".try_into().unwrap(), other).await.unwrap();
+    assert_eq!(finish(&mut other, b"served").await.unwrap(), b"served");
+}
+
+#[tokio::test]
+async fn health_follows_the_back_end() {
+    let mut web = Web::new().await;
+    let socket = web.folder.path().join("web");
+    web.table.to = Backend::Unix(socket.clone());
+    let proxy = web.start();
+    assert!(web.connect(&proxy, "a.test", &web.client(&version::TLS13, None)).await.unwrap().read_u8().await.is_err());
+    assert!(proxy.monitored().health().await.unwrap_err().contains("cannot reach the back end"));
+    let _server = tokio::net::UnixListener::bind(socket).unwrap();
+    assert_eq!(proxy.monitored().health().await, Ok(()));
+}
+
+#[tokio::test]
+async fn a_chain_is_served_whole_or_its_fault_is_named() {
+    let mut web = Web::new().await;
+    let clean = std::fs::read_to_string(&web.table.certs[0].cert).unwrap();
+    for text in [format!("\u{feff}{clean}"), format!(" {clean}"), clean.replace("-\r\n-", "--")] {
+        web.table.certs[0].cert = web.save("chain", &text);
+        let stream = web.connect(&web.start(), "a.test", &web.client(&version::TLS13, None)).await.unwrap();
+        assert_eq!(stream.get_ref().1.peer_certificates().unwrap().len(), 2);
+    }
+
+    web.save("chain", &clean[1..]);
+    let (mut proxy, tables) = (web.start(), std::slice::from_ref(&web.table));
+    for outcome in [proxy::check(tables), proxy.reload(tables)] {
+        assert!(outcome.unwrap_err().to_string().contains("chain: line 1 is part of a damaged block"));
+    }
+    web.table.certs[0].cert = "/dev/zero".into();
+    assert_eq!(proxy::check(&[web.table]).unwrap_err().to_string(), "/dev/zero: it is larger than 16 MiB");
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! `keygen`, `seal`, `open` and `engine`, as users run them.
 
 use std::fs::{self, File, Permissions};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, symlink};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -125,6 +125,72 @@ fn no_command_overwrites_a_key() {
     folder.refuses("keygen -o link", 2, "link exists already");
     folder.refuses("seal --key key plain -o key", 2, "key is a key");
     folder.refuses("open --key key sealed -o other", 2, "other is a key");
+}
+
+#[test]
+fn a_key_opens_its_files_and_is_kept_however_it_was_saved() {
+    let folder = Folder::new();
+    let line = String::from_utf8(folder.read("key")).unwrap();
+    let windows = format!("\u{feff}{}", line.replace('\n', "\r\n"));
+    let utf16 = [u16::to_le_bytes, u16::to_be_bytes].map(|order| windows.encode_utf16().flat_map(order).collect());
+    let spaced = format!("\n \u{a0}{}\n\t{} \n\n", line[..40].replace(':', " : "), &line[40..]);
+    for saved in [windows.clone(), spaced, line.to_uppercase()].map(String::into_bytes).into_iter().chain(utf16) {
+        fs::write(folder.path("key"), saved).unwrap();
+        assert!(folder.run("open --key key sealed -o -") == folder.plain);
+        folder.refuses("seal --key key plain -o key", 2, "key is a key");
+    }
+    let unmarked_utf16 = line.chars().flat_map(|letter| [letter, '\0']).collect();
+    for damaged in [line[..70].to_owned(), format!("# For the backups\n\"{}\"", line.trim()), unmarked_utf16] {
+        fs::write(folder.path("damaged"), damaged).unwrap();
+        folder.refuses("seal --key damaged plain -o new", 2, "damaged is not a key");
+        folder.refuses("seal --key key plain -o damaged", 2, "damaged is a key");
+    }
+    for line in ["seal --key key plain -o -", "keygen -o -"] {
+        let (before, end) = (folder.read("key"), File::options().append(true).open(folder.path("key")).unwrap());
+        assert_eq!(folder.command(line).stdout(end).output().unwrap().status.code(), Some(2));
+        assert_eq!(folder.read("key"), before);
+    }
+}
+
+#[test]
+fn a_file_that_shrinks_meanwhile_fails_with_the_cause() {
+    let folder = Folder::new();
+    // More than a pipe holds, so that `seal` cannot finish before its output is read.
+    fs::write(folder.path("plain"), folder.plain.repeat(4)).unwrap();
+    let mut command = folder.command("seal --key key plain -o -");
+    let mut seal = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    seal.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    fs::write(folder.path("plain"), "").unwrap();
+    let done = seal.wait_with_output().unwrap();
+    let said = String::from_utf8_lossy(&done.stderr);
+    assert!(done.status.code() == Some(1) && said.contains("plain: it shrank from 5200000 to 0 bytes"), "{said}");
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "needs cc and libipsec-mb1"]
+fn ipsec_mb_is_found_under_either_soname_and_an_unknown_major_is_refused() {
+    let folder = Folder::new();
+    // A library that gives its own version, and takes all else from the installed one.
+    let library = |soname: &str, version: &str, linked: &[&str]| {
+        fs::write(folder.path("shim.c"), format!("unsigned imb_get_version(void) {{ return {version}; }}")).unwrap();
+        let mut cc = Command::new("cc");
+        cc.args(["-shared", "-fPIC", "shim.c", "-o", soname]).args(linked).current_dir(&folder.root);
+        assert!(cc.status().unwrap().success());
+    };
+    let engine = || {
+        let mut command = folder.command("engine --json --backend ipsec-mb --cipher aes-128-gcm --size 64");
+        let done = command.env("LD_LIBRARY_PATH", folder.root.path()).output().unwrap();
+        (done.status.code(), String::from_utf8([done.stdout, done.stderr].concat()).unwrap())
+    };
+    library("libIPSec_MB.so.2", "0x020001", &["-Wl,--no-as-needed", "-l:libIPSec_MB.so.1"]);
+    let (status, said) = engine();
+    assert!(status == Some(0) && said.contains("\"2.0.1\""), "{said}");
+    for soname in ["libIPSec_MB.so.1", "libIPSec_MB.so.2"] {
+        library(soname, "0x030000", &[]);
+    }
+    let (status, said) = engine();
+    assert!(status == Some(2) && said.contains("it is version 3.0.0"), "{said}");
 }
 
 #[test]

@@ -1,12 +1,14 @@
 use std::fs;
-use std::io::{Read, Write};
-use std::net::TcpStream;
-use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::io::{ErrorKind, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use plait_lab::{Host, Signal, Site};
+use plait_lab::{Host, Signal, Site, eventually};
 
 use crate::{PLAIT, assert_fails};
 
@@ -30,6 +32,17 @@ fn get(site: &Site, page: &str) -> Result<String> {
     Ok(response)
 }
 
+/// No thread is root's, or has any capability but `CAP_NET_BIND_SERVICE`.
+fn assert_unprivileged(process: u32) -> Result<()> {
+    for thread in fs::read_dir(format!("/proc/{process}/task"))? {
+        let status = fs::read_to_string(thread?.path().join("status"))?;
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap().split_whitespace();
+        assert!(["Uid:", "Gid:", "Groups:"].into_iter().flat_map(field).all(|id| id != "0"), "{status}");
+        assert_eq!(u64::from_str_radix(field("CapPrm:").next().unwrap(), 16)? & !(1 << 10), 0, "{status}");
+    }
+    Ok(())
+}
+
 #[test]
 #[ignore = "needs root and openssl"]
 fn the_proxy_serves_openssl_reloads_drains_and_tells_systemd() -> Result<()> {
@@ -38,8 +51,10 @@ fn the_proxy_serves_openssl_reloads_drains_and_tells_systemd() -> Result<()> {
     let table = "[[proxy]]\nlisten = '127.0.0.1:443'\nto = 'unix:web'\nmetrics = '127.0.0.1:9000'\n\
         proxy_protocol = 'v1'\ncerts = [{ cert = 'cert.pem', key = 'key.pem' }]\n";
     fs::write(site.file(), table)?;
+    // Only root can reach the keys and the server.
+    fs::set_permissions(site.folder(), fs::Permissions::from_mode(0o700))?;
     let web = UnixListener::bind(site.folder().join("web"))?;
-    let systemd = UnixDatagram::bind(site.folder().join("notify"))?;
+    let systemd = site.host.enter(|| Ok(UnixDatagram::bind_addr(&SocketAddr::from_abstract_name("notify")?)?))?;
     systemd.set_read_timeout(Some(TIMEOUT))?;
     let hear = |state: &str| loop {
         let mut message = [0; 256];
@@ -50,10 +65,11 @@ fn the_proxy_serves_openssl_reloads_drains_and_tells_systemd() -> Result<()> {
     };
     let mut command = Command::new("sh");
     command.args(["-c", r#"WATCHDOG_PID=$$ exec "$0" --dir "$1" proxy"#, PLAIT]).arg(site.folder());
-    command.env("NOTIFY_SOCKET", site.folder().join("notify")).env("WATCHDOG_USEC", "3000000");
+    command.env("NOTIFY_SOCKET", "@notify").env("WATCHDOG_USEC", "3000000");
     let proxy = site.host.spawn(command)?;
     hear("READY=1")?;
     hear("WATCHDOG=1")?;
+    assert_unprivileged(proxy.id())?;
     let connect = || {
         let client = site.host.spawn(openssl(&site, "s_client -ign_eof -connect 127.0.0.1:443"))?;
         let (mut server, mut header) = (web.accept()?.0, [0; 20]);
@@ -64,7 +80,7 @@ fn the_proxy_serves_openssl_reloads_drains_and_tells_systemd() -> Result<()> {
     let old = connect()?;
 
     certificate(&site, "pkcs1", "genrsa -traditional -out key.pem 2048")?;
-    proxy.signal(Signal::HUP)?;
+    proxy.signal_group(Signal::HUP)?;
     hear("RELOADING=1")?;
     hear("READY=1")?;
     let new = connect()?;
@@ -81,6 +97,48 @@ fn the_proxy_serves_openssl_reloads_drains_and_tells_systemd() -> Result<()> {
         assert!(shown.contains("the last words") && shown.contains(name), "{shown}");
     }
     assert!(proxy.wait(TIMEOUT)?.success());
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root, openssl, setpriv and iproute2"]
+fn as_packaged_it_reads_roots_keys_and_listens_on_an_address_that_comes_later() -> Result<()> {
+    let site = Site::new(PLAIT, &Host::new("web")?)?;
+    certificate(&site, "web", "ecparam -name prime256v1 -genkey -out key.pem")?;
+    fs::set_permissions(site.folder(), fs::Permissions::from_mode(0o700))?;
+    let web = site.host.enter(|| Ok(TcpListener::bind("127.0.0.1:8080")?))?;
+    let unit = include_str!("../../../../packaging/systemd/plait-proxy.service");
+    let granted = unit.lines().find_map(|line| line.strip_prefix("AmbientCapabilities=")).unwrap();
+    let granted = granted.to_lowercase().replace("cap_", "+").replace(' ', ",");
+    let mut command = Command::new("setpriv");
+    command.args([
+        "--reuid=65534",
+        "--regid=65534",
+        "--clear-groups",
+        "--inh-caps",
+        &granted,
+        "--ambient-caps",
+        &granted,
+    ]);
+    command
+        .arg(PLAIT)
+        .args("proxy --listen 100.64.0.1:443 --to 127.0.0.1:8080 --cert cert.pem --key key.pem".split(' '));
+    command.current_dir(site.folder());
+    let proxy = site.host.spawn(command)?;
+    eventually("it listens", || Ok(proxy.stderr().contains("the proxy is listening") || !proxy.is_running()))?;
+    assert!(proxy.stderr().contains("does not have 100.64.0.1 yet"), "{}", proxy.stderr());
+    assert_unprivileged(proxy.id())?;
+
+    let mut ip = Command::new("ip");
+    ip.args(["address", "add", "100.64.0.1/32", "dev", "lo"]);
+    site.host.run(ip)?;
+    let client = openssl(&site, "s_client -ign_eof -connect 100.64.0.1:443");
+    let _client = plait_lab::Process::start(&site.host, client, "half an upload", true)?;
+    let mut server = web.accept()?.0;
+    server.read_exact(&mut [0; 14])?;
+    // The server must not take what it has for the whole.
+    proxy.stop(Signal::KILL)?;
+    assert_eq!(server.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
@@ -63,10 +63,16 @@ impl Output {
         &self.file
     }
 
+    pub fn is_staged(&self) -> bool {
+        self.staged.is_some()
+    }
+
     /// Gives the file its name, once it is on the disk. Without this, dropping it leaves no trace.
     pub fn finish(self) -> io::Result<()> {
         let Some(Staged { target, replace, temporary }) = self.staged else {
-            return Ok(());
+            // A full disk or a lost server may show only now.
+            let kind = self.file.metadata()?.file_type();
+            return if kind.is_file() || kind.is_block_device() { sync_if_supported(&self.file) } else { Ok(()) };
         };
         self.file.sync_all()?;
         let temporary = match temporary {
@@ -115,6 +121,10 @@ pub fn is_standard(path: &Path) -> bool {
 
 pub fn same_file(one: &Metadata, other: &Metadata) -> bool {
     (one.dev(), one.ino()) == (other.dev(), other.ino())
+}
+
+fn sync_if_supported(file: &File) -> io::Result<()> {
+    file.sync_all().or_else(|error| if error.kind() == ErrorKind::InvalidInput { Ok(()) } else { Err(error) })
 }
 
 /// Where the links at `path` end, whether or not a file is there. The caller has ruled out a loop.

@@ -55,9 +55,7 @@ impl Args {
 
         let (from, to) = (name(&self.input, "standard input"), name(&self.output, "standard output"));
         let input = open_input(&self.input).with_context(|| format!("cannot read {from}"))?;
-        if key_file::is_at(&self.output) {
-            return Err(usage(format!("{to} is a key, and is left as it is")));
-        }
+        key_file::protect(&self.output, &to)?;
         let mode = if action == Action::Open { PRIVATE } else { ORDINARY };
         let output = Output::create(&self.output, mode).with_context(|| format!("cannot write {to}"))?;
         check_ends(action, &input, output.file())?;
@@ -76,6 +74,10 @@ impl Args {
             Error::Read(error) => anyhow!("cannot read {from}: {error}"),
             error => anyhow!("cannot {verb} {from}: {error}"),
         })?;
+        if output.is_staged() {
+            // A key may have been made there meanwhile.
+            key_file::protect(&self.output, &to)?;
+        }
         output.finish().with_context(|| format!("cannot write {to}"))
     }
 }

@@ -1,15 +1,31 @@
-//! `plait proxy`: its flags, its signals, and what it tells systemd.
+//! `plait proxy`: its flags, its privileges, its signals, and what it tells systemd.
 
+use std::ffi::CStr;
 use std::net::SocketAddr;
 use std::num::{NonZeroU16, NonZeroUsize};
-use std::path::PathBuf;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::{env, io};
 
+use anyhow::Context;
 use plait_core::units::Span;
-use plait_stream::proxy::{self, Backend, CertificateFiles, Proxy, ProxyProtocol, Settings, TlsVersion};
+use plait_stream::proxy::{
+    self, Access, Backend, CertificateFiles, Proxy, ProxyProtocol, Settings, TlsVersion, broker,
+};
+use plait_sys::privileges;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::failure::usage;
 use crate::{Global, config, systemd};
+
+/// Whom root becomes, if the package has made this user.
+const USER: &CStr = c"plait-proxy";
+
+/// Set for the copy of the command that serves as its broker.
+const BROKER_VARIABLE: &str = "PLAIT_PROXY_BROKER";
 
 #[derive(clap::Args)]
 #[command(after_help = "With no --listen, the proxy serves the [[proxy]] tables of plait.toml.\n\
@@ -72,7 +88,14 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
-    let tables = args.tables(global)?;
+    // The folder depends on the user, who is about to change.
+    let file = args.listen.is_none().then(|| global.folder()).transpose()?.map(|folder| folder.file());
+    let file = file.as_deref();
+    if env::var_os(BROKER_VARIABLE).is_some() {
+        return run_broker(args, file);
+    }
+    let tables = args.tables(file, &Access::default())?;
+    let access = drop_privileges().context("cannot drop privileges")?;
     let workers = workers(&tables);
     super::runtime::block_on(workers, async {
         // Until these exist, a signal would kill the process.
@@ -81,13 +104,16 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
         let (mut hangup, mut terminate, mut interrupt) = (hangup?, terminate?, interrupt?);
         let mut stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
 
-        let mut proxy = Proxy::start(&tables).map_err(classify)?;
+        let mut proxy = Proxy::start(&tables, access.clone()).map_err(classify)?;
         // It runs among the connections, so it stops if their threads do.
         tokio::spawn(systemd::watchdog(|| async {}));
         systemd::ready();
         loop {
             tokio::select! {
-                _ = hangup.recv() => reload(&mut proxy, args, global, workers),
+                _ = hangup.recv() => {
+                    systemd::reloading();
+                    reload(&mut proxy, args.tables(file, &access), workers);
+                }
                 () = stop() => break,
             }
         }
@@ -102,9 +128,39 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
     })
 }
 
-fn reload(proxy: &mut Proxy, args: &Args, global: &Global, running_workers: usize) {
-    systemd::reloading();
-    let tables = args.tables(global).inspect_err(|_| proxy.reload_failed());
+/// Leaves any right beyond listening with a broker.
+fn drop_privileges() -> io::Result<Access> {
+    let mut access = Access::default();
+    if privileges::exceeds_listening()? {
+        let mut broker = Command::new(env::current_exe()?);
+        broker.args(env::args_os().skip(1)).env(BROKER_VARIABLE, "1");
+        access = Access::through(broker)?;
+    }
+    privileges::confine_to_listening(USER)?;
+    Ok(access)
+}
+
+fn run_broker(args: &Args, file: Option<&Path>) -> anyhow::Result<()> {
+    privileges::confine_to_file_access().context("cannot drop privileges")?;
+    // A terminal or a service manager signals both processes, and this one must last while the other drains.
+    for signal in [SIGHUP, SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, Arc::default())?;
+    }
+    let tables = || args.tables(file, &Access::default()).map_err(io::Error::other);
+    Ok(broker::serve(io::stdout().as_fd(), file, tables)?)
+}
+
+fn read_tables(access: &Access, file: &Path) -> anyhow::Result<Vec<Settings>> {
+    if !access.is_brokered() {
+        return Ok(config::load_proxies(file)?);
+    }
+    // The broker has read the file too, and refuses one that is too large or not valid.
+    let text = io::read_to_string(access.open(file)?)?;
+    Ok(config::Source::new(file, text).contents()?.proxies)
+}
+
+fn reload(proxy: &mut Proxy, tables: anyhow::Result<Vec<Settings>>, running_workers: usize) {
+    let tables = tables.inspect_err(|_| proxy.reload_failed());
     let outcome = tables.and_then(|tables| Ok(proxy.reload(&tables).map(|()| workers(&tables))?));
     match &outcome {
         Ok(workers) if *workers == running_workers => tracing::info!("reloaded"),
@@ -124,13 +180,11 @@ fn classify(error: proxy::Error) -> anyhow::Error {
 }
 
 impl Args {
-    fn tables(&self, global: &Global) -> anyhow::Result<Vec<Settings>> {
-        let mut tables = match self.listen.zip(self.to.clone()) {
-            Some((listen, to)) => vec![self.table(listen, to)?],
-            None => config::load_proxies(&global.folder()?.file())?,
-        };
-        if tables.is_empty() {
-            let file = global.folder()?.file();
+    /// From `file`, or if there is none, from the flags.
+    fn tables(&self, file: Option<&Path>, access: &Access) -> anyhow::Result<Vec<Settings>> {
+        let flags = self.listen.zip(self.to.clone()).map(|(listen, to)| self.table(listen, to));
+        let mut tables = file.map_or_else(|| flags.into_iter().collect(), |file| read_tables(access, file))?;
+        if let Some(file) = file.filter(|_| tables.is_empty()) {
             return Err(usage(format_args!("{} has no [[proxy]] table; add one, or give --listen", file.display())));
         }
         for table in &mut tables {

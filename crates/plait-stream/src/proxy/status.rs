@@ -1,0 +1,40 @@
+//! What /metrics and /healthz answer.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use futures_util::future::try_join_all;
+
+use super::connection::Frontend;
+use super::metrics::Metrics;
+use crate::http::Monitored;
+
+pub struct Status {
+    pub metrics: Metrics,
+    frontends: Mutex<Vec<Arc<Frontend>>>,
+}
+
+impl Status {
+    pub fn new() -> Self {
+        Self { metrics: Metrics::new(), frontends: Mutex::default() }
+    }
+
+    pub fn loaded(&self, frontends: &[Arc<Frontend>]) {
+        let certificates = frontends.iter().flat_map(|frontend| &frontend.expiries);
+        self.metrics.loaded(certificates, frontends.iter().flat_map(|frontend| frontend.crl_expiry()));
+        *self.frontends.lock().unwrap_or_else(PoisonError::into_inner) = frontends.to_vec();
+    }
+}
+
+impl Monitored for Status {
+    async fn metrics(&self) -> String {
+        self.metrics.encode()
+    }
+
+    async fn health(&self) -> Result<(), String> {
+        if self.metrics.draining.get() != 0 {
+            return Err("draining".into());
+        }
+        let frontends = self.frontends.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        try_join_all(frontends.iter().map(|frontend| frontend.health())).await.map(drop)
+    }
+}
