@@ -41,6 +41,8 @@ pub enum LocalRequest {
     Stream { peer: String, purpose: Purpose, channel: Option<String> },
     /// One more message follows the answer: a list of [`ShareInfo`].
     Shares { peer: String },
+    /// One more message follows the answer: the key that names the partial files of this user's downloads.
+    PartialKey,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -16,7 +16,8 @@ use crate::open::{Refusal, Role};
 
 /// The most that each direction may be measured for.
 pub const MAX_DURATION: Duration = Duration::from_secs(60);
-const SERVE_TIMEOUT: Duration = Duration::from_secs(300);
+/// The longest test, with its warm-ups and pauses.
+const SERVE_TIMEOUT: Duration = Duration::from_secs(2 * MAX_DURATION.as_secs() + 30);
 const WARM_UP: Duration = Duration::from_millis(1500);
 /// Lets one direction's queues empty before the other is measured.
 const DRAIN_TIME: Duration = Duration::from_secs(1);

@@ -1,5 +1,6 @@
 //! What Plait needs of Linux.
 
+pub mod happy_eyeballs;
 pub mod netlink;
 pub mod privileges;
 pub mod socket;

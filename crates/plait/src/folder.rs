@@ -38,6 +38,10 @@ impl Folder {
         })
     }
 
+    pub fn all(&self) -> [&Path; 3] {
+        [&self.config, &self.state, &self.run]
+    }
+
     pub fn file(&self) -> PathBuf {
         self.config.join("plait.toml")
     }
@@ -69,7 +73,7 @@ impl Folder {
 
     /// Makes whichever of the folders are missing, and checks that this process can write its state.
     pub fn make(&self) -> anyhow::Result<()> {
-        for folder in [&self.config, &self.state, &self.run] {
+        for folder in self.all() {
             let make = |()| DirBuilder::new().recursive(true).mode(0o750).create(folder);
             folder.parent().map_or(Ok(()), fs::create_dir_all).and_then(make).map_err(unusable(folder))?;
         }

@@ -31,7 +31,7 @@ use crate::{
 
 const MAX_PENDING: usize = 512;
 /// One copy opens dozens of streams at once, and many branches may share a NAT.
-const MAX_PENDING_PER_SOURCE: usize = 128;
+pub(super) const MAX_PENDING_PER_SOURCE: usize = 128;
 /// A lack of descriptors or memory passes, so it is waited out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 

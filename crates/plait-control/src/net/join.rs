@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use plait_pki::{Grant, JoinRequest, no_server_name};
+use plait_sys::happy_eyeballs::{interleave, race};
 use rustls::ClientConfig;
 use tokio_rustls::TlsConnector;
 
@@ -36,19 +37,22 @@ pub async fn join(
     let addresses = look_up(hop, || guarded.clone(), mark)
         .await
         .map_err(|error| Unavailable::Temporary(format!("cannot resolve {hop}: {error}")))?;
-    let mut faults = Vec::new();
-    for address in addresses {
-        let answer = within(HANDSHAKE_TIMEOUT, async {
-            let mut tls = connector.connect(no_server_name(), connect(&path, address, mark).await?).await?;
-            request.write(&mut tls).await?;
-            Message::read(&mut tls, MAX_MESSAGE).await
-        });
-        match answer.await {
-            Ok(Message::Granted { grant }) => return Ok(grant),
-            Ok(Message::Denied { reason }) => return Err(Unavailable::Permanent(reason.0)),
-            Ok(_) => faults.push("an answer that this release does not understand".into()),
-            Err(error) => faults.push(describe(&error)),
-        }
+    // Only the winner is sent the request.
+    let handshake = |address| {
+        let (connector, path) = (&connector, &path);
+        within(HANDSHAKE_TIMEOUT, async move {
+            connector.connect(no_server_name(), connect(path, address, mark).await?).await
+        })
+    };
+    let answer = async {
+        let (_, mut tls) = race(&interleave(addresses), handshake).await?;
+        request.write(&mut tls).await?;
+        within(HANDSHAKE_TIMEOUT, Message::read(&mut tls, MAX_MESSAGE)).await
+    };
+    match answer.await {
+        Ok(Message::Granted { grant }) => Ok(grant),
+        Ok(Message::Denied { reason }) => Err(Unavailable::Permanent(reason.0)),
+        Ok(_) => Err(Unavailable::Temporary("an answer that this release does not understand".into())),
+        Err(error) => Err(Unavailable::Temporary(describe(&error))),
     }
-    Err(Unavailable::Temporary(faults.join("; ")))
 }

@@ -21,7 +21,7 @@ use std::{
 use ipnet::IpNet;
 use plait_core::{
     api::{Event, Features},
-    policy::route::PeerId,
+    policy::{route::PeerId, table::Table},
     throttle::Throttle,
 };
 use plait_data::Plane;
@@ -185,9 +185,8 @@ impl Control {
         self.0.routing.subscribe()
     }
 
-    /// The channel that takes what no rule matches.
-    pub fn rest_channel(&self) -> Option<String> {
-        self.with(|state, _| state.node.table().map(|table| table.channels()[table.rest()].name.clone()))
+    pub fn table(&self) -> Option<Arc<Table>> {
+        self.with(|state, _| state.node.table().cloned())
     }
 
     pub fn name_of(&self, peer: PeerId) -> Option<String> {

@@ -36,7 +36,7 @@ impl Control {
     /// Opens a stream on the channel's best path, by dialling or by asking the peer to call back.
     pub async fn open_stream(&self, peer: &str, channel: &str) -> Result<PeerStream, Unavailable> {
         let id = self.id(peer)?;
-        retry(|| async {
+        self.call(id, || async {
             self.with(|state, _| state.node.admit(id, channel))?;
             let path = self.0.plane.active_paths(id, channel).await.into_iter().next();
             let path = path
@@ -56,7 +56,7 @@ impl Control {
     /// Puts a question to the peer's streams, over the link. The peer may get it twice.
     pub async fn request(&self, peer: &str, body: Value) -> Result<Value, Unavailable> {
         let id = self.id(peer)?;
-        retry(|| async {
+        self.call(id, || async {
             let link = self.with(|state, _| state.node.link(id))?;
             match self.ask(link, |id| Message::Request { id, body: body.clone() }).await? {
                 Answer::Reply(reply) => Ok(reply),
@@ -64,6 +64,26 @@ impl Control {
             }
         })
         .await
+    }
+
+    async fn call<T, F>(&self, peer: PeerId, attempt: impl Fn() -> F) -> Result<T, Unavailable>
+    where
+        F: Future<Output = Result<T, Unavailable>>,
+    {
+        let (turns, mut end) = (self.with(|state, _| state.calls.turns(peer)), None);
+        loop {
+            let turn = turns.acquire().await;
+            let end = *end.get_or_insert_with(|| Instant::now() + RETRY_TIMEOUT);
+            match attempt().await {
+                Err(Unavailable::Temporary(_)) if Instant::now() < end => drop(turn),
+                outcome => return outcome,
+            }
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    pub fn has_peer(&self, peer: &str) -> bool {
+        self.id(peer).is_ok()
     }
 
     fn id(&self, peer: &str) -> Result<PeerId, Unavailable> {
@@ -237,15 +257,5 @@ fn suite(cipher: Cipher) -> SupportedCipherSuite {
         Cipher::Aes128Gcm => cipher_suite::TLS13_AES_128_GCM_SHA256,
         Cipher::ChaCha20Poly1305 => cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
         Cipher::IntegrityOnly | Cipher::Aes192Gcm | Cipher::Aes256Gcm => cipher_suite::TLS13_AES_256_GCM_SHA384,
-    }
-}
-
-async fn retry<T, F: Future<Output = Result<T, Unavailable>>>(attempt: impl Fn() -> F) -> Result<T, Unavailable> {
-    let end = Instant::now() + RETRY_TIMEOUT;
-    loop {
-        match attempt().await {
-            Err(Unavailable::Temporary(_)) if Instant::now() < end => sleep(RETRY_PAUSE).await,
-            outcome => return outcome,
-        }
     }
 }

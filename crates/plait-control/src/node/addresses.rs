@@ -7,14 +7,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use plait_sys::happy_eyeballs::{ATTEMPT_DELAY, interleave};
+
 use super::{
     local::LocalSite,
     time::{Alarm, Now, backoff},
 };
 use crate::failure::LinkFailureKind;
 
-/// Each attempt's head start on the next (RFC 8305, section 5).
-const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 /// The first and the longest pause after an attempt that found nobody, which costs a packet or two.
 const UNREACHABLE_BACKOFF: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
 /// After a refusal, which costs a handshake.
@@ -76,7 +76,8 @@ impl Addresses {
     /// Takes up a lookup's answer. The last good address stays, as a last resort if the answer lacks it, or in its place
     /// while it is `linked`: a resolver behind the tunnel may know only addresses that are behind the tunnel too.
     pub fn handle_answer(&mut self, answer: Vec<SocketAddr>, linked: bool) {
-        let answer = interleave(answer);
+        let mut answer = interleave(answer);
+        answer.truncate(MAX_ADDRESSES);
         // Resolvers shuffle their answers, so the order in which addresses are tried is kept here.
         self.list.iter_mut().for_each(|known| known.listed = answer.contains(&known.socket));
         self.list.retain(|known| known.listed || Some(known.socket) == self.last_good);
@@ -165,14 +166,6 @@ impl Address {
     }
 }
 
-/// The two families in turn, starting with the resolver's first (RFC 8305, section 4), up to the limit.
-fn interleave(addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
-    let preferred = addresses.first().map(SocketAddr::is_ipv6);
-    let (first, second): (Vec<_>, Vec<_>) = addresses.iter().partition(|address| Some(address.is_ipv6()) == preferred);
-    let turns = (0..MAX_ADDRESSES).flat_map(|turn| [first.get(turn), second.get(turn)]);
-    turns.flatten().copied().take(MAX_ADDRESSES).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -181,7 +174,9 @@ mod tests {
     fn a_long_answer_of_one_family_does_not_crowd_out_the_other() {
         let v6 = |last: u16| SocketAddr::from(([0x2001, 0xdb8, 0, 0, 0, 0, 0, last], 7443));
         let v4 = SocketAddr::from(([192, 0, 2, 1], 7443));
-        let order = interleave((0..40).map(v6).chain([v4]).collect());
+        let mut addresses = Addresses::default();
+        addresses.handle_answer((0..40).map(v6).chain([v4]).collect(), false);
+        let order: Vec<_> = addresses.iter().collect();
         assert_eq!((&order[..3], order.len()), (&[v6(0), v4, v6(1)][..], MAX_ADDRESSES));
     }
 }

@@ -24,6 +24,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
     net::SocketAddr,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -274,8 +275,8 @@ impl Node {
         &self.site.snapshot.credentials
     }
 
-    pub fn table(&self) -> Option<&Table> {
-        self.site.table.as_deref()
+    pub fn table(&self) -> Option<&Arc<Table>> {
+        self.site.table.as_ref()
     }
 
     pub fn id(&self, name: &str) -> Option<PeerId> {

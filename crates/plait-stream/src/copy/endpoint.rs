@@ -1,38 +1,61 @@
 //! One end of a copy, near or far, with the peer's answers checked against what was asked.
 
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use tokio::sync::Semaphore;
-
-use super::message::{Outcome, Request, Response};
-use super::{Entry, Fault, Folder, Hash, Name, RelativePath, Remote};
+use super::message::{Answer, Outcome, Request, Response, VERSION};
+use super::{Entry, Fault, Folder, Hash, Name, NotKept, PartialKey, RelativePath, Remote};
 use crate::frame::{Buffer, BufferPool};
 
-/// With a batch of files open on each, these stay under the usual limit of 1,024 descriptors.
-static DISK_THREADS: Semaphore = Semaphore::const_new(16);
+/// A folder at one end of a copy.
+pub struct Directory {
+    pub endpoint: Endpoint,
+    pub path: RelativePath,
+}
 
-pub enum Endpoint {
+pub struct Endpoint {
+    place: Place,
+    not_kept: Mutex<NotKept>,
+}
+
+enum Place {
     Local(Arc<Folder>, BufferPool),
     Remote(Arc<Remote>),
 }
 
 impl Endpoint {
-    pub async fn call(&self, request: Request, data: Buffer) -> Result<(Response, Buffer), Fault> {
-        let answer = match self {
-            Self::Remote(remote) => remote.call(request, data).await?,
-            Self::Local(folder, buffers) => {
-                let (folder, buffers, thread) = (folder.clone(), buffers.clone(), DISK_THREADS.acquire().await);
-                let execute = move || {
-                    let _thread = thread;
-                    folder.execute(&request, &data, &buffers)
-                };
-                tokio::task::spawn_blocking(execute).await.map_err(Fault::other)?
-            }
-        };
-        match answer {
-            (Response::Failed(fault), _) => Err(fault),
-            answer => Ok(answer),
+    pub fn local(root: &Path, partial_key: &PartialKey, buffers: &BufferPool) -> Self {
+        let folder = Arc::new(Folder::local(root.to_owned(), partial_key.clone()));
+        Self { place: Place::Local(folder, buffers.clone()), not_kept: Mutex::default() }
+    }
+
+    pub fn remote(remote: Arc<Remote>) -> Self {
+        Self { place: Place::Remote(remote), not_kept: Mutex::default() }
+    }
+
+    /// Ask this once it has answered a request.
+    pub fn knows_metadata(&self) -> bool {
+        match &self.place {
+            Place::Local(..) => true,
+            Place::Remote(remote) => remote.version() >= VERSION,
         }
+    }
+
+    /// The sum over its answers so far.
+    pub fn not_kept(&self) -> NotKept {
+        *self.not_kept.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub async fn call(&self, request: Request, data: Buffer) -> Result<(Response, Buffer), Fault> {
+        let Answer { response, data, not_kept } = match &self.place {
+            Place::Remote(remote) => remote.call(request, data).await?,
+            Place::Local(folder, buffers) => folder.clone().call(request, data, buffers.clone()).await,
+        };
+        if let Response::Failed(fault) = response {
+            return Err(fault);
+        }
+        self.not_kept.lock().unwrap_or_else(PoisonError::into_inner).add(not_kept);
+        Ok((response, data))
     }
 
     pub async fn ask(&self, request: Request) -> Result<Response, Fault> {
@@ -60,6 +83,14 @@ impl Endpoint {
         }
     }
 
+    /// For a request about one file, which has no data either way.
+    pub async fn outcome(&self, request: Request) -> Result<Outcome, Fault> {
+        match self.outcomes(request, Buffer::default(), 1).await?.0.pop() {
+            Some(Outcome::Failed(fault)) => Err(fault),
+            outcome => outcome.ok_or_else(Fault::unexpected),
+        }
+    }
+
     pub async fn hashes(&self, request: Request, count: usize) -> Result<Vec<Option<Hash>>, Fault> {
         match self.ask(request).await? {
             Response::Hashes(hashes) if hashes.len() == count => Ok(hashes),
@@ -67,8 +98,8 @@ impl Endpoint {
         }
     }
 
-    pub async fn stat(&self, path: &RelativePath) -> Result<Entry, Fault> {
-        match self.ask(Request::Stat { path: path.clone() }).await? {
+    pub async fn stat(&self, path: &RelativePath, metadata: bool) -> Result<Entry, Fault> {
+        match self.ask(Request::Stat { path: path.clone(), metadata }).await? {
             // The name is the caller's, not the peer's to choose.
             Response::Entry(entry) => Ok(Entry { name: path.names().last().unwrap_or(entry.name), ..entry }),
             _ => Err(Fault::unexpected()),
@@ -76,8 +107,13 @@ impl Endpoint {
     }
 
     /// A page of entries, and where the next one starts. Names must ascend, so none can come twice.
-    pub async fn list(&self, folder: &RelativePath, after: Option<Name>) -> Result<(Vec<Entry>, Option<Name>), Fault> {
-        let request = Request::List { folder: folder.clone(), after: after.clone() };
+    pub async fn list(
+        &self,
+        folder: &RelativePath,
+        after: Option<Name>,
+        metadata: bool,
+    ) -> Result<(Vec<Entry>, Option<Name>), Fault> {
+        let request = Request::List { folder: folder.clone(), after: after.clone(), metadata };
         let Response::Page { entries, more } = self.ask(request).await? else { return Err(Fault::unexpected()) };
         let ascending = after.iter().chain(entries.iter().map(|entry| &entry.name)).is_sorted_by(|a, b| a < b);
         if !ascending || more && entries.is_empty() {

@@ -5,10 +5,13 @@ use std::io;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::{Hash, Name, RelativePath};
+use super::entry::is_default;
+use super::{Entry, Hash, Name, NotKept, RelativePath};
 use crate::Text;
-use crate::frame::MAX_DATA;
+use crate::frame::{Buffer, MAX_DATA};
 
+/// Version 2 brought metadata, holes, and the requests `extents`, `inspect` and `link`. Version 1 does not say its number.
+pub const VERSION: u32 = 2;
 /// The unit in which large files are sent, verified and resumed.
 pub const BLOCK: u64 = MAX_DATA as u64;
 /// The most blocks that one request hashes.
@@ -20,24 +23,87 @@ pub const MAX_BATCH: usize = 32;
 pub struct Call<R> {
     pub id: u64,
     pub request: R,
+    #[serde(default)]
+    pub version: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    Stat { path: RelativePath },
-    List { folder: RelativePath, after: Option<Name> },
-    Read { folder: RelativePath, parts: Vec<Part> },
-    HashFile { folder: RelativePath, part: Part },
-    MakeFolder { path: RelativePath, private: bool },
-    Prepare { folder: RelativePath, entries: Vec<Entry>, dry_run: bool },
-    Put { folder: RelativePath, files: Vec<(Entry, Hash)> },
-    Begin { claim: Claim, size: u64 },
-    HashPartial { claim: Claim, offset: u64, length: u64 },
-    Write { claim: Claim, offset: u64, hash: Hash },
-    Commit { claim: Claim, file: Entry },
-    Discard { claim: Claim },
-    Finish { folder: RelativePath, like: Option<Entry> },
+    Stat {
+        path: RelativePath,
+        #[serde(default)]
+        metadata: bool,
+    },
+    List {
+        folder: RelativePath,
+        after: Option<Name>,
+        #[serde(default)]
+        metadata: bool,
+    },
+    Read {
+        folder: RelativePath,
+        parts: Vec<Part>,
+    },
+    HashFile {
+        folder: RelativePath,
+        part: Part,
+    },
+    Extents {
+        folder: RelativePath,
+        file: Entry,
+    },
+    Inspect {
+        folder: RelativePath,
+    },
+    MakeFolder {
+        path: RelativePath,
+        private: bool,
+        source: Option<Entry>,
+    },
+    Prepare {
+        folder: RelativePath,
+        entries: Vec<Entry>,
+        dry_run: bool,
+    },
+    Put {
+        folder: RelativePath,
+        files: Vec<(Entry, Hash)>,
+    },
+    Link {
+        folder: RelativePath,
+        file: Entry,
+        to: RelativePath,
+    },
+    Begin {
+        claim: Claim,
+        size: u64,
+        #[serde(default)]
+        sparse: bool,
+    },
+    HashPartial {
+        claim: Claim,
+        offset: u64,
+        length: u64,
+    },
+    Write {
+        claim: Claim,
+        offset: u64,
+        hash: Hash,
+        #[serde(default)]
+        sparse: bool,
+    },
+    Commit {
+        claim: Claim,
+        file: Entry,
+    },
+    Discard {
+        claim: Claim,
+    },
+    Finish {
+        folder: RelativePath,
+        like: Option<Entry>,
+    },
 }
 
 /// An id of 0 is a heartbeat.
@@ -45,6 +111,24 @@ pub enum Request {
 pub struct Reply {
     pub id: u64,
     pub response: Response,
+    /// The lower of the two sides' versions.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub version: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub not_kept: NotKept,
+}
+
+/// All that a request yields.
+pub(super) struct Answer {
+    pub response: Response,
+    pub data: Buffer,
+    pub not_kept: NotKept,
+}
+
+impl From<Fault> for Answer {
+    fn from(fault: Fault) -> Self {
+        Self { response: Response::Failed(fault), data: Buffer::default(), not_kept: NotKept::default() }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -64,6 +148,12 @@ pub enum Response {
     Begun {
         resumed: bool,
     },
+    Extents(Vec<Extent>),
+    Contents {
+        entries: usize,
+        /// The name of the folder that was last copied to this one.
+        copy_of: Option<Name>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -77,40 +167,12 @@ pub enum Outcome {
     Failed(Fault),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
-    pub name: Name,
-    pub kind: Kind,
-    pub mode: u32,
-    pub size: u64,
-    pub modified: Time,
-    /// The inode's change time, which shows a write even if the writer puts `modified` back.
-    pub changed: Time,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub target: Option<Text>,
+/// Whole blocks of a file that hold data.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Extent {
+    pub start: u64,
+    pub end: u64,
 }
-
-impl Entry {
-    /// Above the length of its JSON, however its bytes must be escaped.
-    pub(super) fn weight(&self) -> usize {
-        256 + 6 * (self.name.as_bytes().len() + self.target.as_ref().map_or(0, |target| target.0.len()))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    File,
-    Folder,
-    Link,
-    /// A device, a socket or a pipe.
-    #[serde(other)]
-    Special,
-}
-
-/// Seconds since 1970, and nanoseconds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Time(pub i64, pub u32);
 
 /// A range of a file, which must still be as `file` describes it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -147,6 +209,10 @@ pub enum Cause {
     Changed,
     /// The partial file has gone or its host has rebooted, so the file must begin again.
     Stale,
+    /// Another request holds the partial file.
+    Busy,
+    /// The host's kernel cannot confine a copy.
+    Unsupported,
     /// The peer cannot be reached, or has broken the protocol.
     Lost,
     #[serde(other)]
@@ -172,7 +238,7 @@ impl Fault {
 
     /// Whether every other file would fail in the same way.
     pub(super) fn ends_the_copy(&self) -> bool {
-        matches!(self.cause, Cause::Denied | Cause::Full | Cause::Lost)
+        matches!(self.cause, Cause::Denied | Cause::Full | Cause::Unsupported | Cause::Lost)
     }
 }
 

@@ -6,12 +6,11 @@ use std::os::unix::ffi::OsStrExt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Hash;
 use crate::Text;
 
 const MAX_PATH: usize = 4095;
-const PARTIAL_START: &str = ".plait-";
-const PARTIAL_END: &str = ".part";
+pub(super) const PARTIAL_START: &str = ".plait-";
+pub(super) const PARTIAL_END: &str = ".part";
 
 /// One component of a path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -27,10 +26,15 @@ impl Name {
         &self.0.0
     }
 
-    /// The name under which this file grows until it is whole. It has one length, however long this name is.
-    pub(super) fn partial(&self) -> String {
-        format!("{PARTIAL_START}{}{PARTIAL_END}", hex::encode(Hash::of(self.as_bytes()).0))
+    /// A fresh file system has this folder, and still counts as empty.
+    pub(super) fn is_lost_and_found(&self) -> bool {
+        self.as_bytes() == b"lost+found"
     }
+}
+
+pub(super) fn is_partial(name: &[u8]) -> bool {
+    let inner = name.strip_prefix(PARTIAL_START.as_bytes()).and_then(|rest| rest.strip_suffix(PARTIAL_END.as_bytes()));
+    inner.is_some_and(|inner| inner.len() == 32)
 }
 
 impl TryFrom<Text> for Name {
@@ -38,8 +42,7 @@ impl TryFrom<Text> for Name {
 
     fn try_from(text: Text) -> Result<Self, String> {
         let bytes = &text.0[..];
-        let inner = bytes.strip_prefix(PARTIAL_START.as_bytes()).and_then(|b| b.strip_suffix(PARTIAL_END.as_bytes()));
-        if inner.is_some_and(|inner| inner.len() == 32) {
+        if is_partial(bytes) {
             return Err(format!("\"{text}\" is the name of an unfinished copy"));
         }
         if matches!(bytes, b"" | b"." | b"..") || bytes.len() > MAX_PATH || bytes.iter().any(|b| matches!(b, b'/' | 0))
@@ -94,6 +97,10 @@ impl RelativePath {
         Some((Self(Text(parent.to_vec())), name))
     }
 
+    pub(super) fn as_bytes(&self) -> &[u8] {
+        &self.0.0
+    }
+
     pub(super) fn as_os_str(&self) -> &OsStr {
         OsStr::from_bytes(if self.is_empty() { b"." } else { &self.0.0 })
     }
@@ -129,7 +136,7 @@ mod tests {
 
     #[test]
     fn a_name_is_one_component_and_no_partial_file() {
-        let partial = Name::new(b"x").unwrap().partial();
+        let partial = crate::copy::PartialKey::random().name_for(&Name::new(b"x").unwrap());
         for name in ["", ".", "..", "a/b", "/", &partial] {
             assert!(serde_json::from_value::<Name>(name.into()).is_err(), "{name}");
         }

@@ -1,32 +1,25 @@
 //! Works out what a copy's arguments mean, and runs it.
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use super::endpoint::Endpoint;
+use super::endpoint::Directory;
+use super::folder::check_destination;
+use super::location::LocalHost;
 use super::message::Request;
-use super::transfer::{FolderPair, Transfer, Window};
+use super::transfer::{FolderPair, Transfer};
 use super::tuner::Tuner;
-use super::walk::{self, Options};
-use super::{Cause, Entry, Fault, Folder, Kind, Name, Progress, RelativePath, Remote};
-use crate::Text;
-use crate::frame::{Buffer, BufferPool};
+use super::walk::{HardLinks, Options, Walk};
+use super::window::Window;
+use super::{Entry, Event, Fault, Kind, Location, Name, Progress, Remote, merge};
+use crate::frame::Buffer;
 
 const TUNING_TICK: Duration = Duration::from_millis(20);
-
-/// A source or a destination, as the user wrote it.
-#[derive(Clone)]
-pub enum Location {
-    Local(PathBuf),
-    Remote { remote: Arc<Remote>, site: String, share: String, path: RelativePath, ends_in_slash: bool },
-}
 
 /// Failures of single files go to `progress`, and the copy goes on. `Err` is a failure that ended it.
 pub async fn copy(sources: &[Location], to: &Location, options: &Options, progress: &Progress) -> Result<(), Fault> {
     let mut tuner = Tuner::new(options.streams, Instant::now());
-    let (window, buffers) = (Window::new(tuner.window()), BufferPool::default());
+    let window = Window::new(tuner.window());
     let remotes = || sources.iter().chain([to]).filter_map(Location::remote);
     let tune = async {
         loop {
@@ -38,10 +31,21 @@ pub async fn copy(sources: &[Location], to: &Location, options: &Options, progre
         }
     };
     let run = async {
+        if let Location::Local(path) = to {
+            check_destination(path).map_err(|fault| fault.about(to))?;
+        }
+        let mut copy = Copy {
+            to,
+            several: sources.len() > 1,
+            options,
+            progress,
+            window: &window,
+            local: LocalHost { partial_key: options.partial_key.clone(), ..LocalHost::default() },
+            taken: BTreeMap::new(),
+            hard_links: HashMap::new(),
+        };
         for source in sources {
-            let copy =
-                Copy { source, to, several: sources.len() > 1, options, progress, window: &window, buffers: &buffers };
-            copy.run().await.or_else(|fault| progress.fail(fault))?;
+            copy.run(source).await.or_else(|fault| progress.fail(fault))?;
         }
         Ok(())
     };
@@ -53,14 +57,14 @@ pub async fn copy(sources: &[Location], to: &Location, options: &Options, progre
 
 /// Shows a folder's entries in byte order, or the one entry of anything else.
 pub async fn list<E: From<Fault>>(at: &Location, mut show: impl FnMut(Entry) -> Result<(), E>) -> Result<(), E> {
-    let (buffers, about) = (BufferPool::default(), |fault: Fault| fault.about(at));
-    let entry = at.stat(&buffers).await.map_err(about)?;
+    let (local, about) = (LocalHost::default(), |fault: Fault| fault.about(at));
+    let entry = at.stat(&local, false).await.map_err(about)?;
     if entry.kind != Kind::Folder {
         return show(entry);
     }
-    let (folder, mut after) = (at.as_folder(&buffers), None);
+    let (folder, mut after) = (at.as_folder(&local), None);
     loop {
-        let (entries, next) = folder.endpoint.list(&folder.path, after).await.map_err(about)?;
+        let (entries, next) = folder.endpoint.list(&folder.path, after, false).await.map_err(about)?;
         entries.into_iter().try_for_each(&mut show)?;
         let Some(next) = next else { return Ok(()) };
         after = Some(next);
@@ -68,177 +72,133 @@ pub async fn list<E: From<Fault>>(at: &Location, mut show: impl FnMut(Entry) -> 
 }
 
 struct Copy<'a> {
-    source: &'a Location,
     to: &'a Location,
     several: bool,
     options: &'a Options,
     progress: &'a Progress,
     window: &'a Window,
-    buffers: &'a BufferPool,
+    local: LocalHost,
+    /// The source that has each name under the destination.
+    taken: BTreeMap<Name, String>,
+    /// For each site that has been a source.
+    hard_links: HashMap<Option<&'a str>, HardLinks>,
 }
 
-impl Copy<'_> {
-    async fn run(&self) -> Result<(), Fault> {
-        let Self { source, options, progress, window, buffers, .. } = *self;
-        let entry = source.stat(buffers).await.map_err(|fault| fault.about(source))?;
-        let is_folder = match entry.kind {
-            Kind::Folder if options.recursive => true,
+impl<'a> Copy<'a> {
+    async fn run(&mut self, source: &'a Location) -> Result<(), Fault> {
+        let Self { options, progress, window, .. } = *self;
+        let about_source = |fault: Fault| fault.about(source);
+        let mut entry = source.stat(&self.local, true).await.map_err(about_source)?;
+        let from = match entry.kind {
+            Kind::Folder if options.recursive => source.as_folder(&self.local),
             Kind::Folder => return Err(Fault::other("this is a folder; copy it with -r").about(source)),
-            Kind::File => false,
+            Kind::File => source.as_file(&self.local).map_err(about_source)?.0,
             _ => return Err(Fault::other("this is neither a file nor a folder").about(source)),
         };
-        let to = &self.destination(is_folder).await.map_err(|fault| fault.about(self.to))?;
-        let (from, into, rename) = if is_folder {
-            (source.as_folder(buffers), to.as_folder(buffers), None)
-        } else {
-            let (from, _) = source.as_file(buffers).map_err(|fault| fault.about(source))?;
-            let (into, name) = to.as_file(buffers).map_err(|fault| fault.about(to))?;
-            (from, into, Some(name))
+        let under = self.name_under(source, entry.kind).await?;
+        if let Some(name) = &under
+            && !self.take(name, source)?
+        {
+            return Ok(());
+        }
+        let to = under.iter().try_fold(self.to.clone(), Location::join).map_err(about_source)?;
+        let made = match entry.kind {
+            Kind::Folder if source.holds(&to) => Err(Fault::other("a folder cannot be copied into itself")),
+            Kind::Folder => self.make_top(source, &from, &to, under, &mut entry).await.map(|into| (into, None)),
+            _ => self.make_parent(under).await.map(|(into, name)| (into, Some(name))),
         };
-        if !options.dry_run {
-            let request = Request::MakeFolder { path: into.path.clone(), private: is_folder };
-            into.endpoint.perform(request, Buffer::default()).await.map_err(|fault| fault.about(to))?;
+        let (into, rename) = made.map_err(|fault| fault.about(&to))?;
+        if !from.endpoint.knows_metadata() && !self.hard_links.contains_key(&source.site()) {
+            progress.notify(Event::NoMetadata(source.site().unwrap_or_default()));
         }
         let transfer = Transfer::new(from.endpoint, into.endpoint, window, progress);
-        let pair = FolderPair { from: from.path, to: into.path, rename, shown: source.to_string() };
-        walk::run(&transfer, options, pair, entry).await
+        let (shown_from, shown_to) = (source.to_string(), to.to_string());
+        let pair = FolderPair { from: from.path, to: into.path, rename, shown_from, shown_to };
+        let hard_links = self.hard_links.entry(source.site()).or_default();
+        let result = Walk { transfer: &transfer, options, hard_links }.run(pair, entry).await;
+        progress.add_not_kept(transfer.to.not_kept());
+        result
     }
 
-    /// Where the copy itself goes.
-    async fn destination(&self, is_folder: bool) -> Result<Location, Fault> {
-        let mut to = self.to.clone();
-        if self.several || to.names_a_parent() || !is_folder && self.kind_of(&to).await? == Some(Kind::Folder) {
-            to = to.join(&self.source.name()?)?;
-        }
-        if is_folder && self.source.holds(&to) {
-            return Err(Fault::other("a folder cannot be copied into itself"));
-        }
-        // The destination's own check would miss a device behind a symlink, such as /dev/stdout.
-        if matches!(to, Location::Local(_)) && self.kind_of(&to).await? == Some(Kind::Special) {
-            return Err(Fault::other("the destination is a special file"));
-        }
-        Ok(to)
+    /// The copy's name if it goes under the destination, and `None` if the destination names it.
+    async fn name_under(&self, source: &Location, kind: Kind) -> Result<Option<Name>, Fault> {
+        let is_folder = async || self.to.kind(&self.local).await.map(|kind| kind == Some(Kind::Folder));
+        let under = self.several
+            || self.to.names_a_parent()
+            || kind == Kind::File && is_folder().await.map_err(|fault| fault.about(self.to))?;
+        under.then(|| source.name()).transpose().map_err(|fault| fault.about(source))
     }
 
-    async fn kind_of(&self, location: &Location) -> Result<Option<Kind>, Fault> {
-        let found = match location {
-            Location::Local(path) => std::fs::metadata(path).map_err(Fault::from).map(|found| match found {
-                _ if found.is_dir() => Kind::Folder,
-                _ if found.is_file() => Kind::File,
-                _ => Kind::Special,
-            }),
-            Location::Remote { .. } => location.stat(self.buffers).await.map(|entry| entry.kind),
+    /// False if this very source has been copied already.
+    fn take(&mut self, name: &Name, source: &Location) -> Result<bool, Fault> {
+        match self.taken.get(name) {
+            None => Ok(self.taken.insert(name.clone(), source.to_string()).is_none()),
+            Some(earlier) if *earlier == source.to_string() => Ok(false),
+            Some(earlier) => {
+                Err(Fault::other(format_args!("not copied, as {earlier} has the same name and came first"))
+                    .about(source))
+            }
+        }
+    }
+
+    /// Makes the folder that will hold a single file, and gives the file's name there.
+    async fn make_parent(&self, under: Option<Name>) -> Result<(Directory, Name), Fault> {
+        let (into, name) = match under {
+            Some(name) => (self.to.as_folder(&self.local), name),
+            // The destination's own check would miss a device behind a symlink, such as /dev/stdout.
+            None if self.to.site().is_none() && self.to.kind(&self.local).await? == Some(Kind::Special) => {
+                return Err(Fault::other("the destination is a special file"));
+            }
+            None => self.to.as_file(&self.local)?,
         };
-        match found {
-            Err(fault) if fault.cause == Cause::NotFound => Ok(None),
-            found => found.map(Some),
-        }
-    }
-}
-
-impl Location {
-    fn remote(&self) -> Option<&Remote> {
-        match self {
-            Self::Local(_) => None,
-            Self::Remote { remote, .. } => Some(remote),
-        }
+        self.make_folder(&into, None).await?;
+        Ok((into, name))
     }
 
-    async fn stat(&self, buffers: &BufferPool) -> Result<Entry, Fault> {
-        match self {
-            Self::Local(path) if !std::fs::metadata(path)?.is_dir() => {
-                let (folder, name) = self.as_file(buffers)?;
-                folder.endpoint.stat(&folder.path.join(&name).map_err(Fault::other)?).await
+    /// Makes the copy of a folder, which `top` describes.
+    async fn make_top(
+        &self,
+        source: &Location,
+        from: &Directory,
+        to: &Location,
+        under: Option<Name>,
+        top: &mut Entry,
+    ) -> Result<Directory, Fault> {
+        let mut into = self.to.as_folder(&self.local);
+        let was_there = to.stat(&self.local, false).await.ok().filter(|there| there.kind == Kind::Folder);
+        if let Some(name) = under {
+            // The user named only the parent, so this is made as any subfolder is, and never through a symlink.
+            self.make_folder(&into, None).await?;
+            let (folder, entries) = (into.path.clone(), vec![Entry { name: name.clone(), ..top.bare() }]);
+            into.endpoint.outcome(Request::Prepare { folder, entries, dry_run: self.options.dry_run }).await?;
+            into.path = into.path.join(&name).map_err(Fault::other)?;
+        } else {
+            let name = source.name().unwrap_or_else(|_| top.name.clone());
+            let is_namesake = to.name().is_ok_and(|own| own == name);
+            if was_there.is_some()
+                && !is_namesake
+                && !self.options.merge
+                && !merge::is_earlier_copy(from, &name, &into).await?
+            {
+                return Err(Fault::other(format_args!(
+                    "this folder is there already, and is no copy of {source}. \
+                     End it with / to copy {name} into it, or give --merge to mix their contents"
+                )));
             }
-            _ => {
-                let Directory { endpoint, path } = self.as_folder(buffers);
-                endpoint.stat(&path).await
-            }
+            self.make_folder(&into, Some(Entry { name, ..top.bare() })).await?;
         }
+        // Version 1 sets any mode that it is given, and keeps an unfinished folder private.
+        if let Some(there) = was_there.filter(|there| !into.endpoint.knows_metadata() && there.mode != 0o700) {
+            top.mode = there.mode;
+        }
+        Ok(into)
     }
 
-    /// A local folder is its own root, so that nothing a peer lists can lead out of it.
-    fn as_folder(&self, buffers: &BufferPool) -> Directory {
-        match self {
-            Self::Local(path) => local(path, buffers),
-            Self::Remote { remote, path, .. } => {
-                Directory { endpoint: Endpoint::Remote(remote.clone()), path: path.clone() }
-            }
+    async fn make_folder(&self, folder: &Directory, source: Option<Entry>) -> Result<(), Fault> {
+        if self.options.dry_run {
+            return Ok(());
         }
-    }
-
-    /// The folder that holds this file, and its name there. A local symlink is followed: the user named it.
-    fn as_file(&self, buffers: &BufferPool) -> Result<(Directory, Name), Fault> {
-        let is_folder = || Fault::other("this is a folder");
-        match self {
-            Self::Local(path) => {
-                let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-                let (parent, name) = path.parent().zip(path.file_name()).ok_or_else(is_folder)?;
-                Ok((local(parent, buffers), Name::new(name.as_bytes()).map_err(Fault::other)?))
-            }
-            Self::Remote { remote, path, .. } => {
-                let (parent, name) = path.split().ok_or_else(is_folder)?;
-                Ok((Directory { endpoint: Endpoint::Remote(remote.clone()), path: parent }, name))
-            }
-        }
-    }
-
-    fn name(&self) -> Result<Name, Fault> {
-        let name = match self {
-            Self::Local(path) => {
-                let path = if path.file_name().is_some() { path.clone() } else { path.canonicalize()? };
-                Name::new(path.file_name().ok_or_else(|| Fault::other("the source has no name"))?.as_bytes())
-            }
-            Self::Remote { share, path, .. } => path.names().last().map_or_else(|| Name::new(share.as_bytes()), Ok),
-        };
-        name.map_err(Fault::other)
-    }
-
-    /// Whether the copy goes under this, with its source's name.
-    fn names_a_parent(&self) -> bool {
-        match self {
-            Self::Local(path) => {
-                matches!(path.as_os_str().as_bytes().rsplit(|&b| b == b'/').next(), Some(b"" | b"." | b".."))
-            }
-            Self::Remote { ends_in_slash, .. } => *ends_in_slash,
-        }
-    }
-
-    fn holds(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Remote { site, share, path, .. }, Self::Remote { site: s, share: h, path: inner, .. }) => {
-                (site, share) == (s, h) && path.names().eq(inner.names().take(path.names().count()))
-            }
-            _ => false,
-        }
-    }
-
-    fn join(mut self, name: &Name) -> Result<Self, Fault> {
-        match &mut self {
-            Self::Local(path) => path.push(std::ffi::OsStr::from_bytes(name.as_bytes())),
-            Self::Remote { path, .. } => *path = path.join(name).map_err(Fault::other)?,
-        }
-        Ok(self)
-    }
-}
-
-/// A folder at one end of a copy.
-struct Directory {
-    endpoint: Endpoint,
-    path: RelativePath,
-}
-
-fn local(root: &Path, buffers: &BufferPool) -> Directory {
-    let endpoint = Endpoint::Local(Arc::new(Folder::local(root.to_owned())), buffers.clone());
-    Directory { endpoint, path: RelativePath::default() }
-}
-
-impl std::fmt::Display for Location {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Local(path) => Text(path.as_os_str().as_bytes().to_vec()).fmt(f),
-            Self::Remote { site, share, path, .. } if path.is_empty() => write!(f, "{site}:{share}"),
-            Self::Remote { site, share, path, .. } => write!(f, "{site}:{share}/{path}"),
-        }
+        let request = Request::MakeFolder { path: folder.path.clone(), private: source.is_some(), source };
+        folder.endpoint.perform(request, Buffer::default()).await
     }
 }

@@ -3,8 +3,9 @@
 use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, PoisonError};
 
-use super::{Fault, Kind};
+use super::{Fault, Kind, NotKept};
 
 pub enum Event<'a> {
     /// It has been copied, or would be in a dry run.
@@ -13,6 +14,8 @@ pub enum Event<'a> {
     Skipped(&'a str),
     /// One file failed, and the copy goes on. The fault names the file.
     Failed(&'a Fault),
+    /// This source's site runs a release that does not list owners, hard links, holes or extended attributes.
+    NoMetadata(&'a str),
     /// The last stream has broken, and the copy is trying again.
     Interrupted(&'a io::Error),
 }
@@ -23,17 +26,36 @@ pub struct Progress {
     pub sent_bytes: Count,
     /// Bytes that an earlier attempt had already delivered.
     pub resumed_bytes: Count,
+    /// Holes, which need no sending.
+    pub hole_bytes: Count,
     pub copied_files: Count,
     pub unchanged_files: Count,
     pub failures: Count,
+    not_kept: Mutex<NotKept>,
     listener: Box<dyn Fn(Event<'_>) + Send + Sync>,
 }
 
 impl Progress {
     pub fn new(listener: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
-        let [found_bytes, sent_bytes, resumed_bytes, copied_files, unchanged_files, failures] = Default::default();
-        let listener = Box::new(listener);
-        Self { found_bytes, sent_bytes, resumed_bytes, copied_files, unchanged_files, failures, listener }
+        Self {
+            found_bytes: Count::default(),
+            sent_bytes: Count::default(),
+            resumed_bytes: Count::default(),
+            hole_bytes: Count::default(),
+            copied_files: Count::default(),
+            unchanged_files: Count::default(),
+            failures: Count::default(),
+            not_kept: Mutex::default(),
+            listener: Box::new(listener),
+        }
+    }
+
+    pub fn not_kept(&self) -> NotKept {
+        *self.not_kept.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn add_not_kept(&self, more: NotKept) {
+        self.not_kept.lock().unwrap_or_else(PoisonError::into_inner).add(more);
     }
 
     pub(super) fn notify(&self, event: Event<'_>) {

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::message::{Call, Reply, Request, Response};
+use super::message::{Answer, Call, Reply, Request, VERSION};
 use super::server::READ_AHEAD;
 use super::tuner::MAX_STREAMS;
 use super::{Cause, Event, Fault, Progress};
@@ -46,6 +46,8 @@ struct Pool {
     dial: Dial,
     retry_timeout: Duration,
     progress: Arc<Progress>,
+    /// Of the peer's last answer.
+    version: AtomicU32,
     wanted: watch::Sender<usize>,
     state: watch::Sender<State>,
 }
@@ -65,7 +67,7 @@ struct Queue {
 
 struct Queued {
     call: Arc<(Request, Buffer)>,
-    reply: oneshot::Sender<(Response, Buffer)>,
+    reply: oneshot::Sender<Answer>,
 }
 
 impl Remote {
@@ -74,7 +76,7 @@ impl Remote {
         let retry_deadline = Instant::now() + retry_timeout.min(FIRST_CONTACT_TIMEOUT);
         let state = State { open: Vec::new(), retry_deadline, failure: None };
         let (wanted, state) = (watch::Sender::new(1), watch::Sender::new(state));
-        let pool = Arc::new(Pool { dial, retry_timeout, progress, wanted, state });
+        let pool = Arc::new(Pool { dial, retry_timeout, progress, version: 0.into(), wanted, state });
         let streams = (0..MAX_STREAMS).map(|index| pool.clone().keep_open(index)).collect();
         Arc::new(Self { pool, least_delay_micros: u64::MAX.into(), _streams: streams })
     }
@@ -83,12 +85,17 @@ impl Remote {
         self.pool.wanted.send_if_modified(|wanted| std::mem::replace(wanted, count) != count);
     }
 
+    /// Known once the peer has answered.
+    pub(super) fn version(&self) -> u32 {
+        self.pool.version.load(Relaxed)
+    }
+
     /// The quickest answer so far.
     pub(super) fn round_trip(&self) -> Option<Duration> {
         Some(self.least_delay_micros.load(Relaxed)).filter(|&micros| micros != u64::MAX).map(Duration::from_micros)
     }
 
-    pub(super) async fn call(&self, request: Request, data: Buffer) -> Result<(Response, Buffer), Fault> {
+    pub(super) async fn call(&self, request: Request, data: Buffer) -> Result<Answer, Fault> {
         let expected = match &request {
             Request::Read { parts, .. } => parts.iter().map(|part| part.length as usize).sum(),
             _ => READ_AHEAD,
@@ -178,16 +185,18 @@ impl Pool {
             while let Some(Queued { call, reply }) = queued.recv().await {
                 id += 1;
                 awaited().insert(id, reply);
-                frame::write(&mut to, &Call { id, request: &call.0 }, &call.1).await?;
+                frame::write(&mut to, &Call { id, request: &call.0, version: VERSION }, &call.1).await?;
             }
             Ok(())
         };
         let receive = async {
             let (mut from, buffers) = (BufReader::with_capacity(READ_AHEAD, from), BufferPool::default());
             loop {
-                let (Reply { id, response }, data) = frame::read(&mut from, &buffers, Some(STALL_TIMEOUT)).await?;
+                let (Reply { id, response, version, not_kept }, data) =
+                    frame::read(&mut from, &buffers, Some(STALL_TIMEOUT)).await?;
                 if let Some(caller) = awaited().remove(&id) {
-                    let _ = caller.send((response, data));
+                    self.version.store(version, Relaxed);
+                    let _ = caller.send(Answer { response, data, not_kept });
                 }
             }
         };

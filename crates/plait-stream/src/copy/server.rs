@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::message::{Call, Reply, Request, Response};
-use super::{Cause, Fault, Folder};
+use super::message::{Answer, Call, Reply, Request, Response, VERSION};
+use super::{Cause, Fault, Folder, NotKept};
 use crate::Duplex;
 use crate::frame::{self, Buffer, BufferPool};
 
@@ -19,9 +20,6 @@ const IN_PROGRESS: usize = 8;
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// Enough for a request's header; data is read past this buffer.
 pub(super) const READ_AHEAD: usize = 4096;
-
-/// Threads that all streams together may keep waiting for disks.
-static DISK_THREADS: Semaphore = Semaphore::const_new(32);
 
 /// What one peer may do in a share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,8 +31,11 @@ pub struct Access {
 impl Access {
     fn check(self, request: &Request) -> Result<(), Fault> {
         let (allowed, action) = match request {
-            Request::Stat { .. } => (self.read || self.write, "read"),
-            Request::List { .. } | Request::Read { .. } | Request::HashFile { .. } => (self.read, "read"),
+            Request::Stat { metadata: false, .. } => (self.read || self.write, "read"),
+            Request::Stat { .. } | Request::List { .. } | Request::Read { .. } => (self.read, "read"),
+            Request::HashFile { .. } | Request::Extents { .. } => (self.read, "read"),
+            // The new name may lie in another share, which the peer can read.
+            Request::Link { .. } if self.write => (self.read, "read"),
             _ => (self.write, "write"),
         };
         let denied = || format!("permission denied: the share's `{action}` list does not name this site");
@@ -60,17 +61,17 @@ async fn take_requests(
     replies: mpsc::Sender<(Reply, Buffer)>,
 ) -> io::Result<()> {
     let (mut from, buffers) = (BufReader::with_capacity(READ_AHEAD, from), BufferPool::default());
+    let mut running = JoinSet::new();
     while let Ok(permit) = replies.clone().reserve_owned().await {
-        let (Call::<Request> { id, request }, data) = frame::read(&mut from, &buffers, None).await?;
-        if let Err(fault) = access.check(&request) {
-            permit.send((Reply { id, response: Response::Failed(fault) }, Buffer::default()));
-            continue;
-        }
-        let (folder, buffers, thread) = (folder.clone(), buffers.clone(), DISK_THREADS.acquire().await);
-        tokio::task::spawn_blocking(move || {
-            let (response, read) = folder.execute(&request, &data, &buffers);
-            drop((thread, data));
-            permit.send((Reply { id, response }, read));
+        let (Call::<Request> { id, request, version }, data) = frame::read(&mut from, &buffers, None).await?;
+        let (folder, buffers) = (folder.clone(), buffers.clone());
+        while running.try_join_next().is_some() {}
+        running.spawn(async move {
+            let Answer { response, data, not_kept } = match access.check(&request) {
+                Ok(()) => folder.call(request, data, buffers).await,
+                Err(fault) => fault.into(),
+            };
+            permit.send((Reply { id, response, version: version.min(VERSION), not_kept }, data));
         });
     }
     Ok(())
@@ -80,7 +81,9 @@ async fn send_replies(
     mut to: impl AsyncWrite + Unpin,
     mut finished: mpsc::Receiver<(Reply, Buffer)>,
 ) -> io::Result<()> {
-    let heartbeat = || Some((Reply { id: 0, response: Response::Done }, Buffer::default()));
+    let heartbeat = || {
+        Some((Reply { id: 0, response: Response::Done, version: 0, not_kept: NotKept::default() }, Buffer::default()))
+    };
     while let Some((reply, data)) = timeout(HEARTBEAT_INTERVAL, finished.recv()).await.unwrap_or_else(|_| heartbeat()) {
         frame::write(&mut to, &reply, &data).await?;
     }

@@ -11,8 +11,8 @@ use plait_stream::copy::{self, Access, Excludes, Fault, Options, Progress};
 
 use crate::share::Share;
 
-const BLOCK: usize = 256 * 1024;
-const MB: usize = 1 << 20;
+pub const BLOCK: usize = 256 * 1024;
+pub const MB: usize = 1 << 20;
 
 #[track_caller]
 fn assert_same(a: &Path, b: &Path) {
@@ -29,7 +29,7 @@ fn assert_same(a: &Path, b: &Path) {
     }
 }
 
-fn chmod(path: impl AsRef<Path>, mode: u32) {
+pub fn chmod(path: impl AsRef<Path>, mode: u32) {
     fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
 }
 
@@ -118,7 +118,7 @@ async fn a_dry_run_names_what_is_not_excluded_and_changes_nothing() {
         share.write(format!("share/tree/{name}"), 1);
     }
     let excludes = Excludes::new(&["*.tmp", "cache/", "/top"].map(String::from)).unwrap();
-    let options = Options { recursive: true, dry_run: true, excludes, streams: None };
+    let options = Options { recursive: true, dry_run: true, excludes, ..Options::default() };
     let names = share.cp_with(&[":tree"], "new/tree", options).await.ok().names;
     assert_eq!(names, ["sub", "sub/cache", "sub/top"].map(|name| format!("cloud:backups/tree/{name}")));
     assert_eq!(share.names(""), ["share"]);
@@ -150,7 +150,8 @@ async fn no_symlink_leads_out_of_either_side() {
     share.cp(":out/secret", "got").await.fails("leads outside");
     share.cp(":file", "got").await.fails("leads outside");
     share.cp("tree/file", ":out/new/").await.fails("leads outside");
-    share.cp("tree", ":").await.fails("not a folder");
+    let merge = || Options { recursive: true, merge: true, ..Options::default() };
+    share.cp_with(&["tree"], ":", merge()).await.fails("not a folder");
 
     share.write("share/down/out/secret", 5);
     fs::create_dir(share.path("down")).unwrap();
@@ -191,7 +192,7 @@ async fn a_copy_outlasts_streams_that_keep_breaking() {
 }
 
 /// Ends a copy of `big` with an outage, some 4 MiB into it. Returns the name of what it leaves in `folder`.
-async fn interrupt(share: &mut Share, from: &str, to: &str, folder: &str) -> String {
+pub async fn interrupt(share: &mut Share, from: &str, to: &str, folder: &str) -> String {
     let (wire, limit) = (share.wire.clone(), share.wire.bytes.load(SeqCst) + 4 * MB as u64);
     share.tap(move |_, total| !wire.down.fetch_or(total > limit, SeqCst));
     share.retry_timeout = Duration::ZERO;

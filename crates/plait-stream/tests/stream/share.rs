@@ -7,7 +7,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use plait_stream::Duplex;
-use plait_stream::copy::{self, Access, Dial, Event, Fault, Folder, Location, Options, Progress, RelativePath, Remote};
+use plait_stream::copy::{
+    self, Access, Dial, Event, Fault, Folder, Hidden, Location, Options, PartialKey, Progress, RelativePath, Remote,
+    Shares,
+};
 use plait_stream::open::Refusal;
 use tempfile::TempDir;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, split};
@@ -17,6 +20,7 @@ type Tap = Box<dyn FnMut(&mut [u8], u64) -> bool + Send>;
 
 pub struct Share {
     root: TempDir,
+    pub peer: &'static str,
     pub access: Access,
     pub retry_timeout: Duration,
     pub wire: Arc<Wire>,
@@ -54,7 +58,7 @@ impl Share {
     pub fn new() -> Self {
         let (root, access) = (TempDir::new().unwrap(), Access { read: true, write: true });
         fs::create_dir(root.path().join("share")).unwrap();
-        Self { root, access, retry_timeout: Duration::from_secs(60), wire: Arc::default() }
+        Self { root, peer: "office", access, retry_timeout: Duration::from_secs(60), wire: Arc::default() }
     }
 
     /// The share is the folder `share`.
@@ -114,17 +118,24 @@ impl Share {
         }
     }
 
+    /// The site's own folder is `share/site`.
+    pub fn folder(&self) -> impl Fn() -> Folder + use<> {
+        let hidden = Hidden::new(vec![self.path("share/site")], vec![self.path("share/site/pki")]);
+        let (shares, dir, peer) = (Shares::new(hidden, PartialKey([7; 16])), self.path("share"), self.peer);
+        move || shares.folder(dir.clone(), peer)
+    }
+
     fn dial(&self) -> Dial {
-        let (wire, folder, access) = (self.wire.clone(), self.path("share"), self.access);
+        let (wire, folder, access) = (self.wire.clone(), self.folder(), self.access);
         Arc::new(move || {
-            let (wire, folder) = (wire.clone(), folder.clone());
+            let (wire, folder) = (wire.clone(), folder());
             Box::pin(async move {
                 if wire.down.load(SeqCst) {
                     return Err(Refusal::temporary("the link is down"));
                 }
                 wire.streams.fetch_add(1, SeqCst);
                 let ((client, near), (far, server)) = (duplex(65_536), duplex(65_536));
-                tokio::spawn(copy::serve(server, Folder::share(folder), access));
+                tokio::spawn(copy::serve(server, folder, access));
                 tokio::spawn(async move {
                     let ((from_client, to_client), (from_server, to_server)) = (split(near), split(far));
                     tokio::select! {

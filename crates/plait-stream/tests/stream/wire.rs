@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use plait_stream::copy::{self, Access, Dial, Folder, Location, Options, Progress, RelativePath, Remote};
+use plait_stream::copy::{self, Access, Dial, Location, Options, Progress, RelativePath, Remote};
 use plait_stream::open::{self, Purpose, Refusal};
 use plait_stream::{Duplex, frame};
 use serde_json::{Value, json};
@@ -20,7 +20,7 @@ fn framed(header: &[u8]) -> Vec<u8> {
 
 fn serve(share: &Share) -> (DuplexStream, tokio::task::JoinHandle<std::io::Result<()>>) {
     let (client, server) = duplex(65_536);
-    (client, tokio::spawn(copy::serve(server, Folder::share(share.path("share")), Access { read: true, write: true })))
+    (client, tokio::spawn(copy::serve(server, share.folder()(), Access { read: true, write: true })))
 }
 
 /// `None` if the server hangs up.

@@ -61,6 +61,7 @@ fn the_listener_copies_to_lists_and_fetches_from_the_dialler() -> Result<()> {
         ("ls office:backups/none", 1, "office:backups/none: no such file"),
         ("ls nobody:backups", 1, "nobody"),
         ("ls office:backups/..", 2, "\"..\""),
+        ("cp 12:30.log office:backups/", 1, "./12:30.log"),
         ("cp a b", 2, "SITE:SHARE/PATH"),
         ("cp a office:", 2, "name a share"),
         ("cp --exclude [ a office:backups", 2, "--exclude"),
@@ -132,6 +133,14 @@ fn a_full_disk_is_named_and_left_as_it_was() -> Result<()> {
     pair.cloud.up_with(up)?;
     pair.office.wait()?;
     assert_fails(pair.office.attempt(&format!("cp {file} cloud:backups/"))?, 1, "disk is full");
-    assert_eq!(fs::read_dir(format!("/proc/{}/root{}", pair.cloud.daemon()?.id(), folder.display()))?.count(), 0);
+    let disk = PathBuf::from(format!("/proc/{}/root{}", pair.cloud.daemon()?.id(), folder.display()));
+    assert_eq!(fs::read_dir(&disk)?.count(), 0);
+
+    let tree = pair.office.folder().join("tree");
+    fs::create_dir(&tree)?;
+    (0..20).try_for_each(|number| fs::write(tree.join(number.to_string()), vec![1; 400_000]))?;
+    assert_fails(pair.office.attempt(&format!("cp -r {} cloud:backups/", tree.display()))?, 1, "disk is full");
+    let left: Vec<_> = fs::read_dir(disk.join("tree"))?.flatten().map(|entry| entry.file_name()).collect();
+    assert!(!left.is_empty() && left.iter().all(|name| name.len() <= 2), "{left:?}");
     Ok(())
 }

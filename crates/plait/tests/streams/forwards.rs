@@ -3,15 +3,19 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::Result;
-use plait_lab::{Bulk, Load, Pair, Site, eventually, listen};
+use plait_lab::{Bulk, Load, Pair, Shape, Site, eventually, listen};
 
 use crate::{PLAIT, assert_fails};
 
 const FORWARD: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 14_000));
 
-/// Two sites with no interface. Each offers `db` to the other, and forwards to the other's.
 fn pair() -> Result<Pair> {
     let mut pair = Pair::cabled(PLAIT)?;
+    offer_each_other(&mut pair).map(|()| pair)
+}
+
+/// Two sites with no interface. Each offers `db` to the other, and forwards to the other's.
+fn offer_each_other(pair: &mut Pair) -> Result<()> {
     pair.enrol_at(&format!("{}:{}", plait_lab::CLOUD_WAN, plait_lab::PORT), "--no-interface", "", "--no-interface")?;
     for (site, peer) in [(&pair.cloud, "office"), (&pair.office, "cloud")] {
         site.append(&format!(
@@ -19,7 +23,7 @@ fn pair() -> Result<Pair> {
              [[forward]]\nlisten = '{FORWARD}'\nto = '{peer}/db'\n"
         ))?;
     }
-    Ok(pair)
+    Ok(())
 }
 
 fn target(site: &Site) -> Result<TcpListener> {
@@ -134,7 +138,9 @@ fn revoking_the_channel_cuts_its_streams() -> Result<()> {
 fn the_speed_test_sees_a_channels_cap() -> Result<()> {
     let mut pair = pair()?;
     pair.cloud.set("channel.sync", "max_rate = '5mbit'")?;
+    pair.office.set("site", "speedtest = ['cloud']")?;
     pair.up()?;
+    assert_fails(pair.office.attempt("speedtest cloud --channel sync")?, 1, "test with --channel data");
     let found: serde_json::Value = serde_json::from_str(&pair.cloud.run("speedtest office --channel sync --json")?)?;
     for direction in ["up_bps", "down_bps"] {
         // The margin is for a loaded machine, and for bytes that are counted in bursts.
@@ -142,5 +148,27 @@ fn the_speed_test_sees_a_channels_cap() -> Result<()> {
     }
     assert_fails(pair.cloud.attempt("speedtest office --channel none")?, 1, "none");
     assert_fails(pair.cloud.attempt("speedtest nobody")?, 1, "nobody");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn every_connection_of_a_burst_is_served_whichever_side_dials() -> Result<()> {
+    const BURST: usize = 400;
+    plait_sys::privileges::raise_descriptor_limit();
+    let (mut pair, _link) = Pair::linked(PLAIT, Shape::new().delay_ms(20))?;
+    offer_each_other(&mut pair)?;
+    pair.up()?;
+    for (near, far) in [(&pair.office, &pair.cloud), (&pair.cloud, &pair.office)] {
+        let (target, mut servers) = (target(far)?, Vec::new());
+        let clients: Vec<_> = near.host.enter(|| (0..BURST).map(|_| Ok(TcpStream::connect(FORWARD)?)).collect())?;
+        target.set_nonblocking(true)?;
+        eventually("all reach the target", || {
+            servers.extend(target.incoming().map_while(Result::ok));
+            Ok(servers.len() >= BURST)
+        })?;
+        servers.iter_mut().try_for_each(|server| server.write_all(b"x"))?;
+        clients.into_iter().try_for_each(|mut client| client.read_exact(&mut [0]))?;
+    }
     Ok(())
 }

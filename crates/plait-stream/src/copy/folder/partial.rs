@@ -10,20 +10,23 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use rustix::fs::{self, Advice, AtFlags, FileType, FlockOperation, Mode, OFlags, SeekFrom};
+use rustix::fs::FlockOperation::{NonBlockingLockExclusive as Exclusive, NonBlockingLockShared as Shared};
+use rustix::fs::{self, Advice, AtFlags, FallocateFlags, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::Folder;
-use super::attributes::{is_same_file, set_attributes};
-use super::read::{hash_blocks, look_up};
+use super::read::{describe, hash_blocks};
+use super::resolve::is_same_inode;
+use super::{Folder, holes};
 use crate::copy::message::{BLOCK, Claim, Response};
-use crate::copy::{Cause, Entry, Fault, Hash, Name};
+use crate::copy::{Cause, Entry, Fault, Hash, Name, NotKept, PartialKey};
 use crate::frame::BufferPool;
 
 const TRAILER: u64 = 32;
 const OPEN_ATTEMPTS: usize = 8;
 /// Writing back this much at a time keeps the last sync short, and the disk's requests long.
 const WRITEBACK: u64 = 32 * BLOCK;
+/// Above what one copy has unfinished in files of modest size. It has at most four huge ones.
+const SCARCE_SPACE: u64 = 256 << 20;
 const FLAGS: OFlags = OFlags::RDWR.union(OFlags::NOFOLLOW).union(OFlags::NONBLOCK).union(OFlags::CLOEXEC);
 
 /// Where /proc is hidden, each process counts as a boot of its own, which costs only a comparison.
@@ -33,12 +36,14 @@ static BOOT: LazyLock<[u8; 16]> = LazyLock::new(|| {
 
 impl Folder {
     /// Takes over the partial file, keeping whatever an earlier copy left in it.
-    pub(super) fn begin(&self, claim: &Claim, size: u64) -> Result<Response, Fault> {
+    pub(super) fn begin(&self, claim: &Claim, size: u64, sparse: bool) -> Result<Response, Fault> {
         let folder = self.open_folder(&claim.folder)?;
-        let partial = Partial::create(folder.as_fd(), &claim.name)?;
+        self.replaceable(folder.as_fd(), &claim.name)?;
+        let partial = Partial::create(folder.as_fd(), &claim.name, &self.partial_key)?;
         partial.or_discard(|| {
             partial.file.set_len(size)?;
-            Ok(partial.file.write_all_at([claim.token, *BOOT].as_flattened(), size)?)
+            partial.file.write_all_at([claim.token, *BOOT].as_flattened(), size)?;
+            if sparse { Ok(()) } else { partial.reserve_if_scarce(size) }
         })?;
         Ok(Response::Begun { resumed: partial.resumed })
     }
@@ -51,10 +56,10 @@ impl Folder {
         buffers: &BufferPool,
     ) -> Result<Response, Fault> {
         let folder = self.open_folder(&claim.folder)?;
-        let (partial, size) = Partial::claimed(folder.as_fd(), claim, FlockOperation::LockShared)?;
+        let (partial, size) = self.claimed(folder.as_fd(), claim, Shared)?;
         check_range(offset, length, size)?;
         hash_blocks(offset, length, buffers, |at, room| {
-            if fs::seek(&partial.file, SeekFrom::Data(at)).is_ok_and(|data| data != at) {
+            if holes::next_data(&partial.file, at) >= at + room.len() as u64 {
                 return Ok(false);
             }
             partial.file.read_exact_at(room, at)?;
@@ -62,30 +67,38 @@ impl Folder {
         })
     }
 
-    pub(super) fn write(&self, claim: &Claim, offset: u64, hash: Hash, data: &[u8]) -> Result<Response, Fault> {
+    pub(super) fn write(
+        &self,
+        claim: &Claim,
+        offset: u64,
+        hash: Hash,
+        data: &[u8],
+        sparse: bool,
+    ) -> Result<Response, Fault> {
         verify(data, hash)?;
         let folder = self.open_folder(&claim.folder)?;
-        let (partial, size) = Partial::claimed(folder.as_fd(), claim, FlockOperation::LockShared)?;
+        let (partial, size) = self.claimed(folder.as_fd(), claim, Shared)?;
         check_range(offset, data.len() as u64, size)?;
-        partial.file.write_all_at(data, offset)?;
+        if sparse { holes::write(&partial.file, data, offset) } else { partial.file.write_all_at(data, offset) }?;
         if offset >= WRITEBACK && offset.is_multiple_of(WRITEBACK) {
             partial.start_writeback(offset - WRITEBACK, WRITEBACK);
         }
         Ok(Response::Done)
     }
 
-    pub(super) fn commit(&self, claim: &Claim, file: &Entry) -> Result<Response, Fault> {
+    pub(super) fn commit(&self, claim: &Claim, file: &Entry, not_kept: &mut NotKept) -> Result<Response, Fault> {
         let folder = self.open_folder(&claim.folder)?;
-        let (partial, size) = match Partial::claimed(folder.as_fd(), claim, FlockOperation::LockExclusive) {
+        let there = self.replaceable(folder.as_fd(), &claim.name)?.map(|there| describe(claim.name.clone(), &there));
+        let (partial, size) = match self.claimed(folder.as_fd(), claim, Exclusive) {
             // The request is being repeated because its answer was lost.
-            Err(_) if look_up(folder.as_fd(), &claim.name)?.is_some_and(|there| is_same_file(&there, file)) => {
+            Err(fault) if fault.cause == Cause::Stale && there.is_some_and(|there| there.is_same_file(file)) => {
                 return Ok(Response::Done);
             }
             claimed => claimed?,
         };
         partial.or_discard(|| {
             partial.file.set_len(size)?;
-            set_attributes(partial.file.as_fd(), file)
+            self.set_attributes(partial.file.as_fd(), file, not_kept)
         })?;
         partial.sync()?.install()?;
         Ok(Response::Done)
@@ -93,8 +106,31 @@ impl Folder {
 
     pub(super) fn discard(&self, claim: &Claim) -> Result<Response, Fault> {
         let folder = self.open_folder(&claim.folder)?;
-        Partial::claimed(folder.as_fd(), claim, FlockOperation::LockExclusive)?.0.remove()?;
+        self.claimed(folder.as_fd(), claim, Exclusive)?.0.remove()?;
         Ok(Response::Done)
+    }
+
+    /// Opens the partial file if it is still this claim's, and gives its size without the trailer.
+    fn claimed<'a>(
+        &self,
+        folder: BorrowedFd<'a>,
+        claim: &'a Claim,
+        lock: FlockOperation,
+    ) -> Result<(Partial<'a>, u64), Fault> {
+        let hidden = self.partial_key.name_for(&claim.name);
+        let file = fs::openat(folder, &hidden, FLAGS, Mode::empty()).map_err(|errno| match errno {
+            Errno::NOENT | Errno::ACCESS => stale(),
+            _ => errno.into(),
+        })?;
+        let partial = Partial { file: file.into(), resumed: true, folder, name: &claim.name, hidden };
+        let size = partial.lock(lock)?.and_then(|length| length.checked_sub(TRAILER)).ok_or_else(stale)?;
+        let mut trailer = [[0; 16]; 2];
+        partial.file.read_exact_at(trailer.as_flattened_mut(), size)?;
+        match trailer {
+            [_, boot] if boot != *BOOT => Err(stale()),
+            [token, _] if token != claim.token => Err(Fault::other("a later copy to the same name has taken over")),
+            _ => Ok((partial, size)),
+        }
     }
 }
 
@@ -109,15 +145,17 @@ pub(super) struct Partial<'a> {
 }
 
 impl<'a> Partial<'a> {
-    pub fn create(folder: BorrowedFd<'a>, name: &'a Name) -> Result<Self, Fault> {
-        let hidden = name.partial();
+    pub fn create(folder: BorrowedFd<'a>, name: &'a Name, key: &PartialKey) -> Result<Self, Fault> {
+        let hidden = key.name_for(name);
         for _ in 0..OPEN_ATTEMPTS {
             let created = fs::openat(folder, &hidden, FLAGS | OFlags::CREATE | OFlags::EXCL, Mode::RUSR | Mode::WUSR);
             let (file, resumed) = match created {
                 Err(Errno::EXIST) => match fs::openat(folder, &hidden, FLAGS, Mode::empty()) {
                     Ok(file) if is_ours(file.as_fd())? => (file, true),
                     Err(Errno::NOENT) => continue,
-                    _ => {
+                    other => {
+                        // It may be one that has its owner already, and is being synced.
+                        other.map_or(Ok(()), |file| try_lock(file.as_fd(), Exclusive))?;
                         fs::unlinkat(folder, &hidden, AtFlags::empty())?;
                         continue;
                     }
@@ -125,39 +163,36 @@ impl<'a> Partial<'a> {
                 created => (created?, false),
             };
             let partial = Self { file: file.into(), resumed, folder, name, hidden: hidden.clone() };
-            if partial.lock(FlockOperation::LockExclusive)?.is_some() {
+            if partial.lock(Exclusive)?.is_some() {
                 return Ok(partial);
             }
         }
         Err(Fault::other("other copies keep writing to the same name"))
     }
 
-    /// Opens the partial file if it is still this claim's, and gives its size without the trailer.
-    fn claimed(folder: BorrowedFd<'a>, claim: &'a Claim, lock: FlockOperation) -> Result<(Self, u64), Fault> {
-        let stale = || Fault::new(Cause::Stale, "the unfinished copy has disappeared");
-        let hidden = claim.name.partial();
-        let file = fs::openat(folder, &hidden, FLAGS, Mode::empty()).map_err(|errno| match errno {
-            Errno::NOENT | Errno::ACCESS => stale(),
-            _ => errno.into(),
-        })?;
-        let partial = Self { file: file.into(), resumed: true, folder, name: &claim.name, hidden };
-        let size = partial.lock(lock)?.and_then(|length| length.checked_sub(TRAILER)).ok_or_else(stale)?;
-        let mut trailer = [[0; 16]; 2];
-        partial.file.read_exact_at(trailer.as_flattened_mut(), size)?;
-        match trailer {
-            [_, boot] if boot != *BOOT => Err(stale()),
-            [token, _] if token != claim.token => Err(Fault::other("a later copy to the same name has taken over")),
-            _ => Ok((partial, size)),
-        }
+    /// Gives the file's length, or `None` if the last holder of the lock has renamed or removed it.
+    fn lock(&self, lock: FlockOperation) -> Result<Option<u64>, Fault> {
+        try_lock(self.file.as_fd(), lock)?;
+        self.length_if_in_place()
     }
 
-    /// Gives the file's length, or `None` if the holder of the lock renamed or removed it meanwhile.
-    fn lock(&self, lock: FlockOperation) -> Result<Option<u64>, Fault> {
-        rustix::io::retry_on_intr(|| fs::flock(&self.file, lock))?;
+    fn length_if_in_place(&self) -> Result<Option<u64>, Fault> {
         let held = fs::fstat(&self.file)?;
         match fs::statat(self.folder, &self.hidden, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => Ok(None),
-            named => Ok((named?.st_ino == held.st_ino).then_some(held.st_size as u64)),
+            named => Ok(is_same_inode(&named?, &held).then_some(held.st_size as u64)),
+        }
+    }
+
+    /// Files that grow side by side would fill the disk together, and none be whole. So each takes its room first.
+    fn reserve_if_scarce(&self, size: u64) -> Result<(), Fault> {
+        let free = fs::fstatvfs(&self.file).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+        if free > size.saturating_mul(4).saturating_add(SCARCE_SPACE) {
+            return Ok(());
+        }
+        match fs::fallocate(&self.file, FallocateFlags::empty(), 0, size) {
+            Err(errno @ (Errno::NOSPC | Errno::DQUOT)) => Err(errno.into()),
+            _ => Ok(()),
         }
     }
 
@@ -172,6 +207,7 @@ impl<'a> Partial<'a> {
     }
 
     pub fn install(self) -> Result<(), Fault> {
+        self.length_if_in_place()?.ok_or_else(stale)?;
         self.or_discard(|| Ok(fs::renameat(self.folder, &self.hidden, self.folder, self.name.as_bytes())?))
     }
 
@@ -179,9 +215,21 @@ impl<'a> Partial<'a> {
         step().inspect_err(|_| drop(self.remove()))
     }
 
-    fn remove(&self) -> Result<(), Fault> {
+    pub fn remove(&self) -> Result<(), Fault> {
         Ok(fs::unlinkat(self.folder, &self.hidden, AtFlags::empty())?)
     }
+}
+
+/// Never waits: whoever holds the lock would hold this thread.
+fn try_lock(file: BorrowedFd<'_>, lock: FlockOperation) -> Result<(), Fault> {
+    fs::flock(file, lock).map_err(|errno| match errno {
+        Errno::WOULDBLOCK => Fault::new(Cause::Busy, "another process keeps the unfinished copy locked"),
+        _ => errno.into(),
+    })
+}
+
+fn stale() -> Fault {
+    Fault::new(Cause::Stale, "the unfinished copy has disappeared")
 }
 
 /// In a folder that others can write to, the name may be a trap: their file, or a hard link to one of ours.

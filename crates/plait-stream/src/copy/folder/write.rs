@@ -1,27 +1,40 @@
-//! A folder as the destination of a copy: its subfolders, symlinks and small files.
+//! A folder as the destination of a copy: its subfolders and small files.
 
 use std::fs::DirBuilder;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 
-use rustix::fs::{self, AtFlags, Mode, OFlags};
+use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
-use super::Folder;
-use super::attributes::{KEPT_BITS, is_same_file, kept, set_attributes, times};
+use super::attributes::{UNFINISHED, has_owner, reopened};
 use super::partial::{Partial, verify};
-use super::read::look_up;
+use super::read::{PAGE_ENTRIES, describe_named};
+use super::resolve::open_named;
+use super::sweep::sweep_folder;
+use super::{Folder, holes, marks};
 use crate::copy::message::{MAX_BATCH, Outcome, Response};
-use crate::copy::{Cause, Entry, Fault, Hash, Kind, Name, RelativePath};
-
-/// A folder's mode while it is being filled.
-const PRIVATE: u32 = 0o700;
+use crate::copy::{Cause, Entry, Fault, Hash, Kind, Name, NotKept, RelativePath};
 
 impl Folder {
+    /// What a peer may learn of a folder before it merges into it, even if it may not read.
+    pub(super) fn inspect(&self, path: &RelativePath) -> Result<Response, Fault> {
+        let folder = self.open(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        let found = Dir::read_from(&folder)?.map_while(Result::ok);
+        let names = found.filter_map(|found| Name::new(found.file_name().to_bytes()).ok());
+        let entries = names.filter(|name| !name.is_lost_and_found()).take(PAGE_ENTRIES).count();
+        Ok(Response::Contents { entries, copy_of: marks::source(folder.as_fd()) })
+    }
+
     /// Makes a folder and its parents. A `private` one is a copy, which gets its real mode when it is finished.
-    pub(super) fn make_folder(&self, path: &RelativePath, private: bool) -> Result<Response, Fault> {
-        let mode = |last: bool| if last && private { PRIVATE } else { 0o777 };
-        if !self.shared && !self.root.is_dir() {
+    pub(super) fn make_folder(
+        &self,
+        path: &RelativePath,
+        private: bool,
+        source: Option<&Entry>,
+    ) -> Result<Response, Fault> {
+        let mode = |last: bool| if last && private { UNFINISHED } else { 0o777 };
+        if !self.is_share() && !self.root.is_dir() {
             std::fs::create_dir_all(self.root.parent().unwrap_or(&self.root))?;
             DirBuilder::new().mode(mode(path.is_empty())).create(&self.root)?;
         }
@@ -29,32 +42,98 @@ impl Folder {
         for name in path.names() {
             let parent = self.open_folder(&made)?;
             made = made.join(&name).map_err(Fault::other)?;
-            match fs::mkdirat(parent, name.as_bytes(), Mode::from_raw_mode(mode(made == *path))) {
-                Ok(()) | Err(Errno::EXIST) => {}
-                Err(errno) => return Err(errno.into()),
-            }
+            make_subfolder(parent.as_fd(), &name, mode(made == *path))?;
         }
-        let mode = fs::fstat(self.open_folder(path)?)?.st_mode;
-        if private && !self.is_share_root(path) && mode & PRIVATE != PRIVATE {
-            fs::fchmod(self.open(path, OFlags::RDONLY | OFlags::DIRECTORY)?, kept(mode | PRIVATE))?;
+        let folder = self.open_folder(path)?;
+        let there = fs::fstat(&folder)?;
+        if let Some(mode) = reopened(&there, source.map_or(there.st_mode, |source| source.mode))
+            && private
+            && !self.is_share_root(&there)?
+        {
+            fs::fchmod(self.open(path, OFlags::RDONLY | OFlags::DIRECTORY)?, mode)?;
+        }
+        if let Some(source) = source.filter(|source| path.names().last().as_ref() != Some(&source.name)) {
+            marks::set_source(folder.as_fd(), &source.name);
         }
         Ok(Response::Done)
     }
 
     /// Makes the folders and symlinks among `entries`, and says which of the files are wanted.
-    pub(super) fn prepare(&self, folder: &RelativePath, entries: &[Entry], dry_run: bool) -> Result<Response, Fault> {
+    pub(super) fn prepare(
+        &self,
+        folder: &RelativePath,
+        entries: &[Entry],
+        dry_run: bool,
+        not_kept: &mut NotKept,
+    ) -> Result<Response, Fault> {
         let folder = match self.open_folder(folder) {
             Err(fault) if dry_run && fault.cause == Cause::NotFound => None,
             folder => Some(folder?),
         };
         let mut outcomes = Vec::with_capacity(entries.len());
         for entry in entries {
-            outcomes.push(match &folder {
-                Some(folder) => prepare(folder.as_fd(), entry, dry_run).unwrap_or_else(Outcome::Failed),
-                None => outcome_of_making(entry),
-            });
+            let outcome = match (&folder, entry.kind) {
+                (_, Kind::Special) => Err(Fault::other("special files are not copied")),
+                (None, Kind::File) => Ok(Outcome::Wanted),
+                (None, _) => Ok(Outcome::Made),
+                (Some(folder), Kind::Folder) => self.prepare_folder(folder.as_fd(), entry, dry_run),
+                (Some(folder), Kind::File) => self.prepare_file(folder.as_fd(), entry, dry_run, not_kept),
+                (Some(folder), Kind::Link) => self.prepare_symlink(folder.as_fd(), entry, dry_run, not_kept),
+            };
+            outcomes.push(outcome.unwrap_or_else(Outcome::Failed));
         }
         Ok(Response::Outcomes(outcomes))
+    }
+
+    fn prepare_folder(&self, folder: BorrowedFd<'_>, entry: &Entry, dry_run: bool) -> Result<Outcome, Fault> {
+        let Some(there) = self.existing(folder, &entry.name)? else {
+            if !dry_run {
+                make_subfolder(folder, &entry.name, UNFINISHED)?;
+            }
+            return Ok(Outcome::Made);
+        };
+        match FileType::from_raw_mode(there.st_mode) {
+            FileType::Directory => {}
+            FileType::Symlink => return Err(Fault::other("the destination is a symlink, not a folder")),
+            _ => return Err(Fault::other("the destination exists and is not a folder")),
+        }
+        if let Some(mode) = reopened(&there, entry.mode).filter(|_| !dry_run) {
+            fs::fchmod(open_named(folder, &entry.name)?, mode)?;
+        }
+        Ok(Outcome::Unchanged)
+    }
+
+    fn prepare_file(
+        &self,
+        folder: BorrowedFd<'_>,
+        entry: &Entry,
+        dry_run: bool,
+        not_kept: &mut NotKept,
+    ) -> Result<Outcome, Fault> {
+        let Some(there) = self.replaceable(folder, &entry.name)? else { return Ok(Outcome::Wanted) };
+        let unchanged = describe_named(folder, &entry.name, &there)?.is_same_file(entry)
+            && (dry_run || self.update_attributes(folder, &there, entry, not_kept)?);
+        Ok(if unchanged { Outcome::Unchanged } else { Outcome::Wanted })
+    }
+
+    fn prepare_symlink(
+        &self,
+        folder: BorrowedFd<'_>,
+        entry: &Entry,
+        dry_run: bool,
+        not_kept: &mut NotKept,
+    ) -> Result<Outcome, Fault> {
+        if let Some(there) = self.replaceable(folder, &entry.name)?
+            && describe_named(folder, &entry.name, &there)?.target.is_some_and(|it| Some(it) == entry.target)
+            && (self.is_share() || has_owner(&there, entry))
+        {
+            not_kept.owners += u64::from(!dry_run && !has_owner(&there, entry));
+            return Ok(Outcome::Unchanged);
+        }
+        if !dry_run {
+            self.symlink(folder, entry, not_kept)?;
+        }
+        Ok(Outcome::Made)
     }
 
     /// Stores whole files. All are written before any is synced, so that one commit of the journal serves them all.
@@ -63,15 +142,22 @@ impl Folder {
         folder: &RelativePath,
         files: &[(Entry, Hash)],
         mut data: &[u8],
+        not_kept: &mut NotKept,
     ) -> Result<Response, Fault> {
-        // Locks taken in one order cannot deadlock.
+        // Of two batches that take their locks in one order, one gets them all.
         if files.len() > MAX_BATCH || !files.is_sorted_by(|(a, _), (b, _)| a.name < b.name) {
             return Err(Fault::other("a batch of files is too long, or out of order"));
         }
         let folder = self.open_folder(folder)?;
-        let (mut written, mut synced, mut outcomes) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut written, mut synced, mut outcomes) = (Vec::<Result<Partial<'_>, _>>::new(), Vec::new(), Vec::new());
         for (entry, hash) in files {
-            written.push(write_whole(folder.as_fd(), entry, *hash, data.split_off(..entry.size as usize)));
+            match self.write_whole(folder.as_fd(), entry, *hash, data.split_off(..entry.size as usize), not_kept) {
+                Err(busy) if busy.cause == Cause::Busy => {
+                    written.into_iter().flatten().for_each(|partial| drop(partial.remove()));
+                    return Err(busy);
+                }
+                partial => written.push(partial),
+            }
         }
         for partial in written {
             synced.push(partial.and_then(Partial::sync));
@@ -82,16 +168,51 @@ impl Folder {
         Ok(Response::Outcomes(outcomes))
     }
 
-    /// Gives a folder its mode and time, once nothing more will change in it, and syncs its renames.
-    pub(super) fn finish(&self, path: &RelativePath, like: Option<&Entry>) -> Result<Response, Fault> {
-        let like = like.filter(|_| !self.is_share_root(path));
+    fn write_whole<'a>(
+        &self,
+        folder: BorrowedFd<'a>,
+        entry: &'a Entry,
+        hash: Hash,
+        data: Option<&[u8]>,
+        not_kept: &mut NotKept,
+    ) -> Result<Partial<'a>, Fault> {
+        let data = data.ok_or_else(|| Fault::other("a file was cut short"))?;
+        verify(data, hash)?;
+        self.replaceable(folder, &entry.name)?;
+        let partial = Partial::create(folder, &entry.name, &self.partial_key)?;
+        partial.or_discard(|| {
+            if partial.resumed {
+                partial.file.set_len(0)?;
+            }
+            if entry.metadata.sparse {
+                partial.file.set_len(entry.size)?;
+                holes::write(&partial.file, data, 0)?;
+            } else {
+                partial.file.write_all_at(data, 0)?;
+            }
+            partial.start_writeback(0, entry.size);
+            self.set_attributes(partial.file.as_fd(), entry, not_kept)
+        })?;
+        Ok(partial)
+    }
+
+    /// Gives a folder its attributes, once nothing more will change in it, and syncs its renames.
+    pub(super) fn finish(
+        &self,
+        path: &RelativePath,
+        like: Option<&Entry>,
+        not_kept: &mut NotKept,
+    ) -> Result<Response, Fault> {
         let folder = match self.open(path, OFlags::RDONLY | OFlags::DIRECTORY) {
+            Ok(folder) => folder,
             // A drop box, which may be written but not read, cannot be synced.
-            Err(_) if like.is_none() => return Ok(Response::Done),
-            folder => folder?,
+            Err(_) => return self.open_folder(path).map(|_| Response::Done),
         };
-        if let Some(like) = like {
-            set_attributes(folder.as_fd(), like)?;
+        sweep_folder(folder.as_fd(), drop);
+        if let Some(like) = like
+            && !self.is_share_root(&fs::fstat(&folder)?)?
+        {
+            self.set_folder_attributes(folder.as_fd(), like, not_kept)?;
         }
         match fs::fsync(folder) {
             // Some network file systems cannot sync a folder.
@@ -100,78 +221,29 @@ impl Folder {
         }
     }
 
-    fn is_share_root(&self, path: &RelativePath) -> bool {
-        self.shared && path.is_empty()
+    /// What has a name that a file or a link is about to take.
+    pub(super) fn replaceable(&self, folder: BorrowedFd<'_>, name: &Name) -> Result<Option<Stat>, Fault> {
+        let there = self.existing(folder, name)?;
+        match there.as_ref().map(|there| FileType::from_raw_mode(there.st_mode)) {
+            None | Some(FileType::RegularFile | FileType::Symlink) => Ok(there),
+            Some(FileType::Directory) => Err(Fault::other("the destination is a folder")),
+            Some(_) => Err(Fault::other("the destination is a special file")),
+        }
+    }
+
+    pub(super) fn existing(&self, folder: BorrowedFd<'_>, name: &Name) -> Result<Option<Stat>, Fault> {
+        match fs::statat(folder, name.as_bytes(), AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(there) if self.hides(&there) => Err(Fault::other("this is the site's own, and no part of the share")),
+            Err(Errno::NOENT) => Ok(None),
+            there => Ok(Some(there?)),
+        }
     }
 }
 
-fn write_whole<'a>(
-    folder: BorrowedFd<'a>,
-    entry: &'a Entry,
-    hash: Hash,
-    data: Option<&[u8]>,
-) -> Result<Partial<'a>, Fault> {
-    let data = data.ok_or_else(|| Fault::other("a file was cut short"))?;
-    verify(data, hash)?;
-    let partial = Partial::create(folder, &entry.name)?;
-    partial.or_discard(|| {
-        if partial.resumed {
-            partial.file.set_len(0)?;
-        }
-        partial.file.write_all_at(data, 0)?;
-        partial.start_writeback(0, entry.size);
-        set_attributes(partial.file.as_fd(), entry)
-    })?;
-    Ok(partial)
-}
-
-fn prepare(folder: BorrowedFd<'_>, entry: &Entry, dry_run: bool) -> Result<Outcome, Fault> {
-    let name = entry.name.as_bytes();
-    let there = look_up(folder, &entry.name)?;
-    match (entry.kind, &there) {
-        (Kind::Special, _) => return Err(Fault::other("special files are not copied")),
-        (Kind::Folder, Some(there)) if there.kind == Kind::Folder => {
-            if !dry_run && there.mode & PRIVATE != PRIVATE {
-                change_mode(folder, &entry.name, there.mode | PRIVATE)?;
-            }
-            return Ok(Outcome::Unchanged);
-        }
-        (Kind::Folder, Some(_)) => return Err(Fault::other("the destination exists and is not a folder")),
-        (_, Some(Entry { kind: Kind::Folder, .. })) => return Err(Fault::other("the destination is a folder")),
-        (_, Some(Entry { kind: Kind::Special, .. })) => return Err(Fault::other("the destination is a special file")),
-        (Kind::File, Some(there)) if is_same_file(there, entry) => {
-            if !dry_run && there.mode != entry.mode & KEPT_BITS {
-                change_mode(folder, &entry.name, entry.mode)?;
-            }
-            return Ok(Outcome::Unchanged);
-        }
-        (Kind::Link, Some(there)) if there.kind == Kind::Link && there.target == entry.target => {
-            return Ok(Outcome::Unchanged);
-        }
-        _ if dry_run => {}
-        (Kind::File, _) => {}
-        (Kind::Folder, None) => match fs::mkdirat(folder, name, Mode::from_raw_mode(PRIVATE)) {
-            // Another copy of the same tree may have come between.
-            Ok(()) | Err(Errno::EXIST) => {}
-            Err(errno) => return Err(errno.into()),
-        },
-        (Kind::Link, _) => {
-            let (target, partial) = (entry.target.clone().unwrap_or_default().0, entry.name.partial());
-            let _ = fs::unlinkat(folder, &partial, AtFlags::empty());
-            fs::symlinkat(target, folder, &partial)?;
-            fs::utimensat(folder, &partial, &times(entry), AtFlags::SYMLINK_NOFOLLOW)?;
-            fs::renameat(folder, &partial, folder, name)?;
-        }
+fn make_subfolder(folder: BorrowedFd<'_>, name: &Name, mode: u32) -> Result<(), Errno> {
+    match fs::mkdirat(folder, name.as_bytes(), Mode::from_raw_mode(mode)) {
+        // Another copy of the same tree may have come between.
+        Err(Errno::EXIST) => Ok(()),
+        made => made,
     }
-    Ok(outcome_of_making(entry))
-}
-
-fn outcome_of_making(entry: &Entry) -> Outcome {
-    if entry.kind == Kind::File { Outcome::Wanted } else { Outcome::Made }
-}
-
-/// `fchmodat` would follow a symlink that had taken the name.
-fn change_mode(folder: BorrowedFd<'_>, name: &Name, mode: u32) -> Result<(), Fault> {
-    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    Ok(fs::fchmod(fs::openat(folder, name.as_bytes(), flags, Mode::empty())?, kept(mode))?)
 }

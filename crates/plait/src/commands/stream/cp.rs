@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
 use plait_core::units::{Span, parse_duration};
-use plait_stream::copy::{self, Event, Excludes, Kind, Location, Options, Progress};
+use plait_stream::copy::{self, Event, Excludes, Kind, Location, NotKept, Options, Progress};
 
 use super::remote::{Address, Daemon};
 use crate::Global;
@@ -26,6 +26,12 @@ pub struct Args {
     /// Copy folders and all that is in them
     #[arg(short, long)]
     recursive: bool,
+    /// Compare the contents of files whose size and time are unchanged, and read large files again once they are sent
+    #[arg(short, long)]
+    checksum: bool,
+    /// Copy a folder's contents into a folder that is there already, even if that is no earlier copy of it
+    #[arg(long)]
+    merge: bool,
     /// Use this many streams, instead of finding the number
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
     streams: Option<u8>,
@@ -48,19 +54,25 @@ pub struct Args {
 
 pub async fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     plait_sys::privileges::raise_descriptor_limit();
-    let options = Options {
-        recursive: args.recursive,
-        dry_run: args.dry_run,
-        streams: args.streams.map(usize::from),
-        excludes: Excludes::new(&args.exclude).map_err(|error| usage(format_args!("--exclude: {error}")))?,
-    };
+    let excludes = Excludes::new(&args.exclude).map_err(|error| usage(format_args!("--exclude: {error}")))?;
     let bar = if args.quiet || args.dry_run { ProgressBar::hidden() } else { ProgressBar::new(0) };
     bar.set_style(ProgressStyle::with_template(
         "{wide_bar} {decimal_bytes} of {decimal_total_bytes}  {decimal_bytes_per_sec}  {eta} left  {msg}",
     )?);
     let progress = Arc::new(Progress::new(printer(bar.clone(), args.verbose || args.dry_run)));
-    let locations = locate(&args, global, &progress)?;
+    let daemon = Daemon::new(global)?;
+    let locations = locate(&args, &daemon, &progress)?;
     let (sources, dest) = (&locations[..args.sources.len()], &locations[args.sources.len()]);
+    let options = Options {
+        recursive: args.recursive,
+        dry_run: args.dry_run,
+        checksum: args.checksum,
+        merge: args.merge,
+        owners: rustix::process::geteuid().is_root(),
+        streams: args.streams.map(usize::from),
+        excludes,
+        partial_key: if matches!(dest, Location::Local(_)) { daemon.partial_key().await? } else { Default::default() },
+    };
 
     let start = Instant::now();
     let result = tokio::select! {
@@ -73,12 +85,15 @@ pub async fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     if !args.quiet && (failures == 0 || progress.copied_files.get() > 0) {
         eprintln!("{}", summary(&progress, args.dry_run, start.elapsed()));
     }
+    if let Some(losses) = losses(progress.not_kept()) {
+        eprintln!("plait: not kept: {losses}");
+    }
     if failures == 0 { Ok(()) } else { Err(Reported.into()) }
 }
 
 /// The sources, then the destination.
-fn locate(args: &Args, global: &Global, progress: &Arc<Progress>) -> anyhow::Result<Vec<Location>> {
-    let (daemon, mut locations) = (Daemon::new(global)?, Vec::new());
+fn locate(args: &Args, daemon: &Daemon, progress: &Arc<Progress>) -> anyhow::Result<Vec<Location>> {
+    let mut locations = Vec::new();
     for text in args.sources.iter().chain([&args.dest]) {
         locations.push(match Address::parse(text)? {
             Some(address) if address.share.is_empty() => {
@@ -108,6 +123,9 @@ fn printer(bar: ProgressBar, names: bool) -> impl Fn(Event<'_>) + Send + Sync {
             bar.suspend(|| eprintln!("plait: {path}: skipped, as it is a device, a socket or a pipe"))
         }
         Event::Failed(fault) => bar.suspend(|| eprintln!("plait: {fault}")),
+        Event::NoMetadata(site) => bar.suspend(|| {
+            eprintln!("plait: {site} runs a release that sends no owners, hard links, holes or extended attributes")
+        }),
         Event::Interrupted(cause) => bar.suspend(|| eprintln!("plait: {cause}; trying again")),
     }
 }
@@ -115,8 +133,9 @@ fn printer(bar: ProgressBar, names: bool) -> impl Fn(Event<'_>) + Send + Sync {
 async fn show_progress<T>(bar: &ProgressBar, progress: &Progress) -> T {
     loop {
         tokio::time::sleep(Duration::from_millis(100)).await;
-        // What is resumed comes off the total, so that it does not count towards the rate.
-        bar.set_length(progress.found_bytes.get().saturating_sub(progress.resumed_bytes.get()));
+        // What needs no sending comes off the total, so that it does not count towards the rate.
+        let spared = progress.resumed_bytes.get() + progress.hole_bytes.get();
+        bar.set_length(progress.found_bytes.get().saturating_sub(spared));
         bar.set_position(progress.sent_bytes.get());
         bar.set_message(files(progress.copied_files.get() + progress.unchanged_files.get()));
     }
@@ -137,6 +156,19 @@ fn summary(progress: &Progress, dry_run: bool, elapsed: Duration) -> String {
     parts.extend((unchanged > 0).then(|| format!("{unchanged} unchanged")));
     parts.extend((failed > 0).then(|| format!("{failed} failed")));
     parts.join("; ")
+}
+
+fn losses(NotKept { owners, xattrs, holes, hard_links, set_id_bits, folder_modes }: NotKept) -> Option<String> {
+    let counts = [
+        ("owners", owners),
+        ("extended attributes", xattrs),
+        ("holes", holes),
+        ("hard links", hard_links),
+        ("set-id bits", set_id_bits),
+        ("modes of folders that were there already", folder_modes),
+    ];
+    let lost = counts.into_iter().filter(|(_, count)| *count > 0).map(|(what, count)| format!("{what} ({count})"));
+    Some(lost.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty())
 }
 
 fn files(count: u64) -> String {

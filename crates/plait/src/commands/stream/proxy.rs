@@ -96,6 +96,7 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
     }
     let tables = args.tables(file, &Access::default())?;
     let access = drop_privileges().context("cannot drop privileges")?;
+    crate::log::detach()?;
     let workers = workers(&tables);
     super::runtime::block_on(workers, async {
         // Until these exist, a signal would kill the process.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use plait_stream::Duplex;
-use plait_stream::copy::{Dial, Location, Progress, RelativePath, Remote};
+use plait_stream::copy::{Dial, Location, PartialKey, Progress, RelativePath, Remote};
 use plait_stream::open::{self, LocalRequest, Purpose, Refusal};
+use plait_stream::{Duplex, frame};
 use tokio::net::UnixStream;
 
 use crate::Global;
@@ -72,6 +72,10 @@ impl Daemon {
         self.seen.store(true, Relaxed);
         open::ask(&mut socket, request, &[]).await?;
         Ok(socket)
+    }
+
+    pub async fn partial_key(&self) -> anyhow::Result<PartialKey> {
+        Ok(PartialKey(frame::receive(&mut self.ask(&LocalRequest::PartialKey).await?, open::TIMEOUT).await?))
     }
 
     /// Shares the streams of any of `known` that is in the same share.

@@ -7,6 +7,8 @@ mod metered;
 mod offers;
 mod opening;
 mod serving;
+mod shares;
+mod speedtest;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -14,6 +16,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Context;
 use plait_control::Control;
+use plait_stream::copy::Shares;
 use plait_stream::net;
 use plait_stream::open::Purpose;
 use tokio::sync::{Semaphore, watch};
@@ -21,6 +24,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::offers::Offers;
 use crate::config::{Config, Target};
+use crate::folder::Folder;
 
 #[derive(Clone)]
 pub struct Streams(Arc<Shared>);
@@ -28,6 +32,8 @@ pub struct Streams(Arc<Shared>);
 struct Shared {
     control: Control,
     offers: watch::Sender<Offers>,
+    shares: Shares,
+    speedtests: speedtest::Turns,
     forwards: Mutex<HashMap<SocketAddr, Forward>>,
     /// The channel on which a peer last said that it offers something. It saves a round trip, and lets streams open
     /// while the link is being redialled.
@@ -42,10 +48,12 @@ struct Forward {
 }
 
 impl Streams {
-    pub fn start(control: Control, config: &Config, _folder: &crate::folder::Folder) -> anyhow::Result<Self> {
-        let (offers, forwards, channels, permits) = Default::default();
-        let streams = Self(Arc::new(Shared { control, offers, forwards, channels, permits }));
+    pub fn start(control: Control, config: &Config, folder: &Folder) -> anyhow::Result<Self> {
+        let (offers, speedtests, forwards, channels, permits) = Default::default();
+        let shares = shares::open(folder);
+        let streams = Self(Arc::new(Shared { control, offers, shares, speedtests, forwards, channels, permits }));
         streams.reload(config)?;
+        tokio::spawn(streams.clone().sweep_shares());
         Ok(streams)
     }
 
@@ -70,7 +78,11 @@ impl Streams {
                 forwards[&forward.listen].to.send_replace(forward.to.clone());
             }
         }
-        self.0.offers.send_replace(Offers { services: config.services.clone(), shares: config.shares.clone() });
+        self.0.offers.send_replace(Offers {
+            services: config.services.clone(),
+            shares: config.shares.clone(),
+            speedtest: config.site.speedtest.clone(),
+        });
         Ok(())
     }
 }

@@ -30,6 +30,7 @@ pub enum Answer {
 pub struct Offers {
     pub services: Vec<Service>,
     pub shares: Vec<Share>,
+    pub speedtest: Vec<Name>,
 }
 
 #[derive(PartialEq)]
@@ -75,6 +76,10 @@ impl Offers {
     /// Whether a stream may go on under these offers. A service that has only moved keeps its connections.
     pub fn still_allows(&self, peer: &str, purpose: &Purpose, earlier: &Permission) -> bool {
         self.grant(peer, purpose).is_ok_and(|now| matches!(purpose, Purpose::Service(_)) || now == *earlier)
+    }
+
+    pub fn may_test_any_channel(&self, peer: &str) -> bool {
+        names(&self.speedtest, peer)
     }
 
     pub fn list_shares(&self, peer: &str) -> Vec<ShareInfo> {

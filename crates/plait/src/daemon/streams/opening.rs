@@ -60,6 +60,16 @@ impl Streams {
 
     async fn serve_local_request(&self, mut command: UnixStream) -> io::Result<()> {
         let refusal = match open::read_request(&mut command).await {
+            Ok(LocalRequest::Stream { peer, purpose: Purpose::Share(share), .. })
+                if !self.0.control.has_peer(&peer) =>
+            {
+                Refusal::permanent(format_args!("there is no peer {peer}; a local name is written ./{peer}:{share}"))
+            }
+            Ok(LocalRequest::PartialKey) => {
+                let key = self.0.shares.key_for_user(command.peer_cred()?.uid());
+                open::answer(&mut command, None).await?;
+                return frame::send(&mut command, &key.0).await;
+            }
             Ok(LocalRequest::Stream { peer, purpose, channel }) => {
                 let opened = match channel {
                     Some(channel) => self.open_on(&peer, &channel, &purpose, None).await,
@@ -119,7 +129,7 @@ impl Streams {
         if channels.len() >= MAX_KNOWN_CHANNELS {
             channels.clear();
         }
-        // A speed test may use any channel, so no refusal would ever show that this one is out of date.
+        // A speed test may be allowed on any channel, so no refusal need show that this one is out of date.
         if !matches!(key.1, Purpose::Speedtest(_)) {
             channels.insert(key, channel.to_owned());
         }

@@ -4,7 +4,8 @@ use std::io;
 use std::sync::Arc;
 
 use plait_control::PeerStream;
-use plait_stream::copy::{self, Folder};
+use plait_core::policy::table::Table;
+use plait_stream::copy;
 use plait_stream::open::{self, Purpose, Refusal};
 use plait_stream::{forward, speedtest};
 use serde_json::Value;
@@ -12,6 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::metered::Metered;
 use super::offers::{Answer, Permission, Query, Resource};
+use super::speedtest::check_channel;
 use super::{Streams, lock};
 
 /// For each peer.
@@ -34,8 +36,11 @@ impl Streams {
             let permit = self.take_permit(peer, false)?;
             let purpose = open::read_request(&mut stream).await?;
             let grant = offers.borrow().grant(peer, &purpose)?;
-            if !matches!(purpose, Purpose::Speedtest(_)) && self.channel_of(&grant)? != channel {
-                return Err(Refusal::temporary(format_args!("that is not offered on channel {channel}")));
+            match purpose {
+                Purpose::Speedtest(_) if offers.borrow().may_test_any_channel(peer) => {}
+                Purpose::Speedtest(_) => check_channel(&*self.table()?, channel, peer)?,
+                _ if self.channel_of(&grant)? == channel => {}
+                _ => return Err(Refusal::temporary(format_args!("that is not offered on channel {channel}"))),
             }
             let permit = if matches!(purpose, Purpose::Service(_)) { permit } else { self.take_permit(peer, true)? };
             Ok((purpose, grant, permit))
@@ -49,7 +54,7 @@ impl Streams {
         };
         let withdrawn = async { drop(offers.wait_for(|offers| !offers.still_allows(peer, &purpose, &grant)).await) };
         tokio::select! {
-            result = provide(stream, grant.what.clone()) => result,
+            result = self.provide(stream, peer, grant.what.clone()) => result,
             () = withdrawn => Err(io::Error::other("the file no longer allows it")),
         }
     }
@@ -75,21 +80,30 @@ impl Streams {
     }
 
     fn channel_of(&self, grant: &Permission) -> Result<String, Refusal> {
-        let channel = grant.channel.as_ref().map(ToString::to_string).or_else(|| self.0.control.rest_channel());
-        channel.ok_or_else(|| Refusal::temporary("the site has no channel table yet"))
-    }
-}
-
-async fn provide(mut stream: Metered, what: Resource) -> io::Result<()> {
-    match what {
-        Resource::Service(target) => forward::serve(&mut stream, &target).await,
-        Resource::Share(dir, access) => {
-            open::answer(&mut stream, None).await?;
-            Box::pin(copy::serve(stream, Folder::share(dir), access)).await
+        match &grant.channel {
+            Some(channel) => Ok(channel.to_string()),
+            None => self.table().map(|table| table.channels()[table.rest()].name.clone()),
         }
-        Resource::Speedtest(role) => {
-            open::answer(&mut stream, None).await?;
-            Box::pin(speedtest::serve(stream, role)).await
+    }
+
+    fn table(&self) -> Result<Arc<Table>, Refusal> {
+        self.0.control.table().ok_or_else(|| Refusal::temporary("the site has no channel table yet"))
+    }
+
+    async fn provide(&self, mut stream: Metered, peer: &str, what: Resource) -> io::Result<()> {
+        match what {
+            Resource::Service(target) => forward::serve(&mut stream, &target).await,
+            Resource::Share(dir, access) => {
+                open::answer(&mut stream, None).await?;
+                Box::pin(copy::serve(stream, self.0.shares.folder(dir, peer), access)).await
+            }
+            Resource::Speedtest(role) => match self.0.speedtests.take(peer, role).await {
+                Ok(turn) => {
+                    open::answer(&mut stream, None).await?;
+                    turn.ended.run_until_cancelled(Box::pin(speedtest::serve(stream, role))).await.unwrap_or(Ok(()))
+                }
+                Err(refusal) => open::answer(&mut stream, Some(refusal)).await,
+            },
         }
     }
 }

@@ -11,8 +11,8 @@ use futures_util::stream::FuturesUnordered;
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::{Instant, sleep};
 
-/// Section 5.
-const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
+/// Each attempt's head start on the next (section 5).
+pub const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 /// After this the resolver's own order is tried again (RFC 6555, section 4.2).
 const HISTORY_LIFETIME: Duration = Duration::from_secs(600);
@@ -59,7 +59,7 @@ impl History {
 }
 
 /// The families take turns, starting with the first address's (section 4).
-fn interleave(addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
+pub fn interleave(addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
     let first_family = addresses.first().map(SocketAddr::is_ipv6);
     let (first, second): (Vec<_>, Vec<_>) =
         addresses.iter().partition(|address| Some(address.is_ipv6()) == first_family);
@@ -67,7 +67,7 @@ fn interleave(addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
 }
 
 /// Starts the next attempt when one fails or has been silent for [`ATTEMPT_DELAY`], and keeps the earlier ones going.
-async fn race<T, F: Future<Output = io::Result<T>>>(
+pub async fn race<T, F: Future<Output = io::Result<T>>>(
     addresses: &[SocketAddr],
     attempt: impl Fn(SocketAddr) -> F,
 ) -> io::Result<(SocketAddr, T)> {

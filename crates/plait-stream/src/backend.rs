@@ -1,7 +1,5 @@
 //! The plain server at the far end of a proxy or a service.
 
-mod happy_eyeballs;
-
 use std::fmt;
 use std::io;
 use std::net::SocketAddr;
@@ -27,7 +25,7 @@ impl Backend {
         let connect = async {
             let tcp = match self {
                 Self::Address(address) => TcpStream::connect(address).await?,
-                Self::Name(host, port) => Box::pin(happy_eyeballs::connect(host, *port)).await?,
+                Self::Name(host, port) => Box::pin(plait_sys::happy_eyeballs::connect(host, *port)).await?,
                 Self::Unix(path) => return UnixStream::connect(path).await.map(Either::Right),
             };
             tcp.set_nodelay(true)?;
