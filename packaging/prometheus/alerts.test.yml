@@ -7,14 +7,13 @@ tests:
     input_series:
       - {series: 'plait_peer_up{peer="dead"}', values: 0x20}
       - {series: 'plait_path_up{peer="dead",path="main"}', values: 0x20}
-      - {series: 'plait_channel_up{peer="dead",channel="data"}', values: 0x20}
+      - {series: 'plait_channel_failing{peer="dead",channel="data"}', values: 1x20}
       - {series: 'plait_peer_up{peer="revoked"}', values: 0x20}
       - {series: 'plait_peer_revoked{peer="revoked"}', values: 1x20}
       - {series: 'plait_peer_up{peer="limping"}', values: 1x20}
       - {series: 'plait_path_up{peer="limping",path="main"}', values: 0x20}
-      - {series: 'plait_channel_up{peer="limping",channel="data"}', values: 0x20}
-      - {series: 'plait_channel_up{peer="limping",channel="sync"}', values: 0x20}
-      - {series: 'plait_channel_refused{peer="limping",channel="sync"}', values: 1x20}
+      - {series: 'plait_channel_failing{peer="limping",channel="data"}', values: 1x20}
+      - {series: 'plait_channel_failing{peer="limping",channel="sync"}', values: 0x20}
     promql_expr_test:
       - expr: count by (alertname, peer, channel) (ALERTS{alertstate="firing"})
         eval_time: 15m
@@ -33,3 +32,16 @@ tests:
         eval_time: 70m
         exp_samples:
           - {labels: '{alertname="PlaitCertificateExpires",instance="late"}', value: 1}
+
+  - name: a fault of the site's own raises an alert, and a pending restart does not
+    interval: 1m
+    input_series:
+      - {series: 'plait_warning{kind="clone"}', values: 1x20}
+      - {series: 'plait_warning{kind="forwarding"}', values: 1x20}
+      - {series: 'plait_warning{kind="restart"}', values: 1x20}
+    promql_expr_test:
+      - expr: count by (alertname, kind) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="PlaitSiteFault",kind="clone"}', value: 1}
+          - {labels: '{alertname="PlaitSiteWarning",kind="forwarding"}', value: 1}

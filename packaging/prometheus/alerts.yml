@@ -16,11 +16,25 @@ groups:
           summary: "{{ $labels.instance }} cannot reach {{ $labels.peer }}; run `plait doctor`"
 
       - alert: PlaitChannelDown
-        expr: (plait_channel_up == 0 unless plait_channel_refused == 1) and ignoring (channel) plait_peer_up == 1
+        expr: plait_channel_failing == 1 and ignoring (channel) plait_peer_up == 1
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "Channel {{ $labels.channel }} to {{ $labels.peer }} has no path, and its traffic is dropped"
+          summary: "Channel {{ $labels.channel }} to {{ $labels.peer }} is down or refused, and its traffic is dropped"
+
+      - alert: PlaitSiteFault
+        expr: plait_warning{kind=~"kernel|rule|revoked|clone|store"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has a fault of the kind {{ $labels.kind }}; run `plait doctor` there"
+
+      - alert: PlaitSiteWarning
+        expr: plait_warning{kind=~"route|forwarding|table|key_exchange"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has a warning of the kind {{ $labels.kind }}; run `plait doctor` there"
 
       - alert: PlaitPathDown
         expr: plait_path_up == 0 and ignoring (path) plait_peer_up == 1
@@ -92,6 +106,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A certificate of {{ $labels.instance }} expires within two weeks; renew it, and reload the proxy"
+
+      - alert: PlaitProxyRevocationListExpires
+        expr: plait_proxy_crl_expiry_timestamp_seconds - time() < 6 * 3600
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses clients once {{ $labels.crl }} has expired; renew it, and reload"
 
       - alert: PlaitProxyReloadFailed
         expr: plait_proxy_reload_ok == 0

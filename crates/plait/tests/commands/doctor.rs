@@ -58,6 +58,10 @@ fn forwarding_and_firewalls_are_found_at_start_and_mended() -> Result<()> {
     mend(&pair.office, "firewall")?;
     shell(&pair.office, &chain("inet", "forward", "ct state established accept; counter reject"))?;
     mend(&pair.office, "firewall")?;
+    // Rules that accept, but not the tunnel's traffic, or too late.
+    let rules = "iifname plait0 ip daddr 172.31.0.0/16 accept; iifname lan0 tcp dport 25 accept; drop; accept";
+    shell(&pair.office, &format!("nft flush ruleset; {}", chain("inet", "forward", rules)))?;
+    mend(&pair.office, "firewall")?;
     shell(&pair.cloud, &chain("inet", "input", "policy drop; ct state established accept; tcp dport 22 accept"))?;
     mend(&pair.cloud, "firewall")?;
     eventually("all is well", || Ok(pair.office.attempt("doctor")?.status.success()))

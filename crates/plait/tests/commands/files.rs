@@ -81,7 +81,31 @@ fn invite_refuses_an_overlap_by_name() -> Result<()> {
     exits_with(&cloud, "invite south --route 10.20.1.0/24", 2, "cloud")?;
     exits_with(&cloud, "invite cloud", 2, "own name")?;
     cloud.run("invite south --route 192.168.1.0/24 --preference 1")?;
-    exits_with(&cloud, "invite south --route 172.16.0.0/24", 0, "already declares")
+    cloud.run("invite south --route 172.16.0.0/24")?;
+    assert!(text(&cloud)?.contains("172.16.0.0/24"));
+    exits_with(&cloud, "invite south --route 10.20.1.0/24", 2, "cloud")
+}
+
+#[test]
+fn a_member_may_be_the_way_to_everything_else() -> Result<()> {
+    let cloud = authority("--route 10.20.0.0/16")?;
+    cloud.run("invite north --route 192.168.1.0/24")?;
+    cloud.run("invite exit --route 0.0.0.0/0")?;
+    cloud.run("invite south --route 192.168.2.0/24")?;
+    exits_with(&cloud, "invite other --route 0.0.0.0/0", 2, "exit")
+}
+
+#[test]
+fn a_channel_that_would_carry_nothing_is_refused_until_it_goes_first() -> Result<()> {
+    let cloud = authority("")?;
+    exits_with(&cloud, "set pay match=tcp/5432", 2, "--before sync")?;
+    exits_with(&cloud, "set pay match=tcp/5432 --before snyc", 2, "did you mean sync")?;
+    cloud.run("set pay match=tcp/5432 --before sync")?;
+    let file = text(&cloud)?;
+    assert!(file.find("\"ops\"") < file.find("\"pay\"") && file.find("\"pay\"") < file.find("\"sync\""), "{file}");
+
+    cloud.append("[[channel]]\nname = 'idle'\nmatch = ['tcp/22']")?;
+    exits_with(&cloud, "check", 0, "idle")
 }
 
 #[test]

@@ -141,3 +141,23 @@ fn features_are_shown_and_a_table_that_needs_an_unknown_one_is_named() -> Result
     assert!(finding["check"] == "table" && finding["cause"].to_string().contains("needs teleport"), "{finding}");
     Ok(())
 }
+
+#[test]
+fn set_refuses_what_would_take_a_channel_down_on_a_member() -> Result<()> {
+    let (cloud, _office) = linked()?;
+    exits_with(&cloud, "set data paths=mian", 2, "did you mean main")?;
+    cloud.set("site", "min_cipher = 'integrity-only'")?;
+    cloud.run("reload")?;
+    exits_with(&cloud, "set data cipher=integrity-only", 2, "`min_cipher` of office")?;
+    cloud.run("set data paths=main").map(drop)
+}
+
+#[test]
+fn a_channels_revocation_can_be_undone() -> Result<()> {
+    let (cloud, office) = linked()?;
+    cloud.run("revoke office --channel sync")?;
+    eventually("it is down", || Ok(!office.peer()?.channel("sync")?.up))?;
+    office.wait()?;
+    cloud.run("revoke office --channel sync --undo")?;
+    eventually("it is up", || Ok(office.peer()?.channel("sync")?.up))
+}

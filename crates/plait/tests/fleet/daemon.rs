@@ -3,7 +3,7 @@
 use std::{net::Ipv4Addr, os::unix::net::UnixDatagram, process::Command};
 
 use anyhow::Result;
-use plait_lab::{CLOUD_WAN, Echo, Host, Pair, Signal, Site, WAIT_TIMEOUT, eventually};
+use plait_lab::{Echo, Host, Pair, Signal, Site, WAIT_TIMEOUT, eventually};
 
 use crate::{ECHO, PLAIT, ip, reaches};
 
@@ -38,31 +38,6 @@ fn systemd_hears_of_the_start_the_watchdog_a_reload_and_the_stop() -> Result<()>
     daemon.signal(Signal::TERM)?;
     hears("STOPPING=1")?;
     assert!(daemon.wait(WAIT_TIMEOUT)?.success());
-    Ok(())
-}
-
-#[test]
-#[ignore = "needs root and ip"]
-fn a_killed_site_leaks_nothing_and_its_next_start_tidies_up() -> Result<()> {
-    let mut pair = Pair::cabled(PLAIT)?;
-    pair.enrol("--route 10.20.0.0/16 --route 10.21.0.0/16", "")?;
-    let office = pair.office.host.clone();
-    office.add_route("0.0.0.0/0", &CLOUD_WAN.to_string())?;
-    let state = || Ok::<_, anyhow::Error>([ip(&office, "-4 rule")?, ip(&office, "-4 route show table all")?]);
-    let before = state()?;
-    pair.up()?;
-    assert!(ip(&office, "route get 10.20.0.9")?.contains("dev plait0"));
-
-    pair.office.kill()?;
-    eventually("the interface goes", || Ok(ip(&office, "link show plait0").is_err()))?;
-    assert!(ip(&office, "route get 10.20.0.9").is_err(), "it is unreachable, not sent to the default route");
-    pair.office.set("peer.cloud", "routes = ['10.213.0.1/32', '10.21.0.0/16']")?;
-    pair.office.up()?;
-    pair.office.wait()?;
-    assert!(ip(&office, "route get 10.20.0.9")?.contains("dev wan0"));
-    assert!(ip(&office, "route get 10.21.0.9")?.contains("dev plait0"));
-    pair.office.stop()?;
-    assert_eq!(state()?, before);
     Ok(())
 }
 

@@ -19,6 +19,12 @@ fn a_new_branch_is_reached_with_no_edit_and_its_route_outlives_a_restart() -> Re
     admit(&cloud, &mut south, "--route 192.168.2.0/24")?;
     reaches(&desk, Ipv4Addr::new(192, 168, 2, 9))?;
     assert_eq!(status(&north)?["peers"][0]["learned"], serde_json::json!(["10.213.0.3/32", "192.168.2.0/24"]));
+    // The hub's kernel sends these packets back out of the interface that they came in by.
+    let _direct = Echo::start(&south.host, ECHO)?;
+    (0..20).try_for_each(|_| reaches(&north.host, inside(3)))?;
+    let counters = north.host.enter(|| Ok(fs::read_to_string("/proc/thread-self/net/snmp")?))?;
+    let icmp: Vec<_> = counters.lines().filter(|line| line.starts_with("Icmp:")).map(|line| line.split(' ')).collect();
+    assert!(icmp[0].clone().zip(icmp[1].clone()).any(|counter| counter == ("InRedirects", "0")), "{counters}");
 
     eventually("it is stored", || Ok(fs::read_to_string(north.folder().join("learned.json"))?.contains("192.168.2")))?;
     cloud.stop()?;

@@ -58,6 +58,10 @@ pub fn command(line: &str) -> Command {
     command
 }
 
+pub fn ip(host: &Host, arguments: &str) -> Result<String> {
+    host.run(command(&format!("ip {arguments}")))
+}
+
 /// Adds an nftables chain, such as "filter hook forward", with one rule.
 pub fn add_rule(host: &Host, chain: &str, rule: &str) -> Result<()> {
     let name = chain.replace(' ', "_");

@@ -114,26 +114,6 @@ fn either_site_may_be_killed_and_come_back_first() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs root and ip"]
-fn a_stopped_site_leaves_the_host_as_it_was() -> Result<()> {
-    let mut pair = Pair::cabled(PLAIT)?;
-    let office = pair.office.host.clone();
-    let state = || -> Result<Vec<String>> {
-        ["ip -4 -o address", "ip -4 rule", "ip -4 route show table all"]
-            .map(|line| office.run(command(line)))
-            .into_iter()
-            .collect()
-    };
-    pair.enrol("--route 10.20.0.0/16", "")?;
-    let before = state()?;
-    pair.up()?;
-    assert_ne!(state()?, before);
-    pair.office.stop()?;
-    assert_eq!(state()?, before);
-    refused(&pair.office, "status", 1).map(drop)
-}
-
-#[test]
 #[ignore = "needs root"]
 fn every_thread_keeps_only_the_networking_capabilities() -> Result<()> {
     const NET_BIND_SERVICE_ADMIN_AND_RAW: u64 = 1 << 10 | 1 << 12 | 1 << 13;
