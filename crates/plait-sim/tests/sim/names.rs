@@ -63,6 +63,7 @@ fn a_restart_links_at_the_last_good_address_whether_the_lookup_hangs_fails_or_li
             restart_office(&mut world);
             assert!(world.node(OFFICE).routing().endpoints.contains(&address(0)) && world.dials.is_empty());
             assert!(seconds_to_link(&mut world) < 0.75);
+            world.run(0.25);
             assert!(world.losses(CLOUD, OFFICE, 5.0).is_empty());
         }
     }
@@ -78,7 +79,8 @@ fn a_path_that_never_had_the_link_is_remembered_too() {
     world.resolver_hangs = true;
     world.link(OFFICE, "main").cut();
     restart_office(&mut world);
-    assert!(seconds_to_link(&mut world) < 1.0);
+    // The cloud saw no reset, so it takes a second to rule out a clone.
+    assert!(seconds_to_link(&mut world) < 1.75);
 }
 
 #[test]

@@ -175,17 +175,17 @@ fn a_member_that_does_not_take_a_new_table_loses_its_keys_within_seconds() {
             world.sites[CLOUD].features = feature.clone();
             world.start(CLOUD);
             world.run(2.0);
-            world.sites[CLOUD]
-                .store
-                .authority()
-                .record_features("office", feature.clone(), world.now(CLOUD).wall)
-                .unwrap();
-            world.sites[CLOUD].network.as_mut().unwrap().requires = feature;
+            world.sites[CLOUD].network.as_mut().unwrap().requires = feature.clone();
         }
+        let set_table = |world: &mut World, table| {
+            let (authority, now) = (world.sites[CLOUD].store.authority(), world.now(CLOUD).wall);
+            assert!(cut_off || authority.record_features("office", feature.clone(), now).is_ok());
+            world.set_table(table);
+        };
         let stream = world.node(CLOUD).admit(world.id(CLOUD, OFFICE), "data").unwrap().cancelled;
-        world.set_table(WITH_VOICE);
+        set_table(&mut world, WITH_VOICE);
         assert_eq!(world.losses(CLOUD, OFFICE, 10.0), NONE);
-        world.set_table(r#"[{"name": "data"}]"#);
+        set_table(&mut world, r#"[{"name": "data"}]"#);
         world.run(10.1);
         assert!(world.peer(CLOUD, OFFICE).inbound_keys == 0 && stream.is_cancelled(), "a further table buys no time");
         assert!(world.report(CLOUD, OFFICE).last_error.unwrap().message.contains("new channel table"));

@@ -145,7 +145,7 @@ impl<'a> Transfer<'a> {
             }
         };
         let stretches = stream::iter((0..file.size).step_by(STRETCH as usize));
-        stretches.map(|offset| compare(offset)).buffered(COMPARED_AT_ONCE).try_all(std::future::ready).await
+        stretches.map(&compare).buffered(COMPARED_AT_ONCE).try_all(std::future::ready).await
     }
 }
 

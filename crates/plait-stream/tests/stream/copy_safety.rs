@@ -76,7 +76,7 @@ async fn the_sites_own_files_are_no_part_of_a_share() {
     symlink("site/pki", share.path("share/link")).unwrap();
     fs::hard_link(share.path("share/site/pki/keys/site.key"), share.path("share/alias")).unwrap();
     for name in [":site/pki/keys/site.key", ":site/plait.toml", ":link/keys/site.key", ":alias"] {
-        share.cp(name, "got").await.fails("No such file");
+        share.cp(name, "got").await.fails("no such file");
         assert_ne!(share.cp("new", name).await.errors, "", "{name}");
     }
     share.cp(":", "all").await.ok();

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::UdpSocket;
 
 use anyhow::Result;
-use plait_lab::{CLOUD, CLOUD_WAN, Host, PORT, Pair, eventually, lan};
+use plait_lab::{CLOUD, CLOUD_WAN, Host, PORT, eventually, lan};
 
 use crate::fixtures::*;
 
@@ -21,7 +21,7 @@ fn rules_and_routes(host: &Host) -> Result<[String; 3]> {
 #[test]
 #[ignore = "needs root and ip"]
 fn a_boot_brings_the_guards_back_and_only_down_leaves_the_host_as_it_was() -> Result<()> {
-    let (mut pair, _router) = routed()?;
+    let (mut pair, router) = routed()?;
     pair.enrol("--route 10.20.0.0/16 --route fd20::/48", "")?;
     let (office, before) = (pair.office.host.clone(), rules_and_routes(&pair.office.host)?);
     pair.up()?;
@@ -33,7 +33,7 @@ fn a_boot_brings_the_guards_back_and_only_down_leaves_the_host_as_it_was() -> Re
     let (booted, file) = (Host::new("booted")?, fs::read(pair.office.file())?);
     fs::write(pair.office.file(), "[site")?;
     booted.run(pair.office.command(["guard"]))?;
-    plait_lab::cable("eth0", (&booted, "198.51.100.2/24"), (&Host::new("other")?, "198.51.100.1/24"))?;
+    plait_lab::cable("eth0", (&booted, "198.51.100.2/24"), (&router, "198.51.100.1/24"))?;
     booted.add_route("0.0.0.0/0", "198.51.100.1")?;
     assert_eq!(["10.20.0.9", "10.21.0.9"].map(|address| way(&booted, address)), ["nowhere", "eth0"]);
     assert!(ip(&booted, "-6 route show table 7443")?.contains("unreachable fd20::/48"));

@@ -1,9 +1,8 @@
 use std::fs;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
+use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::process::Command;
 use std::time::Duration;
 
@@ -54,7 +53,10 @@ fn the_proxy_serves_openssl_reloads_drains_and_tells_systemd() -> Result<()> {
     // Only root can reach the keys and the server.
     fs::set_permissions(site.folder(), fs::Permissions::from_mode(0o700))?;
     let web = UnixListener::bind(site.folder().join("web"))?;
-    let systemd = site.host.enter(|| Ok(UnixDatagram::bind_addr(&SocketAddr::from_abstract_name("notify")?)?))?;
+    // As systemd's is, it is open to every user.
+    let notify = tempfile::Builder::new().make(|path| UnixDatagram::bind(path))?;
+    fs::set_permissions(notify.path(), fs::Permissions::from_mode(0o777))?;
+    let systemd = notify.as_file();
     systemd.set_read_timeout(Some(TIMEOUT))?;
     let hear = |state: &str| loop {
         let mut message = [0; 256];
@@ -65,7 +67,7 @@ fn the_proxy_serves_openssl_reloads_drains_and_tells_systemd() -> Result<()> {
     };
     let mut command = Command::new("sh");
     command.args(["-c", r#"WATCHDOG_PID=$$ exec "$0" --dir "$1" proxy"#, PLAIT]).arg(site.folder());
-    command.env("NOTIFY_SOCKET", "@notify").env("WATCHDOG_USEC", "3000000");
+    command.env("NOTIFY_SOCKET", notify.path()).env("WATCHDOG_USEC", "3000000");
     let proxy = site.host.spawn(command)?;
     hear("READY=1")?;
     hear("WATCHDOG=1")?;

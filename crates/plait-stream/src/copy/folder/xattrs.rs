@@ -3,6 +3,7 @@
 
 use std::os::fd::BorrowedFd;
 
+use rustix::buffer::{SpareCapacity, spare_capacity};
 use rustix::fs::{self, Mode, Stat, XattrFlags};
 use rustix::io::Errno;
 
@@ -51,13 +52,10 @@ pub fn get(file: BorrowedFd<'_>, name: &[u8]) -> Option<Vec<u8>> {
     fetch(|buffer| fs::fgetxattr(file, name, buffer)).ok()
 }
 
-/// `call` gives the length when its buffer is empty.
-fn fetch(call: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Result<Vec<u8>, Errno> {
-    let mut buffer = vec![0; call(&mut [])?];
-    if !buffer.is_empty() {
-        let length = call(&mut buffer)?;
-        buffer.truncate(length);
-    }
+fn fetch(call: impl Fn(SpareCapacity<'_, u8>) -> Result<usize, Errno>) -> Result<Vec<u8>, Errno> {
+    let mut buffer = Vec::with_capacity(MAX_BYTES);
+    call(spare_capacity(&mut buffer))?;
+    buffer.shrink_to_fit();
     Ok(buffer)
 }
 

@@ -52,7 +52,7 @@ impl Turns {
 
 /// For a peer that `speedtest` does not name: its load may come before no other channel's traffic.
 pub fn check_channel(table: &Table, channel: &str, peer: &str) -> Result<(), Refusal> {
-    let last = table.channels().iter().min_by_key(|channel| channel.priority).expect("a table has a channel");
+    let last = table.channels().iter().max_by_key(|channel| channel.priority).expect("a table has a channel");
     if table.channel(channel).is_some_and(|tested| tested.priority == last.priority) {
         return Ok(());
     }
