@@ -116,7 +116,7 @@ mod tests {
             Ok(address.to_string())
         };
         let addresses = addresses.iter().map(|address| address.parse().unwrap()).collect();
-        let racing = history.connect("web:80".into(), addresses, |address| attempt(address));
+        let racing = history.connect("web:80".into(), addresses, &attempt);
         let won = tokio::time::timeout(Duration::from_secs(30), racing).await.unwrap();
         (tried.take(), won)
     }
