@@ -33,8 +33,10 @@ pub enum Dropped {
     Fragment,
     /// A packet carried in parts lost one.
     Incomplete,
-    /// The second copy under `duplicate`, which is expected.
+    /// The second copy under `duplicate` or from repair, which is expected.
     Duplicate,
+    /// A TCP acknowledgment that was still waiting when a later one came, which says all that it did.
+    Thinned,
     /// The network marked congestion on a packet whose sender would not understand the mark.
     Ecn,
     /// No peer has a route to its destination.
@@ -61,6 +63,10 @@ pub struct Drops([AtomicU64; Dropped::VARIANTS.len()]);
 impl Drops {
     pub fn add(&self, reason: Dropped, packets: usize) {
         self.0[reason as usize].fetch_add(packets as u64, Relaxed);
+    }
+
+    pub fn get(&self, reason: Dropped) -> u64 {
+        self.0[reason as usize].load(Relaxed)
     }
 
     /// The reasons that have occurred.

@@ -68,6 +68,10 @@ pub enum Action {
     Event(Event),
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "`Sent` is the common one, and a box would cost each batch an allocation"
+)]
 pub enum Io {
     Opened {
         socket: SocketId,

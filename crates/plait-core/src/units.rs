@@ -1,4 +1,4 @@
-//! Rates, shares and durations as people write them.
+//! Rates, sizes, shares and durations as people write them.
 
 use std::{fmt, str::FromStr, time::Duration};
 
@@ -74,6 +74,40 @@ impl fmt::Display for Rate {
 }
 
 serde_as_text!(Rate);
+
+/// Bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Size(pub u64);
+
+impl FromStr for Size {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let size = text.trim().parse().ok().map(|bytesize::ByteSize(bytes)| bytes);
+        let expected = "a size from 1kB to 1PB, such as \"500kB\", \"10MB\" or \"1GiB\"";
+        size.filter(|bytes| (1_000..=1_000_000_000_000_000).contains(bytes))
+            .map(Self)
+            .ok_or_else(|| Invalid::new(text, expected))
+    }
+}
+
+/// Exactly, so that it reads back the same.
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [
+            ("GB", 1_000_000_000),
+            ("GiB", 1 << 30),
+            ("MB", 1_000_000),
+            ("MiB", 1 << 20),
+            ("kB", 1_000),
+            ("KiB", 1 << 10),
+        ];
+        let (unit, scale) = units.into_iter().find(|(_, scale)| self.0.is_multiple_of(*scale)).unwrap_or(("B", 1));
+        write!(f, "{}{unit}", self.0 / scale)
+    }
+}
+
+serde_as_text!(Size);
 
 /// A rate, or a part of the path's rate.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -173,6 +207,17 @@ mod tests {
         }
         for text in ["", "10", "10MB", "0mbit", "-1mbit", "nanmbit", "infgbit", "1,5mbit"] {
             assert!(text.parse::<Rate>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_read_back_exactly() {
+        for (text, bytes) in [("5MB", 5_000_000), (" 10 mib ", 10 << 20), ("1.5gb", 1_500_000_000), ("1234 B", 1234)] {
+            assert_eq!(text.parse(), Ok(Size(bytes)));
+            assert_eq!(Size(bytes).to_string().parse(), Ok(Size(bytes)));
+        }
+        for text in ["", "10", "0MB", "-1MB", "10mbit", "1,5MB", "99999999999999999999999GB"] {
+            assert!(text.parse::<Size>().is_err(), "{text}");
         }
     }
 

@@ -16,11 +16,21 @@ use plait_core::{
         filter::IngressFilter,
         route::{PeerId, Route, Routes},
     },
-    rx::{coalesce::Coalescer, reassemble::Reassembler, reorder::Reorder, shared::Arrival},
-    tx::{pool::Pool, segment::Packet},
+    rx::{
+        coalesce::Coalescer,
+        reassemble::Reassembler,
+        reorder::{Numbered, Reorder},
+        shared::Arrival,
+    },
+    tx::{
+        layout::Layout,
+        pool::Pool,
+        resend::{self, Memory, Resender},
+        segment::Packet,
+    },
     wire::{
         esp::{Opener, Opening},
-        frame::{Frame, Part, Probe, Purpose},
+        frame::{Control, Frame, Gap, Part, Probe, Purpose},
         virtio,
     },
 };
@@ -101,15 +111,19 @@ pub fn probes(input: &[u8]) {
     let (mut now, second) = (Instant::now(), Duration::from_secs(1));
     let timing = Timing { interval: BUSY_INTERVAL, retry: second, timeout: second, passive: false };
     let (mut monitor, mut prober, mut finder, mut reassembler) =
-        (Monitor::new(0, now), MtuProber::new(now), RateFinder::new(), Reassembler::default());
+        (Monitor::new(0, now), MtuProber::new(now), RateFinder::new(None), Reassembler::default());
     for (index, (pause, frame)) in items(input).filter_map(<[u8]>::split_first).enumerate() {
         monitor.count_sent(100, usize::from(*pause) << 12);
         let id = monitor.start_probe(pause & 1 == 1, now);
         now += Duration::from_millis((*pause).into());
         match Frame::parse(frame) {
-            Some(Frame::Probe(probe)) if probe.purpose == Purpose::SIZE => prober.handle_size_echo(probe.id as usize),
-            Some(Frame::Probe(probe)) if probe.purpose == Purpose::MARKER => prober.handle_marker_echo(probe.id, now),
-            Some(Frame::Probe(probe)) => {
+            Some(Frame::Control(Control::Probe(probe))) if probe.purpose == Purpose::SIZE => {
+                prober.handle_size_echo(probe.id as usize)
+            }
+            Some(Frame::Control(Control::Probe(probe))) if probe.purpose == Purpose::MARKER => {
+                prober.handle_marker_echo(probe.id, now)
+            }
+            Some(Frame::Control(Control::Probe(probe))) => {
                 let arrival = Arrival { at: now, packets: index as u64, bytes: 0 };
                 monitor
                     .handle_frame(&Probe { id, ..probe }, arrival)
@@ -174,15 +188,59 @@ pub fn probe_seeds() -> Vec<Vec<u8>> {
 
 /// Each six bytes are an order number, a lane and a pause.
 pub fn reorder(input: &[u8]) {
-    let (mut reorder, mut now, mut fresh, mut delivered) = (Reorder::new(1, Arc::default()), Instant::now(), 0, 0);
+    let (mut reorder, mut now, mut fresh, mut delivered) =
+        (Reorder::new(1, Arc::default(), Arc::default()), Instant::now(), 0, 0);
     for [order @ .., lane, pause] in input.as_chunks::<6>().0 {
         now += Duration::from_millis((*pause).into());
-        fresh += usize::from(
-            reorder.push(u32::from_be_bytes(*order), (*lane).into(), order, now, &mut |_| delivered += 1).is_ok(),
-        );
+        let arrival =
+            Numbered { order: u32::from_be_bytes(*order), lane: (*lane).into(), packet: order, headers: None };
+        reorder.terms.round_trip = (*lane > 127).then_some(Duration::from_millis(20));
+        fresh += usize::from(reorder.push(arrival, now, &mut |_| delivered += 1).is_ok());
+        reorder.poll_requests(&mut Vec::new(), now);
     }
     reorder.handle_timeout(now + Duration::from_secs(1), &mut |_| delivered += 1);
     assert_eq!((delivered, reorder.poll_timeout()), (fresh, None));
+}
+
+/// Each item is a frame, for a sender that keeps ten more packets before each, and a receiver that lacks most of them.
+pub fn repair(input: &[u8]) {
+    const LEN: usize = 1000;
+    let (mut now, mut pool, mut resender) = (Instant::now(), Pool::new(0), Resender::new(Memory::default()));
+    let (mut reorder, mut layout) = (Reorder::new(1, Arc::default(), Arc::default()), Layout::default());
+    (0..10).for_each(|_| layout.push_packet(Packet::from_segment(&[0x45; LEN], 0, &mut pool), LEN));
+    reorder.terms.round_trip = Some(Duration::from_secs(1));
+    let (mut sent, mut resent, mut delivered) = (0, 0, 0);
+    for frame in items(input) {
+        resender.keep(&layout, sent + 1, 0, false, now);
+        (sent, now) = (sent + 10, now + Duration::from_millis(10));
+        let arrival = Numbered { order: sent, lane: 0, packet: &[1], headers: None };
+        reorder.push(arrival, now, &mut |_| delivered += 10).expect("each number comes once");
+        match Frame::parse(frame) {
+            Some(Frame::Control(Control::Request(gaps))) => gaps
+                .as_slice()
+                .iter()
+                .for_each(|gap| _ = resender.handle_request(*gap, |_, _| true, Duration::ZERO, now)),
+            Some(Frame::Control(Control::Skip(gaps))) => {
+                gaps.as_slice().iter().for_each(|gap| reorder.handle_skip(*gap, &mut |_| delivered += 10))
+            }
+            _ => {}
+        }
+        resent += std::iter::from_fn(|| resender.poll(|_| true, &mut pool, now)).count();
+    }
+    assert!((resent * LEN) as f64 <= resend::FIRST_ALLOWANCE + resend::SHARE * f64::from(sent) * LEN as f64);
+    reorder.handle_timeout(now + Duration::from_secs(10), &mut |_| delivered += 10);
+    assert_eq!(delivered, sent);
+}
+
+pub fn repair_seeds() -> Vec<Vec<u8>> {
+    let frame = |control: Control| {
+        let mut item = vec![0; control.size()];
+        control.write(&mut item);
+        item
+    };
+    let gaps = |first, count| [Gap { first, count }].into_iter().collect();
+    let greedy = (0..60).map(|step| frame(Control::Request(gaps(step * 10 + 1, 10))));
+    vec![series(greedy), series([Control::Skip(gaps(2, 300)), Control::Request(gaps(u32::MAX, 9))].map(frame))]
 }
 
 pub fn reorder_seeds() -> Vec<Vec<u8>> {

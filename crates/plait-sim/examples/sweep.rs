@@ -52,6 +52,9 @@ enum Trouble {
     Neighbour,
     /// Another host's steady 30%
     Steady,
+    /// Another host's TCP flow, through the same policer or the same shallow buffer
+    SharedPolicer,
+    SharedShallow,
 }
 
 #[derive(Clone, Copy)]
@@ -85,9 +88,9 @@ impl Cell {
             Trouble::Loss5 => lossy(0.05, 1.0),
             Trouble::Bursts1 => lossy(0.01, 4.0),
             Trouble::Bursts5 => lossy(0.05, 4.0),
-            Trouble::Policer => policed(10),
+            Trouble::Policer | Trouble::SharedPolicer => policed(10),
             Trouble::Bucket => policed(300),
-            Trouble::Shallow => Shape { buffer: depth(3), ..clean },
+            Trouble::Shallow | Trouble::SharedShallow => Shape { buffer: depth(3), ..clean },
         }
     }
 
@@ -101,7 +104,9 @@ impl Cell {
         world.run(10.0);
         world.link(OFFICE, "main").shapes = [self.shape(); 2];
         match self.trouble {
-            Trouble::Neighbour => _ = world.send_beside(OFFICE, "main", Traffic::tcp(PORT)),
+            Trouble::Neighbour | Trouble::SharedPolicer | Trouble::SharedShallow => {
+                _ = world.send_beside(OFFICE, "main", Traffic::tcp(PORT))
+            }
             Trouble::Steady => _ = world.send_beside(OFFICE, "main", Traffic::flood(PORT, 0.3 * self.mbit as f64)),
             _ => {}
         }
@@ -136,6 +141,10 @@ fn show(world: &mut World, mbit: f64) {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let options = Options::parse();
+    if options.trace.is_some() {
+        let filter = "plait_core::path::congestion=debug";
+        tracing_subscriber::fmt().with_env_filter(filter).without_time().with_target(false).with_ansi(false).init();
+    }
     let earlier = options.against.as_ref().map(std::fs::read_to_string).transpose()?.unwrap_or_default();
     let figure = |line| Some((str::split(line, '\t').next()?, line.split('\t').nth(1)?.parse::<f64>().ok()?));
     let earlier: BTreeMap<_, _> = earlier.lines().filter_map(figure).collect();

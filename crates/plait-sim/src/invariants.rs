@@ -14,8 +14,8 @@ use plait_core::{
 
 use crate::{host::Traffic, packet::Packet};
 
-/// The limits that the manual states for queues and reorder buffers, and room for the flow tables.
-const MAX_FOOTPRINT: usize = (24 + 16 + 8) << 20;
+/// The limits that the manual states for queues, reorder buffers and kept packets, and room for the flow tables.
+const MAX_FOOTPRINT: usize = (24 + 16 + 32 + 8) << 20;
 /// Far above the thousand turns a second of each paced path, and far below a timer that spins.
 const MAX_TIMEOUTS_PER_MILLISECOND: u32 = 300;
 

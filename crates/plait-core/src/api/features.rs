@@ -14,6 +14,8 @@ pub enum Feature {
     PortRanges,
     /// A later revocation list can lift the revocation of a channel.
     RevokeUndo,
+    /// Lost packets are asked for and sent again, on any channel, and each end reports its pace and queue.
+    Repair,
 }
 
 /// Features by their names on the wire, those of later releases included.

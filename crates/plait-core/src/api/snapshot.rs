@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use plait_crypto::Cipher;
 use serde::{Deserialize, Serialize};
-use strum::Display;
+use strum::{Display, FromRepr};
 
 use crate::{drops::Dropped, policy::route::PeerId};
 
@@ -23,7 +23,7 @@ pub struct SiteSnapshot {
     pub tun_offload: bool,
     /// What the kernel granted of the buffers that were asked for, once there is a socket.
     pub socket_buffer: Option<usize>,
-    /// The memory of queued packets, reorder buffers and flow tables.
+    /// The memory of queued and kept packets, reorder buffers and flow tables.
     pub buffer_bytes: usize,
     /// Drops that belong to no channel, by reason.
     pub drops: BTreeMap<Dropped, u64>,
@@ -56,7 +56,14 @@ pub struct PathSnapshot {
     pub loss: f64,
     pub tx_loss: f64,
     pub rx_loss: f64,
+    /// The worse direction's share that repair did not make good. `None` from a site that runs the first release.
+    pub loss_after_repair: Option<f64>,
     pub rate_bps: Option<u64>,
+    pub pacing: Pacing,
+    /// Why channels avoid it, if they have a better one.
+    pub degraded: Option<Degraded>,
+    /// `None` until the peer has reported, which the first release never does.
+    pub far: Option<FarSide>,
     pub metered: bool,
     /// The only channels that may use it; `None` for all.
     pub channels: Option<Vec<String>>,
@@ -80,10 +87,54 @@ pub struct ChannelSnapshot {
     pub rx_bytes: u64,
     /// The packets that were too large for their path, and were sent in parts.
     pub tx_split: u64,
+    /// The packets sent again, on request or as a second copy.
+    pub tx_resent: u64,
+    /// The peer's packets that were asked for again and came, and those that were given up.
+    pub rx_repaired: u64,
+    pub rx_lost: u64,
     pub rekeys: u64,
     pub queue_ms: f64,
     pub limited_by: Limit,
     pub drops: BTreeMap<Dropped, u64>,
+}
+
+/// A path as the peer last reported it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FarSide {
+    pub pacing: Pacing,
+    pub rate_bps: Option<u64>,
+    /// The longest wait among its channels on the path.
+    pub queue_ms: f64,
+    /// The packets for this site that it has dropped from its queues, on all paths.
+    pub drops: u64,
+}
+
+/// What sets a path's pace. The numbers are those on the wire.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Display, FromRepr, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[repr(u8)]
+pub enum Pacing {
+    #[default]
+    None = 0,
+    /// The bottleneck's queue.
+    Queue = 1,
+    /// Loss with no queue: a policer, or a shallow buffer.
+    Policer = 2,
+    /// Another host keeps the bottleneck's queue full.
+    Contested = 3,
+    Stated = 4,
+    #[serde(other)]
+    Unknown = 255,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Degraded {
+    Loss,
+    Delay,
 }
 
 /// What a path's ESP packets travel in.

@@ -139,10 +139,10 @@ impl Lane {
         self.check.unanswered >= TRIES_PER_PORT
     }
 
-    /// Notes a UDP packet. An echo awaits no answer.
-    pub fn handle_sent(&mut self, is_echo: bool, now: Instant) {
+    /// Notes a UDP packet.
+    pub fn handle_sent(&mut self, awaits_answer: bool, now: Instant) {
         self.check.last_sent = now;
-        if !is_echo {
+        if awaits_answer {
             self.check.waiting_since = self.waiting_since().or(Some(now));
         }
     }

@@ -7,11 +7,13 @@ mod backoff;
 mod carriers;
 pub mod congestion;
 mod fallback;
+mod grade;
 mod lane;
 mod liveness;
 pub mod monitor;
 pub mod mtu;
 mod probing;
+mod repair;
 mod sending;
 
 use std::{
@@ -20,8 +22,8 @@ use std::{
 };
 
 use self::{
-    activity::Activity, backoff::Backoff, carriers::Carriers, congestion::RateFinder, lane::Lane, liveness::Liveness,
-    monitor::Monitor, mtu::MtuProber,
+    activity::Activity, backoff::Backoff, carriers::Carriers, congestion::RateFinder, grade::Grade, lane::Lane,
+    liveness::Liveness, monitor::Monitor, mtu::MtuProber, repair::RepairState,
 };
 use crate::{
     api::{
@@ -55,6 +57,8 @@ pub(crate) struct Remote {
     pub name: String,
     /// Whether this site dials it.
     pub dials: bool,
+    /// Whether both have the feature.
+    pub repairs: bool,
 }
 
 pub(crate) struct Path {
@@ -68,7 +72,9 @@ pub(crate) struct Path {
     pub liveness: Liveness,
     pub activity: Activity,
     prober: MtuProber,
-    finder: RateFinder,
+    pub finder: RateFinder,
+    pub grade: Grade,
+    repair: RepairState,
     /// When the dialler next tries new source ports.
     redial: Backoff,
     /// When every lane was last probed for a sign of trouble.
@@ -97,7 +103,9 @@ impl Path {
             liveness: Liveness::new(&mut cx.random, now),
             activity: Activity::default(),
             prober: MtuProber::new(now),
-            finder: RateFinder::new(),
+            finder: RateFinder::new(None),
+            grade: Grade::default(),
+            repair: RepairState::default(),
             redial: first_redial(now),
             refreshed: None,
             log: Throttle::new(6, Duration::from_secs(60)),
@@ -110,7 +118,7 @@ impl Path {
         let moved = (dialled, old.endpoint, &old.bind, old.transport)
             != (peer.dials, config.endpoint, &config.bind, config.transport);
         if old.rate != config.rate {
-            self.finder = RateFinder::new();
+            self.finder = RateFinder::new(config.rate);
         }
         (self.peer, self.config) = (peer, config);
         if moved {
@@ -269,7 +277,7 @@ impl Path {
 
     /// In bits per second.
     pub fn pace(&self) -> Option<u64> {
-        self.config.rate.map(|rate| rate.0).or(self.finder.rate())
+        self.finder.rate()
     }
 
     pub fn rtt(&self) -> Duration {
@@ -282,6 +290,10 @@ impl Path {
 
     pub fn outward_loss(&self) -> f64 {
         self.monitor().outward.loss()
+    }
+
+    pub fn inward_loss(&self) -> f64 {
+        self.monitor().inward.loss()
     }
 
     pub fn snapshot(&self) -> PathSnapshot {
@@ -301,7 +313,11 @@ impl Path {
             loss: tx_loss.max(rx_loss),
             tx_loss,
             rx_loss,
+            loss_after_repair: Some(self.loss_after_repair(tx_loss, rx_loss)),
             rate_bps: self.pace(),
+            pacing: self.finder.pacing(),
+            degraded: self.grade.degraded().filter(|_| up),
+            far: self.far_side(),
             metered: self.config.metered,
             channels: self.config.channels.clone(),
             offload_fallback: !self.prober.batches_work(),

@@ -204,7 +204,16 @@ impl Monitor {
         self.outward.delay.add((frame.clock as i64).wrapping_sub(self.micros(probe.sent)), now);
         self.outward.count(probe.packets as u32, frame.received_packets, now);
         let (received, received_bytes) = (Duration::from_micros(frame.clock), frame.received_bytes);
-        Some(Feedback { sent: probe.sent, received, sent_bytes: probe.bytes, received_bytes, held_back })
+        let (sent_bytes, sent_packets, received_packets) = (probe.bytes, probe.packets as u32, frame.received_packets);
+        Some(Feedback {
+            sent: probe.sent,
+            received,
+            sent_bytes,
+            received_bytes,
+            sent_packets,
+            received_packets,
+            held_back,
+        })
     }
 
     pub fn handle_timeout(&mut self, timing: &Timing, now: Instant) {
@@ -271,6 +280,11 @@ impl Direction {
     /// The share of packets lost, over the last two seconds or two hundred packets, whichever is more.
     pub fn loss(&self) -> f64 {
         if self.sent > 0.0 { (self.lost / self.sent).clamp(0.0, 1.0) } else { 0.0 }
+    }
+
+    /// The same, once there have been enough packets to judge by.
+    pub fn settled_loss(&self) -> f64 {
+        if self.sent >= 40.0 { self.loss() } else { 0.0 }
     }
 
     /// The delay above the least seen; the clocks need not agree.

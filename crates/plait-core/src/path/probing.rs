@@ -15,8 +15,11 @@ use crate::{
     api::Encapsulation::{self, Tcp, Udp},
     context::Context,
     io::Action,
-    rx::Notice,
-    wire::frame::{Probe, Purpose},
+    rx::shared::Arrival,
+    wire::{
+        frame::{Control, Probe, Purpose},
+        outer::Endpoints,
+    },
 };
 
 /// The silence that kills a path: short if another can take over, longer for the last, and longest over TCP, which
@@ -25,32 +28,42 @@ const TIMEOUT: Duration = Duration::from_millis(250);
 const LAST_TIMEOUT: Duration = Duration::from_millis(650);
 const TCP_TIMEOUT: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// On a path that traffic has left for its loss, so that there are packets to judge its recovery by.
+const LOSSY_INTERVAL: Duration = Duration::from_millis(100);
 const METERED_INTERVAL: Duration = Duration::from_secs(20);
 const RAISE_MTU: Duration = Duration::from_secs(30);
 const METERED_RAISE_MTU: Duration = Duration::from_secs(1800);
 
 impl Path {
-    /// `index` is the place of the notice's lane.
-    pub fn handle_notice(&mut self, index: usize, notice: &Notice, cx: &mut Context, now: Instant) {
-        let over = if notice.from.is_some() { Udp } else { Tcp };
-        if let Some(from) = notice.from.filter(|_| !self.peer.dials) {
+    /// Takes what the lane at `index` has heard, `from` there or over TCP.
+    pub fn handle_heard(
+        &mut self,
+        index: usize,
+        (frame, from, arrival): (Option<Control>, Option<Endpoints>, Arrival),
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        let over = if from.is_some() { Udp } else { Tcp };
+        if let Some(from) = from.filter(|_| !self.peer.dials) {
             self.lanes[index].handle_source(from, cx, now);
         }
-        let Some(frame) = notice.frame else { return };
-        let feedback = self.liveness.monitor_mut(over).handle_frame(&frame, notice.arrival);
-        if let Some(feedback) = feedback.filter(|_| over == self.liveness.over() && self.config.rate.is_none()) {
-            self.finder.handle_feedback(feedback, notice.arrival.at);
+        let frame = match frame {
+            Some(Control::Probe(probe)) => probe,
+            Some(Control::Report(report)) => return self.handle_report(report),
+            _ => return,
+        };
+        let feedback = self.liveness.monitor_mut(over).handle_frame(&frame, arrival);
+        if let Some(feedback) = feedback.filter(|_| over == self.liveness.over()) {
+            self.finder.handle_feedback(feedback, arrival.at);
         }
         if frame.refresh && self.peer.dials {
             self.probe_all_lanes(now);
         }
         match frame.purpose {
             _ if !frame.is_echo => {
-                let echo = Probe {
-                    is_echo: true,
-                    ..self.liveness.monitor(over).frame(frame.purpose, frame.id, notice.arrival)
-                };
-                self.send_frame(echo, Envelope { to: notice.from, ..Envelope::new(index, over) }, cx, now);
+                let echo =
+                    Probe { is_echo: true, ..self.liveness.monitor(over).frame(frame.purpose, frame.id, arrival) };
+                self.send_frame(Control::Probe(echo), Envelope { to: from, ..Envelope::new(index, over) }, cx, now);
             }
             _ if over == Tcp => {}
             Purpose::LANE => self.lanes[index].handle_echo(),
@@ -77,6 +90,7 @@ impl Path {
         self.update_liveness(now);
         let tcp = self.poll_monitor(Tcp, has_spare, cx, now);
         self.update_liveness(now);
+        self.update_repair(cx, now);
         // It may be only the port of the lane that probes. An echo on any other then keeps the path up.
         if self.liveness.monitor(Udp).is_overdue(now) {
             self.probe_all_lanes(now);
@@ -117,7 +131,7 @@ impl Path {
     }
 
     /// The lane that probes the path: the first of the first priority, unless its own port seems not to pass.
-    fn probing_lane(&self, over: Encapsulation) -> Option<usize> {
+    pub(super) fn probing_lane(&self, over: Encapsulation) -> Option<usize> {
         let connected = |lane: &Lane| match over {
             Udp => lane.endpoints.is_some(),
             Tcp => self.carriers.get(&lane.channel).is_some(),
@@ -136,6 +150,7 @@ impl Path {
             true => BUSY_INTERVAL,
             false if passive => METERED_INTERVAL * 9 / 4,
             false if self.config.metered => METERED_INTERVAL,
+            false if has_spare && self.grade.is_lossy() => LOSSY_INTERVAL,
             false => IDLE_INTERVAL,
         };
         let retry = match self.peer.dials {
@@ -153,7 +168,7 @@ impl Path {
 
     fn probe(&mut self, purpose: Purpose, id: u32, envelope: Envelope, cx: &mut Context, now: Instant) {
         let probe = self.liveness.monitor(envelope.over).frame(purpose, id, self.shared.arrival(envelope.over, now));
-        self.send_frame(probe, envelope, cx, now);
+        self.send_frame(Control::Probe(probe), envelope, cx, now);
     }
 
     fn probe_all_lanes(&mut self, now: Instant) {
@@ -176,7 +191,8 @@ impl Path {
         if !change.path {
             return;
         }
-        self.finder = RateFinder::new();
+        self.finder = RateFinder::new(self.config.rate);
+        self.forget_reports();
         let (peer, path) = (&self.peer.name, &self.config.name);
         let Some(left) = self.log.allow(now) else { return };
         if self.is_up() {

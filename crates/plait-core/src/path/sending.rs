@@ -14,7 +14,7 @@ use crate::{
         schedule::MAX_TURN,
     },
     wire::{
-        frame::Probe,
+        frame::Control,
         outer::{self, Endpoints},
     },
 };
@@ -33,7 +33,7 @@ pub(super) struct Envelope {
 
 impl Envelope {
     pub fn new(lane: usize, over: Encapsulation) -> Self {
-        Self { lane, over, to: None, len: Probe::LEN, copies: 1 }
+        Self { lane, over, to: None, len: 0, copies: 1 }
     }
 }
 
@@ -91,14 +91,17 @@ impl Path {
         bytes
     }
 
-    /// Sends a probe or an echo at once, past every queue. If it cannot be sent, it is lost like any other.
-    pub(super) fn send_frame(&mut self, frame: Probe, envelope: Envelope, cx: &mut Context, now: Instant) {
+    /// Sends a frame at once, past every queue. If it cannot be sent, it is lost like any other.
+    pub(super) fn send_frame(&mut self, mut frame: Control, envelope: Envelope, cx: &mut Context, now: Instant) {
         // When one NAT mapping has changed, the others probably have too.
         let troubled = |lane: &Lane| {
             lane.sealer.is_some() && (lane.endpoints.is_none() || lane.is_suspect() || lane.next_challenge().is_some())
         };
-        let (refresh, mut layout) = (!self.peer.dials && self.lanes.iter().any(troubled), cx.layout());
-        layout.set_probe(Probe { refresh, ..frame }, envelope.len, envelope.copies);
+        if let Control::Probe(probe) = &mut frame {
+            probe.refresh = !self.peer.dials && self.lanes.iter().any(troubled);
+        }
+        let mut layout = cx.layout();
+        layout.set_control(frame, envelope.len, envelope.copies);
         let Ok(bytes) = self.transmit(&mut layout, Marks::default(), envelope, cx, now) else {
             return cx.recycle(layout);
         };
@@ -126,9 +129,10 @@ impl Path {
         };
         let (target, sealer) = target.zip(lane.sealer.as_mut()).ok_or(Dropped::NoPath)?;
         let bytes = layout.bytes(outer::header_len(lane.endpoints.filter(|_| over == Udp)));
-        let is_echo = layout.probe().is_some_and(|probe| probe.is_echo);
+        let awaits_answer =
+            layout.control().is_none_or(|frame| matches!(frame, Control::Probe(probe) if !probe.is_echo));
         let batch = TxBatch::new(layout, marks, sealer)?;
-        let gso = cx.options.offload && (self.prober.batches_work() || batch.is_probe());
+        let gso = cx.options.offload && (self.prober.batches_work() || batch.is_control());
         cx.transmits.push_back(Transmit {
             lane: lane.shared.id,
             target,
@@ -137,7 +141,7 @@ impl Path {
             channel: lane.shared.channel.clone(),
         });
         if over == Udp {
-            lane.handle_sent(is_echo, now);
+            lane.handle_sent(awaits_answer, now);
         }
         Ok(bytes)
     }

@@ -5,38 +5,58 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::select::Choice;
 use crate::{
+    api::Pacing,
     context::Context,
     drops::Dropped,
-    path::{Path, mtu},
+    path::{Path, congestion::Coverage, mtu},
     policy::table::{self, Multipath},
-    rx::{reorder::MAX_HOLD, shared::ChannelShared},
+    rx::{
+        reorder::{MAX_HOLD, patience},
+        shared::ChannelShared,
+    },
     tx::{
         balance::Balancer,
+        demote::{Demoter, Standing},
         queue::{Item, Queue},
-        schedule::MAX_TURN,
+        resend::{Memory, Resender},
+        schedule::{FLOOR, MAX_TURN},
     },
 };
 
-/// A path joins a bond only if it is at most so much slower than the best, and loses at most so much more.
-/// Beyond that, what it adds is less than what it costs TCP.
-const BOND_DELAY: Duration = Duration::from_millis(150);
-const BOND_LOSS: f64 = 0.01;
 /// A stripe is this much of the channel's traffic: short enough to keep lanes level, and long enough to batch.
 const STRIPE: Duration = Duration::from_micros(250);
+/// A channel that has sent nothing for this long has no queue to speak of.
+const RECENT: Duration = Duration::from_millis(500);
+/// It is also the slack during a trial, which must not cost a flow its window.
+const MAX_SLACK: Duration = Duration::from_millis(500);
+/// Added to a round trip for the time that an answer to a request waits for its turn.
+const REQUEST_SLACK: Duration = Duration::from_millis(5);
 
 pub struct Channel {
     pub spec: table::Channel,
     pub shared: Arc<ChannelShared>,
-    /// One for each path under `balance`; otherwise one, from which every path in use takes.
+    /// One for each path under `balance`; otherwise one, from which every path in use takes. With `demote_after`, as many
+    /// again follow for the demoted flows.
     pub queues: Vec<Queue>,
+    pub demoter: Option<Demoter>,
+    /// The bytes that demoted flows are owed, so that the channel's others cannot starve them.
+    owed_to_demoted: f64,
+    pub resender: Resender,
+    /// Whether the table and the peer allow repair.
+    pub repairs: bool,
     /// The paths in use, best first.
     pub active: Vec<usize>,
     /// Under `bond`, how many of them are so alike that they share all traffic. The others take what is left over.
     pub alike: usize,
-    /// The least MTU and the longest round trip among them.
+    /// The least MTU among them, and the longest round trip without Plait's own queues.
     pub mtu: usize,
     pub rtt: Duration,
+    /// What a flow needs in the queue, beyond the usual, to keep the path full while it waits for a repair.
+    pub slack: Duration,
+    /// How long a request takes to be answered.
+    pub answered_in: Duration,
     /// Under `balance`, with each path's rate.
     balancer: Option<(Balancer, Vec<(usize, f64)>)>,
     /// Under `bond`, the bytes for one lane before the next has its turn.
@@ -47,15 +67,22 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(spec: &table::Channel, shared: Arc<ChannelShared>, paths: usize, now: Instant) -> Self {
+    pub fn new(spec: &table::Channel, shared: Arc<ChannelShared>, paths: usize, memory: Memory, now: Instant) -> Self {
         let balances = spec.multipath == Multipath::Balance;
+        let queues = if balances { paths.max(1) } else { 1 } * (1 + usize::from(spec.demote_after.is_some()));
         Self {
             spec: spec.clone(),
-            queues: (0..if balances { paths.max(1) } else { 1 }).map(|_| Queue::default()).collect(),
+            queues: (0..queues).map(|_| Queue::default()).collect(),
+            demoter: spec.demote_after.map(|size| Demoter::new(size.0)),
+            owed_to_demoted: 0.0,
+            resender: Resender::new(memory),
+            repairs: false,
             active: Vec::new(),
             alike: 0,
             mtu: mtu::SAFE,
             rtt: Duration::ZERO,
+            slack: Duration::ZERO,
+            answered_in: Duration::ZERO,
             balancer: balances.then(Default::default),
             stripe: 0,
             stripe_basis: (shared.tx_bytes.load(Relaxed), now),
@@ -66,47 +93,90 @@ impl Channel {
 
     /// Queues an item, or drops it if the channel has no path. Returns the memory that its queue now holds.
     pub fn push(&mut self, item: Item, cx: &mut Context, now: Instant) -> usize {
-        let queue = match &mut self.balancer {
+        let path = match &mut self.balancer {
             Some((balancer, rates)) => balancer.choose(item.flow(), item.bytes(), rates, now),
-            None => (!self.active.is_empty()).then_some(0),
+            None => self.active.first().copied(),
         };
-        let Some(queue) = queue else {
+        let Some(path) = path else {
             item.discard(Dropped::NoPath, &mut cx.pool, &self.shared.drops);
             return 0;
         };
-        self.queues[queue].push(item, now, &mut cx.pool, &self.shared.drops);
-        self.queues[queue].footprint()
+        self.push_for(path, item, cx, now)
     }
 
-    /// The index of the queue that a path takes from.
+    pub fn push_for(&mut self, path: usize, item: Item, cx: &mut Context, now: Instant) -> usize {
+        let (usual, demoted) = self.queues_of(path);
+        let standing = self.demoter.as_mut().map(|demoter| demoter.count(item.flow(), item.bytes(), now));
+        if standing == Some(Standing::JustDemoted) {
+            for earlier in self.queues[usual].take_flow(item.flow()) {
+                self.queues[demoted].push(earlier, now, &mut cx.pool, &self.shared.drops);
+            }
+        }
+        let queue = &mut self.queues[if standing.is_none_or(|it| it == Standing::Usual) { usual } else { demoted }];
+        queue.push(item, now, &mut cx.pool, &self.shared.drops);
+        queue.footprint()
+    }
+
+    /// The index of the queue that a path takes from next.
     pub fn queue_of(&self, path: usize) -> usize {
-        if self.balancer.is_some() { path } else { 0 }
+        let (usual, demoted) = self.queues_of(path);
+        let is_owed = self.owed_to_demoted >= self.mtu as f64 && !self.queues[demoted].is_empty();
+        if is_owed || self.queues[usual].is_empty() { demoted } else { usual }
     }
 
-    /// Chooses the paths of the channel, which is at `index` in the table.
-    pub fn select_paths(&mut self, index: usize, paths: &[Path], cx: &mut Context, now: Instant) {
-        let usable = |path: &Path| path.is_up() && path.has_keys(index) && path.config.carries(&self.spec);
-        let mut chosen: Vec<_> = (0..paths.len()).filter(|path| usable(&paths[*path])).collect();
-        chosen.sort_by_key(|path| self.spec.paths.iter().position(|name| *name == paths[*path].config.name));
-        self.set_hold(chosen.iter().map(|path| &paths[*path]));
-        // A channel that had to take a path during its hold-down keeps it. For the others, the hold-down goes on.
-        let rank = |index: &usize| {
-            let path = &paths[*index];
-            let held_down = path.liveness.hold_down(cx.site.failback_after, now).is_some();
-            (held_down && !self.active.contains(index), path.config.metered)
-        };
-        let best = chosen.iter().map(rank).min();
-        chosen.retain(|path| Some(rank(path)) == best);
+    /// Whether all that waits for a path is of demoted flows.
+    pub fn has_only_demoted(&self, path: usize) -> bool {
+        let (usual, demoted) = self.queues_of(path);
+        self.queues[usual].is_empty() && !self.queues[demoted].is_empty()
+    }
+
+    /// Records that a path took so many bytes from a queue.
+    pub fn handle_served(&mut self, path: usize, queue: usize, bytes: usize, now: Instant) {
+        let demoted = self.queues_of(path).1;
+        let change = if queue == demoted { -1.0 } else { FLOOR } * bytes as f64;
+        self.owed_to_demoted = if self.queues[demoted].is_empty() { 0.0 } else { self.owed_to_demoted + change };
+        (self.owed_to_demoted, self.last_served) = (self.owed_to_demoted.max(-(MAX_TURN as f64)), now);
+    }
+
+    /// How long its packets wait.
+    pub fn delay(&self, now: Instant) -> Duration {
+        let served = self.queues.iter().map(Queue::delay).max().filter(|_| now < self.last_served + RECENT);
+        let waiting = || self.queues.iter().filter_map(Queue::waiting_since).min();
+        served.or_else(|| Some(now.saturating_duration_since(waiting()?))).unwrap_or_default()
+    }
+
+    /// A path's usual queue and that for demoted flows. With no `demote_after` they are one.
+    fn queues_of(&self, path: usize) -> (usize, usize) {
+        let usual = if self.balancer.is_some() { path } else { 0 };
+        (usual, if self.demoter.is_some() { usual + self.queues.len() / 2 } else { usual })
+    }
+
+    /// Chooses the paths of the channel, which is at `index` in the table. It `is_urgent` if it comes before the rest.
+    pub fn select_paths(&mut self, index: usize, is_urgent: bool, paths: &[Path], cx: &mut Context, now: Instant) {
+        let mut choice = Choice::usable(&self.spec, index, paths);
+        self.set_hold(choice.iter());
+        choice.keep_settled(&self.active, cx.site.failback_after, now);
         match self.spec.multipath {
-            Multipath::Failover => chosen.truncate(1),
-            Multipath::Bond => self.alike = select_bond(&mut chosen, paths),
-            Multipath::Balance | Multipath::Duplicate => {}
+            Multipath::Failover | Multipath::Balance => choice.keep_sound(is_urgent, &self.active),
+            Multipath::Bond => self.alike = choice.keep_bonded(self.repairs),
+            Multipath::Duplicate => {}
+        }
+        let mut chosen = choice.into_paths();
+        if self.spec.multipath == Multipath::Failover {
+            chosen.truncate(1);
         }
         let changed = std::mem::replace(&mut self.active, chosen) != self.active;
         self.adapt(paths, cx.site.rate.is_some(), now);
         // What waits for a path that has gone takes another, or is dropped.
+        let is_served = |channel: &Self, queue: usize| {
+            channel
+                .active
+                .iter()
+                .map(|path| channel.queues_of(*path))
+                .any(|(usual, demoted)| queue == usual || queue == demoted)
+        };
         for queue in (0..self.queues.len()).filter(|_| changed) {
-            if self.active.is_empty() || (self.balancer.is_some() && !self.active.contains(&queue)) {
+            if !is_served(self, queue) {
                 for item in self.queues[queue].drain() {
                     self.push(item, cx, now);
                 }
@@ -118,8 +188,23 @@ impl Channel {
     fn adapt(&mut self, paths: &[Path], site_paced: bool, now: Instant) {
         let active = || self.active.iter().map(|path| &paths[*path]);
         self.mtu = active().map(Path::mtu).min().unwrap_or(self.mtu);
-        self.rtt = active().map(Path::base_rtt).max().unwrap_or(self.rtt);
-        let throttled = site_paced || self.spec.max_rate.is_some() || active().any(|path| path.pace().is_some());
+        let felt_rtt =
+            |path: &Path| if path.finder.pacing() == Pacing::Contested { path.rtt() } else { path.base_rtt() };
+        self.rtt = active().map(felt_rtt).max().unwrap_or(self.rtt);
+        let is_paced = |path: &Path| path.finder.pacing() != Pacing::None;
+        let throttled = site_paced || self.spec.max_rate.is_some() || active().any(is_paced);
+        let answered_in = active().map(Path::rtt).max().unwrap_or(self.rtt) * 9 / 8 + REQUEST_SLACK;
+        let stalls = |path: &Path| self.repairs && path.coverage() == Coverage::All && path.finder.is_lossy();
+        let slack = |path: &Path| match path.finder.is_on_trial() {
+            true => MAX_SLACK,
+            false if stalls(path) => (answered_in * 3 / 2 + 2 * path.finder.probe_interval()).min(MAX_SLACK),
+            false => Duration::ZERO,
+        };
+        (self.slack, self.answered_in) = (active().map(slack).max().unwrap_or_default(), answered_in);
+        let micros = answered_in.as_micros().try_into().unwrap_or(u32::MAX);
+        self.shared.repair_micros.store(if self.repairs { micros } else { 0 }, Relaxed);
+        let hold = Duration::from_micros(self.shared.hold_micros.load(Relaxed).into());
+        self.resender.expire(hold + answered_in + patience(answered_in), now);
         self.shared.throttled.store(throttled, Relaxed);
         if let Some((_, rates)) = &mut self.balancer {
             // A path with no pace has not been filled yet, so it counts as well above those that have.
@@ -141,19 +226,4 @@ impl Channel {
         let hold = most.saturating_sub(least) + Duration::from_millis(10);
         self.shared.hold_micros.store(hold.min(MAX_HOLD).as_micros() as u32, Relaxed);
     }
-}
-
-/// Keeps the paths that help a bond, quickest first, and returns how many of them are alike.
-fn select_bond(chosen: &mut Vec<usize>, paths: &[Path]) -> usize {
-    let least_loss = chosen.iter().map(|path| paths[*path].outward_loss()).fold(1.0, f64::min);
-    chosen.retain(|path| paths[*path].outward_loss() <= least_loss + BOND_LOSS);
-    if chosen.iter().any(|path| !paths[*path].over_tcp()) {
-        chosen.retain(|path| !paths[*path].over_tcp());
-    }
-    chosen.sort_by_key(|path| paths[*path].base_rtt());
-    let Some(best) = chosen.first().map(|path| &paths[*path]) else { return 0 };
-    chosen.retain(|path| paths[*path].base_rtt() <= best.base_rtt() + BOND_DELAY);
-    let near = best.rtt() + best.base_rtt() / 8 + Duration::from_millis(2);
-    let is_alike = |path: &Path| path.rtt() <= near && path.outward_loss() <= best.outward_loss() + BOND_LOSS / 100.0;
-    chosen.iter().take_while(|path| is_alike(&paths[**path])).count()
 }

@@ -30,12 +30,13 @@ impl Peer {
     ) {
         let Some(index) = table.position(&keys.channel) else { return };
         let channel = &table.channels()[index];
-        // A sender that has restarted, or that keeps no order, numbers anew.
-        self.reorders.retain(|name, (epoch, _)| {
-            *name != channel.name || (*epoch == order.epoch && channel.multipath.is_ordered())
-        });
-        let reorder = channel.multipath.is_ordered().then(|| {
-            let new = || (order.epoch, Arc::new(Mutex::new(Reorder::new(order.next, cx.shared.reorder_bytes.clone()))));
+        let is_numbered = channel.multipath.is_ordered() || self.repairs && channel.repair.is_auto();
+        // A sender that has restarted numbers anew.
+        self.reorders.retain(|name, (epoch, _)| *name != channel.name || (*epoch == order.epoch && is_numbered));
+        let reorder = is_numbered.then(|| {
+            let (memory, tally) =
+                (cx.shared.reorder_bytes.clone(), cx.shared.channel(self.id, &channel.name).tally.clone());
+            let new = || (order.epoch, Arc::new(Mutex::new(Reorder::new(order.next, memory, tally))));
             self.reorders.entry(channel.name.clone()).or_insert_with(new).1.clone()
         });
         for key in &keys.lanes {
@@ -108,8 +109,9 @@ impl Peer {
     /// it by the table of the keys that it is sent under.
     pub(super) fn rebuild(&mut self, cx: &mut Context, now: Instant) {
         let specs = self.classifier.as_ref().map_or(&[][..], |classifier| classifier.table.channels());
-        let channels =
-            specs.iter().map(|spec| Channel::new(spec, cx.shared.channel(self.id, &spec.name), self.paths.len(), now));
+        let channels = specs.iter().map(|spec| {
+            Channel::new(spec, cx.shared.channel(self.id, &spec.name), self.paths.len(), self.memory.clone(), now)
+        });
         let old = std::mem::replace(&mut self.channels, channels.collect());
         self.scheduler = Scheduler::new(specs, self.paths.len(), now);
         self.fragments = Fragments::default();

@@ -2,6 +2,8 @@
 
 mod channel;
 mod keys;
+mod repair;
+mod select;
 mod snapshot;
 pub mod transmit;
 
@@ -11,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::channel::Channel;
+use self::{channel::Channel, repair::Residue};
 use crate::{
     api::{Event, Feature, MAX_PATHS, PeerConfig},
     context::Context,
@@ -23,11 +25,12 @@ use crate::{
         route::PeerId,
     },
     rx::{
-        Notice,
+        News, Notice,
         reorder::Reorder,
         shared::{InboundSa, lock},
     },
-    tx::{queue::Queue, schedule::Scheduler},
+    tx::{demote::Demoter, queue::Queue, resend::Memory, schedule::Scheduler},
+    wire::frame::Control,
 };
 
 /// The longest between two of a peer's timeouts.
@@ -41,6 +44,9 @@ pub struct Peer {
     pub id: PeerId,
     name: String,
     port_ranges: bool,
+    repairs: bool,
+    memory: Memory,
+    residue: Residue,
     /// `None` until the peer has a table.
     pub classifier: Option<Classifier>,
     fragments: Fragments,
@@ -53,7 +59,7 @@ pub struct Peer {
     first_path: usize,
     /// By SPI.
     inbound: BTreeMap<u32, Arc<InboundSa>>,
-    /// Each ordered channel's buffer, and the epoch of the peer's numbers.
+    /// Each numbered channel's buffer, and the epoch of the peer's numbers.
     reorders: BTreeMap<String, (u32, Arc<Mutex<Reorder>>)>,
     /// What the control plane was last told of it; `None` if that was lost.
     reported_up: Option<bool>,
@@ -64,11 +70,14 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(id: PeerId, now: Instant) -> Self {
+    pub fn new(id: PeerId, cx: &Context, now: Instant) -> Self {
         Self {
             id,
             name: String::new(),
             port_ranges: false,
+            repairs: false,
+            memory: Memory { peer: Arc::default(), site: cx.shared.kept_bytes.clone() },
+            residue: Residue::default(),
             classifier: None,
             fragments: Fragments::default(),
             connections: Connections::default(),
@@ -90,10 +99,11 @@ impl Peer {
     }
 
     pub fn configure(&mut self, config: PeerConfig, cx: &mut Context, now: Instant) {
+        self.repairs = config.features.has(Feature::Repair);
         let mut old = std::mem::take(&mut self.paths);
         let same_names = old.iter().map(|path| &path.config.name).eq(config.paths.iter().map(|path| &path.name));
         for path in config.paths.into_iter().take(MAX_PATHS) {
-            let remote = Remote { id: self.id, name: config.name.clone(), dials: config.dials };
+            let remote = Remote { id: self.id, name: config.name.clone(), dials: config.dials, repairs: self.repairs };
             let mut kept = match old.iter().position(|old| old.config.name == path.name) {
                 Some(index) => old.swap_remove(index),
                 None => Path::new(remote.clone(), &path.name, cx, now),
@@ -120,8 +130,18 @@ impl Peer {
     }
 
     pub fn handle_notice(&mut self, notice: &Notice, cx: &mut Context, now: Instant) {
-        if let Some((lane, path)) = self.paths.iter_mut().find_map(|path| Some((path.find_lane(notice.lane)?, path))) {
-            path.handle_notice(lane, notice, cx, now);
+        let mut lanes = self.paths.iter().enumerate().filter_map(|(path, it)| Some((path, it.find_lane(notice.lane)?)));
+        let Some((path, lane)) = lanes.next() else { return };
+        let channel = self.table().and_then(|table| table.position(&self.paths[path].lanes[lane].channel));
+        match (&notice.news, channel) {
+            (News::Missing(gaps), Some(channel)) => self.send_control(channel, Control::Request(*gaps), cx, now),
+            (News::Heard { frame: Some(Control::Request(gaps)), .. }, Some(channel)) => {
+                self.handle_request(channel, gaps, cx, now)
+            }
+            _ => {}
+        }
+        if let News::Heard { frame, from, arrival } = notice.news {
+            self.paths[path].handle_heard(lane, (frame, from, arrival), cx, now);
             // Not at once: the rest of this batch of notices may hold the proof that another path is alive.
             self.timeout = now;
         }
@@ -142,8 +162,10 @@ impl Peer {
     /// Probes the paths, and chooses among them again.
     pub fn handle_timeout(&mut self, cx: &mut Context, now: Instant) {
         self.timeout = self.poll_paths(cx, now);
+        let rest = self.table().map_or(0, |table| table.channels()[table.rest()].priority);
         for (index, channel) in self.channels.iter_mut().enumerate() {
-            channel.select_paths(index, &self.paths, cx, now);
+            channel.repairs = self.repairs && channel.spec.repair.is_auto();
+            channel.select_paths(index, channel.spec.priority < rest, &self.paths, cx, now);
         }
         let up = self.is_up();
         if self.reported_up.replace(up) != Some(up) {
@@ -152,6 +174,7 @@ impl Peer {
         if now >= self.housekeeping_at {
             self.housekeeping_at = now + HOUSEKEEPING;
             self.ask_for_rekeys(cx);
+            self.report(cx, now);
             self.trim(now);
         }
     }
@@ -164,7 +187,7 @@ impl Peer {
             let in_use = self.channels.iter().any(|channel| channel.active.contains(&index));
             path.activity.held_back |= self.scheduler.take_held_back(index);
             due = due.min(path.handle_timeout(up > usize::from(path.is_up()), in_use, cx, now).unwrap_or(due));
-            self.scheduler.set_rate(index, path.pace(), site_rate, now);
+            self.scheduler.set_rate(index, path.finder.path_rate(), site_rate, now);
             self.scheduler.charge_path(index, std::mem::take(&mut path.activity.unscheduled), now);
         }
         due
@@ -175,8 +198,10 @@ impl Peer {
         self.fragments.trim(now);
         for channel in &mut self.channels {
             channel.queues.iter_mut().for_each(Queue::trim);
+            channel.demoter.iter_mut().for_each(|demoter| demoter.trim(now));
             lock(&channel.shared.fragments).trim(now);
         }
+        self.reorders.values().for_each(|(_, reorder)| lock(reorder).trim());
         if now >= self.connections_age_at {
             self.connections_age_at = now + CONNECTION_LIFETIME;
             self.connections.age();
@@ -186,7 +211,9 @@ impl Peer {
     /// The memory of its tables of flows, fragments and connections.
     pub fn footprint(&self) -> usize {
         let channel = |channel: &Channel| {
-            channel.queues.iter().map(Queue::table_bytes).sum::<usize>() + lock(&channel.shared.fragments).footprint()
+            let flows =
+                channel.queues.iter().map(Queue::table_bytes).chain(channel.demoter.iter().map(Demoter::footprint));
+            flows.sum::<usize>() + lock(&channel.shared.fragments).footprint()
         };
         self.channels.iter().map(channel).sum::<usize>() + self.fragments.footprint() + self.connections.footprint()
     }

@@ -7,21 +7,20 @@ use std::{
 
 use super::Peer;
 use crate::{
-    api::{ChannelSnapshot, Limit, PeerSnapshot},
+    api::{ChannelSnapshot, Limit, PathSnapshot, PeerSnapshot},
     path::Path,
-    tx::queue::Queue,
 };
 
-/// A channel that has sent nothing for this long has no queue to speak of.
-const RECENT: Duration = Duration::from_millis(500);
 /// A wait below this is the pace's own grain, or the batching.
 const NOTICEABLE: Duration = Duration::from_micros(500);
 
 impl Peer {
     pub fn snapshot(&self, site_paced: bool, now: Instant) -> PeerSnapshot {
         let channels = (0..self.channels.len()).map(|index| self.describe(index, site_paced, now));
+        let path =
+            |(index, path): (usize, &Path)| PathSnapshot { rate_bps: self.scheduler.pace(index), ..path.snapshot() };
         PeerSnapshot {
-            paths: self.paths.iter().map(Path::snapshot).collect(),
+            paths: self.paths.iter().enumerate().map(path).collect(),
             channels: channels.collect(),
             inbound_keys: self.inbound.len(),
         }
@@ -35,14 +34,7 @@ impl Peer {
         let channel = &self.channels[index];
         let keyed_on = || self.paths.iter().filter(|path| path.has_keys(index));
         let has_keys = keyed_on().any(|path| path.can_receive(index));
-        let served = channel.queues.iter().map(Queue::delay).max().filter(|_| now < channel.last_served + RECENT);
-        let waiting = channel
-            .queues
-            .iter()
-            .filter_map(Queue::waiting_since)
-            .min()
-            .map(|since| now.saturating_duration_since(since));
-        let delay = served.or(waiting).unwrap_or_default();
+        let delay = channel.delay(now);
         let limited_by = match self.scheduler.limited_by(index, now) {
             _ if delay < NOTICEABLE => Limit::None,
             Some(limit) => limit,
@@ -59,6 +51,9 @@ impl Peer {
             tx_bytes: channel.shared.tx_bytes.load(Relaxed),
             rx_bytes: channel.shared.rx_bytes.load(Relaxed),
             tx_split: channel.shared.tx_split.load(Relaxed),
+            tx_resent: channel.shared.tx_resent.load(Relaxed),
+            rx_repaired: channel.shared.tally.repaired.load(Relaxed),
+            rx_lost: channel.shared.tally.given_up.load(Relaxed),
             rekeys: channel.shared.keyings.load(Relaxed).saturating_sub(1),
             queue_ms: delay.as_micros() as f64 / 1e3,
             limited_by,

@@ -16,11 +16,11 @@ use crate::{
         encode::Marks,
         layout::Layout,
         queue::{Budget, Credit, Item},
-        schedule::{Next, Turn},
+        schedule::{Next, Turn, members},
         segment::Packet,
     },
     wire::{
-        esp::{self, order_after},
+        esp,
         headers::{Headers, SYN, UDP},
         outer::{self, stream_on_wire},
     },
@@ -85,8 +85,7 @@ impl Peer {
         let channel = self.channels.iter_mut().find(|it| Arc::ptr_eq(&it.shared, channel) && !it.active.is_empty());
         let Some(channel) = channel else { return credit.stream.grant(credit.bytes) };
         let path = path.filter(|path| channel.active.contains(path)).unwrap_or(channel.active[0]);
-        let queue = channel.queue_of(path);
-        channel.queues[queue].push(Item::Credit(credit), now, &mut cx.pool, &channel.shared.drops);
+        channel.push_for(path, Item::Credit(credit), cx, now);
     }
 
     /// Drops a packet of the largest queue, and returns the memory that it still holds.
@@ -100,11 +99,15 @@ impl Peer {
     }
 
     pub fn poll_turn(&mut self, now: Instant) -> Next<Offer> {
-        let (mut best, mut wake) = (None::<Offer>, None::<Instant>);
+        let copies = self.channels.iter().filter_map(|channel| channel.resender.poll_timeout());
+        let (mut best, mut wake) = (None::<Offer>, copies.filter(|due| *due > now).min());
         for path in (self.first_path..self.paths.len()).chain(0..self.first_path.min(self.paths.len())) {
             let waiting = self.waiting(path, now);
             if waiting == 0 {
                 continue;
+            }
+            for index in members(waiting).filter(|index| self.channels[*index].demoter.is_some()) {
+                self.scheduler.set_demoted(path, index, self.channels[index].has_only_demoted(path));
             }
             match self.scheduler.poll(path, waiting, now) {
                 Next::Turn(turn) if best.is_none_or(|best| turn.rank < best.turn.rank) => {
@@ -129,10 +132,19 @@ impl Peer {
         let stripe = striped.then(|| self.paths[path].next_stripe(turn.channel)).flatten();
         let allowed = if striped { turn.bytes.min(channel.stripe.max(1)) } else { turn.bytes };
         let (quantum, overhead) = (turn.bytes.max(mtu), header + esp::sealed_len(mtu) - mtu);
-        let mut budget =
-            Budget { bytes: allowed, segments: TURN_PACKETS, overhead, quantum, mtu, rtt: channel.rtt, now };
-        channel.last_served = now;
-        let (mut bytes, mut copied, mut batch) = (0, 0, None::<(usize, Layout)>);
+        let mut budget = Budget {
+            bytes: allowed,
+            segments: TURN_PACKETS,
+            overhead,
+            quantum,
+            mtu,
+            rtt: channel.rtt,
+            slack: channel.slack,
+            now,
+        };
+        let resends = channel.active.first() == Some(&path) && channel.resender.is_due(now);
+        let resent = if resends { self.resend(turn.channel, path, allowed, cx, now) } else { 0 };
+        let (mut bytes, mut copied, mut batch) = (resent, 0, None::<(usize, Layout)>);
         // The turn goes on while a full packet fits, or while it is less than half used.
         while budget.segments > 0 && (bytes == 0 || bytes + (allowed / 2 + 1).min(mtu + overhead) <= allowed) {
             let channel = &mut self.channels[turn.channel];
@@ -164,6 +176,7 @@ impl Peer {
         if let Some(batch) = batch {
             copied += self.send(batch, turn.channel, path, cx, now);
         }
+        self.channels[turn.channel].handle_served(path, queue, bytes, now);
         self.scheduler.charge(path, turn.channel, bytes, waiting, now);
         bytes + copied
     }
@@ -177,12 +190,9 @@ impl Peer {
         cx: &mut Context,
         now: Instant,
     ) -> usize {
-        let Channel { spec, shared, active, .. } = &self.channels[index];
-        let mut marks = Marks { dscp: spec.dscp.unwrap_or(0), ..Marks::default() };
-        if spec.multipath.is_ordered() {
-            marks.order = shared.order.load(Relaxed);
-            shared.order.store(order_after(marks.order, layout.segments()), Relaxed);
-        }
+        let order = self.number(&layout, index, path, now);
+        let Channel { spec, active, .. } = &self.channels[index];
+        let marks = Marks { order, dscp: spec.dscp.unwrap_or(0), ..Marks::default() };
         let (mut copied, mut woke) = (0, false);
         for other in active.iter().copied().filter(|other| spec.multipath == Multipath::Duplicate && *other != path) {
             let waiting = self.waiting(other, now);
@@ -212,7 +222,7 @@ impl Peer {
     fn waits_for(&self, index: usize, path: usize, now: Instant) -> bool {
         let channel = &self.channels[index];
         let queue = &channel.queues[channel.queue_of(path)];
-        if queue.is_empty() {
+        if queue.is_empty() && !(channel.active.first() == Some(&path) && channel.resender.is_due(now)) {
             return false;
         }
         let Some(place) = channel.active.iter().position(|active| *active == path) else { return false };

@@ -3,11 +3,11 @@
 use std::{fmt, str::FromStr};
 
 use plait_crypto::Cipher;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{
     policy::rule::Rule,
-    units::{Invalid, Share, serde_as_text},
+    units::{Invalid, Share, Size, serde_as_text},
     wire::headers::UDP,
 };
 
@@ -36,6 +36,10 @@ pub struct Channel {
     pub multipath: Multipath,
     pub lanes: u8,
     pub dscp: Option<u8>,
+    #[serde(skip_serializing_if = "Repair::is_auto")]
+    pub repair: Repair,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub demote_after: Option<Size>,
 }
 
 impl Default for Channel {
@@ -53,6 +57,8 @@ impl Default for Channel {
             multipath: Multipath::Failover,
             lanes: 1,
             dscp: None,
+            repair: Repair::Auto,
+            demote_after: None,
         }
     }
 }
@@ -96,6 +102,45 @@ impl fmt::Display for Multipath {
 }
 
 serde_as_text!(Multipath);
+
+/// Whether a channel's lost packets are sent again: `"auto"` or `false`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Repair {
+    Auto,
+    Off,
+}
+
+impl Repair {
+    pub fn is_auto(&self) -> bool {
+        *self == Self::Auto
+    }
+}
+
+impl Serialize for Repair {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        if self.is_auto() { to.serialize_str("auto") } else { to.serialize_bool(false) }
+    }
+}
+
+impl<'de> Deserialize<'de> for Repair {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = r#"expected "auto" or false"#)]
+        enum Written {
+            Switch(bool),
+            Word(String),
+        }
+        let word = match Written::deserialize(from)? {
+            Written::Switch(on) => on.to_string(),
+            Written::Word(word) => word,
+        };
+        match word.trim().to_ascii_lowercase().as_str() {
+            "auto" | "true" => Ok(Self::Auto),
+            "false" | "off" => Ok(Self::Off),
+            _ => Err(serde::de::Error::custom(Invalid::new(&word, r#""auto" or false"#))),
+        }
+    }
+}
 
 /// Channels that were checked together. Its serde form is the list of channels.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -6,4 +6,5 @@ pub mod reassemble;
 pub mod reorder;
 pub mod shared;
 
+pub(crate) use pipeline::News;
 pub use pipeline::{Notice, Pipeline};

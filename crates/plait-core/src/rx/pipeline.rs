@@ -9,6 +9,7 @@ use std::{
 use super::{
     coalesce::Coalescer,
     reassemble::Reassembler,
+    reorder::{Numbered, Terms},
     shared::{Arrival, ChannelShared, InboundSa, LaneId, Shared, lock},
 };
 use crate::{
@@ -17,7 +18,7 @@ use crate::{
     policy::{filter::IngressFilter, route::Routes},
     wire::{
         esp::{self, Opened, Opening},
-        frame::{Frame, Probe},
+        frame::{Control, Frame, Gap, Gaps},
         headers::Headers,
         outer::{self, Endpoints},
     },
@@ -39,22 +40,27 @@ pub struct Pipeline {
     parallel: bool,
     /// The keys whose reorder buffers hold packets.
     holding: Vec<Arc<InboundSa>>,
+    missing: Vec<Gap>,
     notices: Vec<Notice>,
 }
 
-/// For the tunnel: a probe or an echo came, or a lane's packets come from a new address.
+/// What the tunnel must hear of.
 pub struct Notice {
     pub(crate) lane: LaneId,
-    /// `None` over TCP.
-    pub(crate) from: Option<Endpoints>,
-    pub(crate) frame: Option<Probe>,
-    pub(crate) arrival: Arrival,
+    pub(crate) news: News,
+}
+
+pub(crate) enum News {
+    /// A frame came, or else the lane's packets come from a new address. `from` is `None` over TCP.
+    Heard { frame: Option<Control>, from: Option<Endpoints>, arrival: Arrival },
+    /// These of the channel's packets are to be requested.
+    Missing(Gaps),
 }
 
 impl Pipeline {
     pub fn new(shared: Arc<Shared>, coalescer: Coalescer, parallel: bool) -> Self {
-        let (opening, holding, notices) = Default::default();
-        Self { shared, routes: None, opening, coalescer, parallel, holding, notices }
+        let (opening, holding, missing, notices) = Default::default();
+        Self { shared, routes: None, opening, coalescer, parallel, holding, missing, notices }
     }
 
     /// Takes the ESP packets at `packets` in `buffer`. They came `from` there, or over TCP, with `class` as their DSCP
@@ -91,8 +97,13 @@ impl Pipeline {
             if reorder.poll_timeout().is_some_and(|due| due <= now) {
                 reorder.handle_timeout(now, &mut |packet| release(packet, sa, &mut self.coalescer, now, write));
                 self.coalescer.flush(write);
+                reorder.poll_requests(&mut self.missing, now);
+                let requests = self.missing.chunks(Gaps::MAX).map(|gaps| News::Missing(gaps.iter().copied().collect()));
+                self.notices.extend(requests.map(|news| Notice { lane: sa.lane.id, news }));
+                self.missing.clear();
             }
         }
+        self.notices.truncate(MAX_NOTICES);
         self.holding.retain(|sa| reorder_timeout(sa).is_some());
         self.coalescer.flush(write);
         self.routes = None;
@@ -112,9 +123,9 @@ impl Pipeline {
         let (lane, over) = (&sa.lane, if from.is_some() { Encapsulation::Udp } else { Encapsulation::Tcp });
         let (mut packets, mut bytes, mut data) = (0, 0, 0);
         for opened in &self.opening.opened {
-            let probe = probe_in(opened, buffer);
-            data += u64::from(probe.is_none());
-            if probe.is_none_or(|probe| !probe.is_trial()) {
+            let control = control_in(opened, buffer);
+            data += u64::from(control.is_none());
+            if control.is_none_or(|control| !control.is_trial()) {
                 packets += 1;
                 bytes += (outer::header_len(from) + esp::sealed_len(opened.payload.len())) as u64;
             }
@@ -124,10 +135,11 @@ impl Pipeline {
         received.bytes.fetch_add(bytes, Relaxed);
         received.data.fetch_add(data, Relaxed);
         let before = from.and_then(|from| lock(&lane.heard).replace((from, now)));
-        let notice = |frame| Notice { lane: lane.id, from, frame, arrival: lane.path.arrival(over, now) };
+        let notice =
+            |frame| Notice { lane: lane.id, news: News::Heard { frame, from, arrival: lane.path.arrival(over, now) } };
         if data < self.opening.opened.len() as u64 {
-            let probes = self.opening.opened.iter().filter_map(|opened| probe_in(opened, buffer));
-            self.notices.extend(probes.map(Some).map(notice));
+            let frames = self.opening.opened.iter().filter_map(|opened| control_in(opened, buffer));
+            self.notices.extend(frames.map(Some).map(notice));
         } else if from != before.map(|(from, _)| from) {
             self.notices.push(notice(None));
         }
@@ -145,19 +157,30 @@ impl Pipeline {
         let (channel, coalescer) = (&sa.lane.channel, &mut self.coalescer);
         let drop = |reason| channel.drops.add(reason, 1);
         let routes = self.routes.get_or_insert_with(|| self.shared.routes());
-        let (mut filter, mut reorder) = (filter(sa), sa.reorder.as_deref().map(lock));
-        if let Some(reorder) = &mut reorder {
-            reorder.set_hold(Duration::from_micros(channel.hold_micros.load(Relaxed).into()));
-        }
-        let (mut parts, mut bytes, mut last) = (None, 0, None);
+        let (mut filter, mut reorder, mut parts) = (filter(sa), None, None);
+        let lock_reorder = || {
+            sa.reorder.as_deref().map(lock).map(|mut reorder| {
+                reorder.terms = terms(sa);
+                reorder
+            })
+        };
+        let (mut bytes, mut direct, mut numbered, mut last) = (0, 0, 0, None);
         for opened in &self.opening.opened {
+            if let Some(Control::Skip(gaps)) = control_in(opened, buffer)
+                && let Some(reorder) = reorder.get_or_insert_with(lock_reorder)
+            {
+                let mut release = |packet: &[u8]| release(packet, sa, coalescer, now, write);
+                gaps.as_slice().iter().for_each(|gap| reorder.handle_skip(*gap, &mut release));
+                reorder.handle_timeout(now, &mut release);
+            }
             let mut class = class;
             let Some(packet) = inner_packet(opened, buffer, &mut class, channel, &mut parts) else { continue };
             let verdict = filter.check(packet, class, routes, now);
             if let Ok(headers) = verdict {
                 (bytes, last) = (bytes + packet.len(), Some(headers));
             }
-            let Some(reorder) = reorder.as_mut().filter(|_| opened.order != 0) else {
+            let Some(Some(reorder)) = (opened.order != 0).then(|| reorder.get_or_insert_with(lock_reorder)) else {
+                direct += verdict.map_or(0, |_| packet.len());
                 verdict.map_or_else(drop, |headers| coalescer.push(packet, &headers, write));
                 continue;
             };
@@ -170,18 +193,23 @@ impl Pipeline {
                 }
             };
             let mut release = |packet: &[u8]| release(packet, sa, coalescer, now, write);
-            reorder.push(opened.order, sa.lane.id.serial, packet, now, &mut release).unwrap_or_else(drop);
+            let arrival =
+                Numbered { order: opened.order, lane: sa.lane.id.serial, packet, headers: verdict.as_ref().ok() };
+            reorder.push(arrival, now, &mut release).unwrap_or_else(drop);
+            numbered += 1;
         }
-        if let Some(reorder) = &reorder {
+        channel.rx_bytes.fetch_add(direct as u64, Relaxed);
+        if let Some(Some(reorder)) = &reorder {
+            channel.rx_numbered.fetch_add(numbered, Relaxed);
             let buffer_of = |sa: &InboundSa| sa.reorder.as_ref().map(Arc::as_ptr);
-            if reorder.poll_timeout().is_some() && self.holding.iter().all(|held| buffer_of(held) != buffer_of(sa)) {
+            if reorder.poll_timeout().is_some() {
+                // Requests are known by this key's lane, so it must be one that still exists.
+                self.holding.retain(|held| buffer_of(held) != buffer_of(sa));
                 self.holding.push(sa.clone());
             }
             if self.parallel {
                 coalescer.flush(write);
             }
-        } else {
-            channel.rx_bytes.fetch_add(bytes as u64, Relaxed);
         }
         // An estimate is all that is asked: a batch counts for its last packet's flow.
         if let (Some(headers), Ok(mut flows)) = (last, self.shared.inbound_flows.try_lock()) {
@@ -190,9 +218,18 @@ impl Pipeline {
     }
 }
 
-fn probe_in(opened: &Opened, buffer: &[u8]) -> Option<Probe> {
+fn terms(sa: &InboundSa) -> Terms {
+    let (channel, micros) = (&sa.lane.channel, |micros: u32| Duration::from_micros(micros.into()));
+    Terms {
+        hold: micros(channel.hold_micros.load(Relaxed)),
+        round_trip: Some(micros(channel.repair_micros.load(Relaxed))).filter(|time| !time.is_zero()),
+        by_flow: !sa.classifier.table.channels()[sa.channel].multipath.is_ordered(),
+    }
+}
+
+fn control_in(opened: &Opened, buffer: &[u8]) -> Option<Control> {
     match (opened.next_header == esp::NEXT_PLAIT).then(|| Frame::parse(&buffer[opened.payload.clone()]))?? {
-        Frame::Probe(probe) => Some(probe),
+        Frame::Control(control) => Some(control),
         _ => None,
     }
 }
@@ -213,7 +250,7 @@ fn inner_packet<'a, 'c>(
             Some(Frame::Part(part, bytes)) => {
                 return parts.get_or_insert_with(|| lock(&channel.parts)).push(part, bytes, class, drop);
             }
-            Some(Frame::Probe(_)) => {}
+            Some(Frame::Control(_)) => {}
             Some(Frame::Unknown) => drop(Dropped::UnknownFrame),
             None => drop(Dropped::Malformed),
         },

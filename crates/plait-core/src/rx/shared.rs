@@ -11,7 +11,10 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use super::{reassemble::Reassembler, reorder::Reorder};
+use super::{
+    reassemble::Reassembler,
+    reorder::{Reorder, Tally},
+};
 use crate::{
     api::{Encapsulation, OrderMark},
     drops::Drops,
@@ -36,6 +39,7 @@ pub struct Shared {
     /// Those that belong to no channel.
     pub drops: Drops,
     pub(crate) reorder_bytes: Arc<AtomicUsize>,
+    pub(crate) kept_bytes: Arc<AtomicUsize>,
     pub(crate) inbound_flows: Mutex<TopFlows>,
     /// Keeps others from choosing flows that share a queue.
     pub(crate) flow_seed: u32,
@@ -56,6 +60,7 @@ impl Shared {
         Self {
             drops: Drops::default(),
             reorder_bytes: Arc::default(),
+            kept_bytes: Arc::default(),
             inbound_flows: Mutex::default(),
             flow_seed: random.u32(..),
             associations: RwLock::default(),
@@ -122,6 +127,9 @@ pub struct ChannelShared {
     /// Whether streams must ask the scheduler.
     pub throttled: AtomicBool,
     pub(crate) tx_split: AtomicU64,
+    pub(crate) tx_resent: AtomicU64,
+    pub(crate) rx_numbered: AtomicU64,
+    pub(crate) tally: Arc<Tally>,
     pub(crate) keyings: AtomicU64,
     pub(crate) drops: Drops,
     epoch: u32,
@@ -129,6 +137,8 @@ pub struct ChannelShared {
     pub(crate) order: AtomicU32,
     /// How long the reorder buffer waits.
     pub(crate) hold_micros: AtomicU32,
+    /// How long a request takes to be answered; zero on a channel with no repair.
+    pub(crate) repair_micros: AtomicU32,
     pub(crate) parts: Mutex<Reassembler>,
     pub(crate) fragments: Mutex<Fragments>,
 }
@@ -148,7 +158,7 @@ pub struct PathShared {
 pub(crate) struct Received {
     pub packets: AtomicU64,
     pub bytes: AtomicU64,
-    /// Those that were not probes or echoes.
+    /// Those that carried traffic.
     pub data: AtomicU64,
 }
 
@@ -163,6 +173,10 @@ pub struct Arrival {
 impl PathShared {
     pub(crate) fn received(&self, over: Encapsulation) -> &Received {
         &self.received[over as usize]
+    }
+
+    pub(crate) fn data_received(&self) -> u64 {
+        self.received.iter().map(|received| received.data.load(Relaxed)).sum()
     }
 
     pub(crate) fn arrival(&self, over: Encapsulation, at: Instant) -> Arrival {

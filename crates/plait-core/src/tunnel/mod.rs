@@ -92,7 +92,7 @@ impl Tunnel {
         match command {
             Command::SetSite(site) => self.set_site(site, now),
             Command::SetPeer(id, config) => {
-                let new = || Entry { peer: Peer::new(id, now), changed: false, listed: None, timer: None };
+                let new = || Entry { peer: Peer::new(id, &self.cx, now), changed: false, listed: None, timer: None };
                 self.peers.entry(id).or_insert_with(new);
                 self.with_peer(id, |peer, cx| peer.configure(config, cx, now));
             }
@@ -144,7 +144,7 @@ impl Tunnel {
         let concerned = match &io {
             Io::Sent(_, errors) if *errors == SendErrors::default() => None,
             Io::Sent(transmit, errors) => {
-                if !transmit.batch.is_probe() {
+                if !transmit.batch.is_control() {
                     transmit.channel.drops.add(Dropped::TooBig, errors.too_big);
                     transmit.channel.drops.add(Dropped::Send, errors.failed);
                 }

@@ -38,10 +38,11 @@ impl Tunnel {
         }
     }
 
-    /// The memory of queued packets, reorder buffers and flow tables.
+    /// The memory of queued and kept packets, reorder buffers and flow tables.
     pub fn footprint(&self) -> usize {
         let tables: usize = self.peers.values().map(|entry| entry.peer.footprint()).sum();
-        tables + self.cx.pool.footprint() + self.cx.shared.reorder_bytes.load(Relaxed)
+        let shared = &self.cx.shared;
+        tables + self.cx.pool.footprint() + shared.reorder_bytes.load(Relaxed) + shared.kept_bytes.load(Relaxed)
     }
 
     /// `None` if no peer has a route to the destination.

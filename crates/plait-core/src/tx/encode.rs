@@ -25,7 +25,7 @@ pub struct TxBatch {
 /// What a batch's packets are numbered and marked with.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Marks {
-    /// The first segment's order number; zero on a channel that keeps no order.
+    /// The first segment's order number; zero if the batch is not numbered.
     pub order: u32,
     /// The first segment's id, should it go in parts.
     pub part_id: u32,
@@ -49,8 +49,8 @@ impl TxBatch {
         self.layout.bytes(0)
     }
 
-    pub fn is_probe(&self) -> bool {
-        self.layout.probe().is_some()
+    pub fn is_control(&self) -> bool {
+        self.layout.control().is_some()
     }
 
     pub(crate) fn into_layout(self) -> Layout {
@@ -127,8 +127,8 @@ impl Encoder {
     fn write<'a>(&mut self, content: Content<'a>, at: usize, len: usize, part_id: u32) -> (u8, Option<Segment<'a>>) {
         let out = &mut self.buffer[at..][..len];
         match content {
-            Content::Probe(probe) => {
-                probe.write(out);
+            Content::Control(control) => {
+                control.write(out);
                 (esp::NEXT_PLAIT, None)
             }
             Content::Segment(segment) => {

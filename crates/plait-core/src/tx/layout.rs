@@ -4,14 +4,14 @@
 use super::{pool::Pool, segment::Packet};
 use crate::wire::{
     esp,
-    frame::{Part, Probe},
+    frame::{Control, Part},
 };
 
 /// The payloads of one batch, in order.
 #[derive(Default)]
 pub struct Layout {
     packets: Vec<Packet>,
-    probe: Option<Probe>,
+    control: Option<Control>,
     payloads: Vec<Payload>,
     segments: usize,
     sealed_bytes: usize,
@@ -31,7 +31,7 @@ struct Payload {
 /// What fills one ESP packet.
 pub enum Content<'a> {
     /// Padded with zeros.
-    Probe(&'a Probe),
+    Control(&'a Control),
     Segment(Segment<'a>),
     /// The part's id is left to the encoder.
     Part(Segment<'a>, Part),
@@ -70,9 +70,10 @@ impl Layout {
         self.packets.push(packet);
     }
 
-    /// Fills an empty layout with `copies` of a probe, each padded to `len`.
-    pub fn set_probe(&mut self, probe: Probe, len: usize, copies: usize) {
-        self.probe = Some(probe);
+    /// Fills an empty layout with `copies` of a frame, each padded to `len`.
+    pub fn set_control(&mut self, control: Control, len: usize, copies: usize) {
+        let len = len.max(control.size());
+        self.control = Some(control);
         for _ in 0..copies {
             self.push(Payload { len: len as u32, packet: 0, segment: 0, position: 0, part: None });
         }
@@ -88,7 +89,7 @@ impl Layout {
     pub fn clear(&mut self, pool: &mut Pool) {
         self.packets.drain(..).for_each(|packet| packet.release(pool));
         self.payloads.clear();
-        (self.probe, self.segments, self.sealed_bytes) = (None, 0, 0);
+        (self.control, self.segments, self.sealed_bytes) = (None, 0, 0);
     }
 
     /// The number of ESP packets.
@@ -106,8 +107,12 @@ impl Layout {
         self.sealed_bytes + self.count() * header
     }
 
-    pub fn probe(&self) -> Option<&Probe> {
-        self.probe.as_ref()
+    pub fn control(&self) -> Option<&Control> {
+        self.control.as_ref()
+    }
+
+    pub fn packets(&self) -> &[Packet] {
+        &self.packets
     }
 
     /// The first packet's flow.
@@ -121,8 +126,8 @@ impl Layout {
     }
 
     fn content(&self, payload: &Payload) -> Content<'_> {
-        if let Some(probe) = &self.probe {
-            return Content::Probe(probe);
+        if let Some(control) = &self.control {
+            return Content::Control(control);
         }
         let packet = &self.packets[usize::from(payload.packet)];
         let segment = Segment { packet, index: payload.segment.into(), position: payload.position.into() };

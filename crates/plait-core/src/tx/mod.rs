@@ -2,10 +2,12 @@
 //! payloads is then fixed, and any thread may [`encode`] it.
 
 pub(crate) mod balance;
+pub(crate) mod demote;
 pub mod encode;
-pub(crate) mod layout;
+pub mod layout;
 pub mod pool;
 pub mod queue;
 pub(crate) mod ready;
+pub mod resend;
 pub(crate) mod schedule;
 pub mod segment;

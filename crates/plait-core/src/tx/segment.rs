@@ -22,6 +22,8 @@ pub struct Packet {
     gso: Option<Gso>,
     /// See [`Headers::flow`].
     pub flow: u32,
+    /// See [`Headers::is_pure_ack`].
+    pub is_pure_ack: bool,
 }
 
 /// The layout of a packet whose segments share one header, and have no checksums yet.
@@ -51,6 +53,7 @@ impl Packet {
             }
             _ => Some(Gso::new(bytes, &headers, virtio.segment_len).ok_or(Dropped::Malformed)?),
         };
+        let is_pure_ack = headers.is_pure_ack(bytes);
         let buffer = if Pool::size_for(len) == frame.len() {
             std::mem::replace(frame, pool.take(len))
         } else {
@@ -58,7 +61,14 @@ impl Packet {
             buffer[..len].copy_from_slice(&frame[..len]);
             buffer
         };
-        Ok((Self { buffer, start: virtio::LEN, end: len, gso, flow: headers.flow(seed) }, headers))
+        Ok((Self { buffer, start: virtio::LEN, end: len, gso, flow: headers.flow(seed), is_pure_ack }, headers))
+    }
+
+    /// One segment, as [`write_segment`](Self::write_segment) gave it.
+    pub fn from_segment(bytes: &[u8], flow: u32, pool: &mut Pool) -> Self {
+        let mut buffer = pool.take(bytes.len());
+        buffer[..bytes.len()].copy_from_slice(bytes);
+        Self { buffer, start: 0, end: bytes.len(), gso: None, flow, is_pure_ack: false }
     }
 
     /// Cuts a frame that the coalescer joined into the frames of its packets. It allocates, so it is for rare use.
@@ -191,7 +201,7 @@ impl Packet {
         let (end, mut buffer) = (head.len() + tail.len(), pool.take(head.len() + tail.len()));
         buffer[..head.len()].copy_from_slice(head);
         buffer[head.len()..end].copy_from_slice(tail);
-        Self { buffer, start: 0, end, gso: self.gso, flow: self.flow }
+        Self { buffer, start: 0, end, gso: self.gso, flow: self.flow, is_pure_ack: self.is_pure_ack }
     }
 }
 

@@ -8,12 +8,51 @@ use std::ops::Range;
 const PROBE: u8 = 1;
 const ECHO: u8 = 2;
 const PART: u8 = 3;
+const REQUEST: u8 = 4;
+const SKIP: u8 = 5;
+const REPORT: u8 = 6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Frame<'a> {
-    Probe(Probe),
+    Control(Control),
     Part(Part, &'a [u8]),
     Unknown,
+}
+
+/// A frame that carries no traffic, and waits in no queue.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Control {
+    Probe(Probe),
+    /// Send these again.
+    Request(Gaps),
+    /// These will not come, so do not wait for them.
+    Skip(Gaps),
+    Report(Report),
+}
+
+impl Control {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Probe(_) => Probe::LEN,
+            Self::Request(gaps) | Self::Skip(gaps) => 2 + Gap::LEN * gaps.len,
+            Self::Report(_) => Report::LEN,
+        }
+    }
+
+    /// See [`Probe::is_trial`].
+    pub fn is_trial(&self) -> bool {
+        matches!(self, Self::Probe(probe) if probe.is_trial())
+    }
+
+    /// Pads to the end of `out`.
+    pub fn write(&self, out: &mut [u8]) {
+        match self {
+            Self::Probe(probe) => probe.write(out),
+            Self::Request(gaps) => gaps.write(REQUEST, out),
+            Self::Skip(gaps) => gaps.write(SKIP, out),
+            Self::Report(report) => report.write(out),
+        }
+    }
 }
 
 impl<'a> Frame<'a> {
@@ -23,7 +62,7 @@ impl<'a> Frame<'a> {
         Some(match take(bytes)? {
             [kind @ (PROBE | ECHO)] => {
                 let [purpose, flags] = take(bytes)?;
-                Self::Probe(Probe {
+                Self::Control(Control::Probe(Probe {
                     is_echo: kind == ECHO,
                     purpose: Purpose(purpose),
                     refresh: flags & 1 != 0,
@@ -33,8 +72,17 @@ impl<'a> Frame<'a> {
                     sent_packets: u32::from_be_bytes(take(bytes)?),
                     received_packets: u32::from_be_bytes(take(bytes)?),
                     received_bytes: u64::from_be_bytes(take(bytes)?),
-                })
+                }))
             }
+            [REQUEST] => Self::Control(Control::Request(Gaps::read(bytes)?)),
+            [SKIP] => Self::Control(Control::Skip(Gaps::read(bytes)?)),
+            [REPORT] => Self::Control(Control::Report(Report {
+                pacing: u8::from_be_bytes(take(bytes)?),
+                pace: u64::from_be_bytes(take(bytes)?),
+                queue_micros: u32::from_be_bytes(take(bytes)?),
+                drops: u64::from_be_bytes(take(bytes)?),
+                residual_ppm: u32::from_be_bytes(take(bytes)?),
+            })),
             [PART] => {
                 let [index, count] = take(bytes)?;
                 let (id, total) = (u32::from_be_bytes(take(bytes)?), u16::from_be_bytes(take(bytes)?));
@@ -122,6 +170,88 @@ impl Probe {
     }
 }
 
+/// Order numbers in a row that have not arrived.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Gap {
+    pub first: u32,
+    pub count: u16,
+}
+
+impl Gap {
+    const LEN: usize = 6;
+}
+
+/// As many as one frame holds.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Gaps {
+    gaps: [Gap; Self::MAX],
+    len: usize,
+}
+
+impl Gaps {
+    pub const MAX: usize = 8;
+
+    pub fn as_slice(&self) -> &[Gap] {
+        &self.gaps[..self.len]
+    }
+
+    fn read(bytes: &mut &[u8]) -> Option<Self> {
+        let [count] = take(bytes)?;
+        let mut gap = || Some(Gap { first: u32::from_be_bytes(take(bytes)?), count: u16::from_be_bytes(take(bytes)?) });
+        (0..count).map(|_| gap()).collect()
+    }
+
+    fn write(&self, kind: u8, out: &mut [u8]) {
+        put(out, &[&[kind, self.len as u8]]);
+        for (gap, out) in self.as_slice().iter().zip(out[2..].chunks_mut(Gap::LEN)) {
+            put(out, &[&gap.first.to_be_bytes(), &gap.count.to_be_bytes()]);
+        }
+    }
+}
+
+/// Takes the first [`Gaps::MAX`].
+impl FromIterator<Gap> for Gaps {
+    fn from_iter<I: IntoIterator<Item = Gap>>(gaps: I) -> Self {
+        let mut all = Self::default();
+        for (place, gap) in all.gaps.iter_mut().zip(gaps) {
+            (*place, all.len) = (gap, all.len + 1);
+        }
+        all
+    }
+}
+
+/// How a path looks from its sender's end, for the other end's operator. No decision rests on it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Report {
+    pub pacing: u8,
+    /// In bit/s; zero for none.
+    pub pace: u64,
+    /// The longest wait among its channels on the path.
+    pub queue_micros: u32,
+    /// The packets for this peer that it has dropped for want of room, in all.
+    pub drops: u64,
+    /// The share of what was sent to it that repair did not bring, in millionths.
+    pub residual_ppm: u32,
+}
+
+impl Report {
+    const LEN: usize = 26;
+
+    fn write(&self, out: &mut [u8]) {
+        let Self { pacing, pace, queue_micros, drops, residual_ppm } = *self;
+        put(
+            out,
+            &[
+                &[REPORT, pacing],
+                &pace.to_be_bytes(),
+                &queue_micros.to_be_bytes(),
+                &drops.to_be_bytes(),
+                &residual_ppm.to_be_bytes(),
+            ],
+        );
+    }
+}
+
 /// The header of one part of a packet that is too large for its path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Part {
@@ -178,8 +308,24 @@ mod tests {
         let mut padded = [9; 50];
         probe.write(&mut padded);
         assert_eq!((&padded[..Probe::LEN], &padded[Probe::LEN..]), (&frozen[..], &[0; 15][..]));
-        assert_eq!(Frame::parse(&padded), Some(Frame::Probe(probe)));
+        assert_eq!(Frame::parse(&padded), Some(Frame::Control(Control::Probe(probe))));
         assert_eq!(Frame::parse(&frozen[..Probe::LEN - 1]), None);
+    }
+
+    #[test]
+    fn the_frozen_request_skip_and_report() {
+        let gaps = [Gap { first: 0x0102_0304, count: 2 }, Gap { first: 9, count: 512 }].into_iter().collect();
+        let report = Report { pacing: 2, pace: 50_000_000, queue_micros: 1000, drops: 7, residual_ppm: 300 };
+        for (control, frozen) in [
+            (Control::Request(gaps), "0402010203040002000000090200"),
+            (Control::Skip(gaps), "0502010203040002000000090200"),
+            (Control::Report(report), "06020000000002faf080000003e800000000000000070000012c"),
+        ] {
+            let (frozen, mut written) = (hex::decode(frozen).unwrap(), vec![9; control.size()]);
+            control.write(&mut written);
+            assert_eq!((Frame::parse(&frozen), &written), (Some(Frame::Control(control)), &frozen));
+            assert_eq!(Frame::parse(&frozen[..frozen.len() - 1]), None);
+        }
     }
 
     #[test]

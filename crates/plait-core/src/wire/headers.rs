@@ -94,6 +94,17 @@ impl Headers {
         !self.is_later_fragment() && packet.get(self.transport) == Some(&kind)
     }
 
+    /// A TCP segment that says nothing but what has arrived.
+    pub fn is_pure_ack(&self, packet: &[u8]) -> bool {
+        self.tcp_flags & !(ECE | CWR) == ACK && self.payload == packet.len() && self.fragment.is_none()
+    }
+
+    /// A whole TCP header's sequence and acknowledgment numbers.
+    pub(crate) fn tcp_numbers(&self, packet: &[u8]) -> (u32, u32) {
+        let both = packet[self.transport + 4..].first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes));
+        ((both >> 32) as u32, both as u32)
+    }
+
     pub fn is_later_fragment(&self) -> bool {
         self.fragment.is_some_and(|fragment| fragment.offset > 0)
     }

@@ -52,6 +52,7 @@ impl World {
             process.spin_guard.check(self.time);
         }
         process.pipeline.flush(now, &mut |frame, _| frames.push(frame.to_vec()));
+        process.pipeline.poll_notices().for_each(|notice| process.tunnel.handle_notice(notice, now));
         self.with_tunnel(site, |_, _| ());
         frames.into_iter().for_each(|frame| self.deliver(site, &frame, None));
     }
@@ -142,12 +143,12 @@ impl World {
                 return SendErrors::default();
             }
         };
-        let (mut errors, mut encoder, is_probe) =
-            (SendErrors::default(), std::mem::take(&mut self.encoder), transmit.batch.is_probe());
+        let (mut errors, mut encoder, is_control) =
+            (SendErrors::default(), std::mem::take(&mut self.encoder), transmit.batch.is_control());
         for run in encoder.datagrams(&mut transmit.batch) {
             let batched = transmit.gso && run.bytes.len() > run.segment;
             errors.gso_refused |= batched && gso == Gso::Refused;
-            let vanishes = batched && (gso == Gso::Vanishes || (gso == Gso::Refused && is_probe));
+            let vanishes = batched && (gso == Gso::Vanishes || (gso == Gso::Refused && is_control));
             for esp in run.bytes.chunks(run.segment) {
                 self.process(site).ledger.check_sent(peer, esp);
                 self.digest =

@@ -1,5 +1,6 @@
 //! Whole sites on virtual time.
 
+mod bad_links;
 mod clones;
 mod faults;
 mod features;
@@ -11,6 +12,7 @@ mod paths;
 mod priority;
 mod rate;
 mod rekey;
+mod repair;
 mod schedules;
 mod setup;
 mod store;

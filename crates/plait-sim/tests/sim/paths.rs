@@ -166,8 +166,8 @@ fn a_bond_outlives_a_path() {
 }
 
 #[test]
-fn a_bond_leaves_out_a_path_that_is_lossy_or_far_slower() {
-    for second in [Shape { loss: 0.03, ..LTE }, LTE.delay_ms(150)] {
+fn a_bond_leaves_out_a_path_that_is_very_lossy_or_far_slower() {
+    for second in [Shape { loss: 0.15, ..LTE }, LTE.delay_ms(150)] {
         let mut world = started(with_rates(linked(&[FIBRE, second]), &[48, 29]), BOND);
         assert_within(settled_mbit(&mut world, 1), 0.95 * 48.0 * GOODPUT, 1.1 * 48.0 * GOODPUT);
     }

@@ -1,8 +1,10 @@
 //! The networks that the tests of traffic share.
 
+use std::{fmt::Debug, panic};
+
 use plait_control::settings::PathSettings;
 use plait_core::units::Rate;
-use plait_sim::{CLOUD, OFFICE, Shape, World, path};
+use plait_sim::{CLOUD, OFFICE, Shape, Stats, Traffic, World, path};
 
 pub const DNS: u16 = 53;
 pub const SYNC: u16 = 5432;
@@ -69,4 +71,42 @@ pub fn uses(world: &World, channel: &str, paths: &[&str]) -> bool {
 #[track_caller]
 pub fn assert_within(value: f64, least: f64, most: f64) {
     assert!((least..=most).contains(&value), "{value} is not within {least} and {most}");
+}
+
+pub fn total(flows: &[Stats]) -> f64 {
+    flows.iter().map(Stats::mbit).sum()
+}
+
+/// Tries every case, and names all that fail.
+#[track_caller]
+pub fn each<T: Copy + Debug>(cases: impl IntoIterator<Item = T>, test: impl Fn(T)) {
+    let fails = |case: &T| panic::catch_unwind(panic::AssertUnwindSafe(|| test(*case))).is_err();
+    let failed: Vec<_> = cases.into_iter().enumerate().filter(|(_, case)| fails(case)).collect();
+    assert!(failed.is_empty(), "failed: {failed:?}");
+}
+
+/// One flow of `sync` against four of `data`, beside small exchanges on `ops`.
+#[derive(Debug)]
+pub struct Race {
+    pub mbit: f64,
+    /// That of `sync`.
+    pub share: f64,
+    pub p95_ms: f64,
+    pub lost: usize,
+}
+
+impl Race {
+    pub fn run(world: &mut World, settle: f64, seconds: f64) -> Self {
+        let [sync, a, b, c, d] =
+            [SYNC, DATA, DATA, DATA, DATA].map(|port| world.send(OFFICE, CLOUD, Traffic::tcp(port)));
+        world.run(settle);
+        let ops = world.send(OFFICE, CLOUD, Traffic::echo(DNS));
+        let [trips, bulk @ ..] = world.measure([ops, sync, a, b, c, d], seconds);
+        Self {
+            mbit: total(&bulk),
+            share: bulk[0].mbit() / total(&bulk),
+            p95_ms: trips.delay_ms(95),
+            lost: world.lost(ops),
+        }
+    }
 }

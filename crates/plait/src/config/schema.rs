@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use plait_control::settings::Proxy;
 use plait_core::api::{Bind, Transport};
 use plait_core::policy::rule::Rule;
-use plait_core::policy::table::{Channel, Multipath, Table};
+use plait_core::policy::table::{Channel, Multipath, Repair, Table};
 use plait_core::units::{self, Rate, seconds};
 use plait_crypto::Cipher;
 use plait_pki::{Name, Policy};
@@ -167,6 +167,8 @@ pub struct ChannelSection {
     multipath: Option<Multipath>,
     lanes: Option<u8>,
     dscp: Option<u8>,
+    repair: Option<Repair>,
+    demote_after: Option<units::Size>,
 }
 
 impl From<ChannelSection> for Channel {
@@ -185,6 +187,8 @@ impl From<ChannelSection> for Channel {
             multipath: section.multipath.unwrap_or(default.multipath),
             lanes: section.lanes.unwrap_or(default.lanes),
             dscp: section.dscp,
+            repair: section.repair.unwrap_or(default.repair),
+            demote_after: section.demote_after,
         }
     }
 }

@@ -17,8 +17,10 @@ const ALONE: f64 = 0.85;
 const PEACE: f64 = 2.5;
 
 pub enum End {
-    /// The queue is gone, or is ours, or it is time to try in earnest: steady traffic of others leaves room for a pace.
+    /// The queue is gone, or is ours.
     Over,
+    /// It is time to try in earnest: steady traffic of others leaves room for a pace.
+    Retest,
     LongerRoute,
 }
 
@@ -66,7 +68,8 @@ impl Contest {
         } else if now >= self.next_dip && history.queue() > 2.0 * tolerance {
             self.begin_dip(history, now);
         }
-        (self.answered >= DIPS_ANSWERED || now >= self.until.min(self.queue_seen + PEACE)).then_some(End::Over)
+        let is_over = self.answered >= DIPS_ANSWERED || now >= self.queue_seen + PEACE;
+        is_over.then_some(End::Over).or((now >= self.until).then_some(End::Retest))
     }
 
     fn begin_dip(&mut self, history: &History, now: f64) {

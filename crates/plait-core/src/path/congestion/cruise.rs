@@ -11,6 +11,11 @@ const REST_UNCONFIRMED: f64 = 0.2;
 const SHORTEST_ROUND: f64 = 0.1;
 const FIRST_STEP: f64 = 0.01;
 const STEP_GROWTH: f64 = 1.25;
+/// Where the rate keeps changing, as a radio's does, it climbs like this, and does not rest.
+const EAGER_STEP: f64 = 0.03;
+const EAGER_GROWTH: f64 = 1.5;
+const EAGER_OUTGROWN: f64 = 2.0;
+const LARGEST_STEP: f64 = 0.12;
 /// A round tests the pace only if traffic filled this share of it.
 const FULL: f64 = 0.8;
 /// This far past the measured rate with no queue, that bottleneck is gone.
@@ -24,6 +29,8 @@ pub struct Cruise {
     capacity: f64,
     share: f64,
     step: f64,
+    growth: f64,
+    outgrown: f64,
     rest_left: f64,
     keep: f64,
     last_used: f64,
@@ -33,14 +40,16 @@ pub struct Cruise {
 }
 
 impl Cruise {
-    pub fn new(capacity: f64, confirmed: bool, now: f64) -> Self {
+    pub fn new(capacity: f64, confirmed: bool, is_changeable: bool, now: f64) -> Self {
         let (rest_left, keep) =
             if confirmed { (REST_CONFIRMED, KEEP_CONFIRMED) } else { (REST_UNCONFIRMED, KEEP_UNCONFIRMED) };
         Self {
             capacity,
             share: RESTING,
-            step: FIRST_STEP,
-            rest_left,
+            step: if is_changeable { EAGER_STEP } else { FIRST_STEP },
+            growth: if is_changeable { EAGER_GROWTH } else { STEP_GROWTH },
+            outgrown: if is_changeable { EAGER_OUTGROWN } else { OUTGROWN },
+            rest_left: if is_changeable { 0.0 } else { rest_left },
             keep,
             last_used: now,
             began: now,
@@ -58,6 +67,11 @@ impl Cruise {
         now - self.began >= REST_CONFIRMED
     }
 
+    /// Whether the queue stayed away until the pace was above the measured rate.
+    pub fn has_climbed(&self) -> bool {
+        self.share > 1.0
+    }
+
     /// Returns whether the path should still be paced.
     pub fn advance(&mut self, history: &History, held_back: bool, now: f64) -> bool {
         self.held_back |= held_back;
@@ -72,7 +86,7 @@ impl Cruise {
             }
             (self.round_start, self.held_back) = (now, false);
         }
-        self.share < OUTGROWN && now - self.last_used < self.keep
+        self.share < self.outgrown && now - self.last_used < self.keep
     }
 
     fn climb(&mut self, history: &History) {
@@ -81,6 +95,6 @@ impl Cruise {
             self.step = FIRST_STEP;
         }
         self.share += self.step;
-        self.step *= STEP_GROWTH;
+        self.step = (self.step * self.growth).min(LARGEST_STEP);
     }
 }

@@ -8,6 +8,10 @@ const SHORTEST_DRAIN: f64 = 0.15;
 const DRAIN_ROUND_TRIPS: f64 = 3.0;
 /// The pace stays above this share of the measured rate.
 const DEEPEST: f64 = 0.5;
+/// The same two, for a bottleneck that has fallen under this share of the pace.
+const COLLAPSED: f64 = 0.75;
+const SHORTEST_URGENT_DRAIN: f64 = 0.08;
+const DEEPEST_URGENT: f64 = 0.25;
 /// A queue that does not answer gets a second trial, this much deeper, in case the rate was measured too high.
 const DEEPER: f64 = 0.2;
 /// A trial lasts until the queue should have shrunk by this many times the delay that is tolerated.
@@ -16,6 +20,7 @@ const TRIAL: f64 = 3.0;
 const ANSWER: f64 = 0.15;
 /// A queue that answers by less than this is shared with other traffic.
 const FULL_ANSWER: f64 = 0.7;
+const UNFILLED: f64 = 0.96;
 
 pub enum Outcome {
     Drained {
@@ -37,6 +42,7 @@ pub struct Drain {
     trial_began: f64,
     unanswered_since: Option<f64>,
     first_answer: Option<f64>,
+    remeasured: bool,
 }
 
 impl Drain {
@@ -50,6 +56,7 @@ impl Drain {
             most: RESTING,
             unanswered_since: None,
             first_answer: None,
+            remeasured: false,
         };
         drain.steer(history);
         drain
@@ -79,12 +86,23 @@ impl Drain {
     }
 
     fn steer(&mut self, history: &History) {
-        let time = SHORTEST_DRAIN.max(DRAIN_ROUND_TRIPS * history.round_trip());
-        self.share = (RESTING - history.queue() / time).clamp(DEEPEST, self.most);
+        let has_collapsed = self.interrupted.is_some_and(|cruise| self.capacity < COLLAPSED * cruise.pace());
+        let (shortest, deepest) =
+            if has_collapsed { (SHORTEST_URGENT_DRAIN, DEEPEST_URGENT) } else { (SHORTEST_DRAIN, DEEPEST) };
+        let time = shortest.max(DRAIN_ROUND_TRIPS * history.round_trip());
+        self.share = (RESTING - history.queue() / time).clamp(deepest, self.most);
     }
 
     fn evaluate(&mut self, history: &History, now: f64) -> Option<Outcome> {
         let trial = history.since(self.trial_began).filter(|trial| trial.duration() >= WINDOW)?;
+        // TCP sends only what arrives, so a pace that it does not fill was measured before the bottleneck shrank.
+        if !self.remeasured
+            && trial.send_rate() < UNFILLED * self.pace()
+            && let Some(rate) = history.delivery_rate(trial).filter(|rate| *rate < self.pace())
+        {
+            (self.capacity, self.trial_began, self.remeasured) = (rate, now, true);
+            return None;
+        }
         let tolerance = history.tolerance(self.capacity);
         let sent = trial.send_rate().min(self.pace() / RESTING);
         let expected_fall = trial.duration() * (1.0 - sent / self.capacity).max(1.0 - RESTING);

@@ -56,6 +56,9 @@ pub struct Feedback {
     pub sent_bytes: u64,
     /// Outer bytes that the peer had received on it when the probe arrived, in all.
     pub received_bytes: u64,
+    /// The same two in packets. They wrap.
+    pub sent_packets: u32,
+    pub received_packets: u32,
     /// Whether the pace delayed any traffic since the previous probe.
     pub held_back: bool,
 }
@@ -222,6 +225,11 @@ impl History {
         self.round_trip
     }
 
+    /// When the probe that was answered last had arrived, with the offset between the clocks.
+    pub fn latest_arrival(&self) -> f64 {
+        self.samples.last().map_or(0.0, |sample| sample.sent + sample.delay)
+    }
+
     /// When the probe that was answered last had left.
     pub fn latest(&self) -> f64 {
         self.samples.last().map_or(0.0, |sample| sample.sent)
@@ -251,7 +259,7 @@ impl History {
 }
 
 /// From 0 on a slow path to 1 on a fast one.
-fn fastness(rate: f64) -> f64 {
+pub fn fastness(rate: f64) -> f64 {
     ((rate - SLOW_PATH) / (FAST_PATH - SLOW_PATH)).clamp(0.0, 1.0)
 }
 

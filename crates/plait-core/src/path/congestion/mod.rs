@@ -1,87 +1,134 @@
-//! Finds a path's bottleneck from the one-way delay of its probes, for `rate = "auto"`.
+//! Finds a path's pace, and tells congestion from the loss that the path has whatever is sent.
 //!
-//! One finder runs at the sender of each path. While a queue stands at the bottleneck, bytes arrive at exactly its
-//! rate, so a queue both calls for a pace and measures it.
-//!
-//! ```text
-//!              a queue stands                  it has gone
-//!   Unpaced ------------------> Draining -------------------> Cruising: just under the measured rate, then ever faster
-//!      ^                         |  |  ^----------------------'   |
-//!      |                         |  |      a queue stands         | far past that rate with no queue, or long unused
-//!      |<------------------------'  | another host's queue        |
-//!      |    a longer route          v                             |
-//!      |<---------------------- Contested: unpaced for a while    |
-//!      '<---------------------------------------------------------'
-//! ```
-//! Delay that does not answer to a slower pace is not ours to cure, and yielding to it would only starve the path.
-//! Loss is never a signal, so random loss costs nothing. Inside this module, times are seconds and rates are bit/s.
+//! One finder runs at the sender of each path, and needs only the peer's echoes. The pace is the least of a stated rate
+//! or else what the [`delay`] allows, and the [`ceiling`] that loss sets. Inside this module, times are seconds and
+//! rates are bit/s.
 
+mod ceiling;
 mod contest;
 mod cruise;
+mod delay;
 mod drain;
 mod history;
+mod hold;
+mod loss;
+mod sharing;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use std::time::{Duration, Instant};
 
-use contest::{Contest, End};
-use cruise::Cruise;
-use drain::{Drain, Outcome};
-pub use history::Feedback;
-use history::{History, probe_interval};
+pub use self::history::Feedback;
+use self::{
+    ceiling::Ceiling,
+    delay::DelayFinder,
+    history::{History, fastness, probe_interval},
+    loss::LossMeter,
+};
+use crate::{api::Pacing, tx::schedule::PathRate, units::Rate};
 
-/// No pace is slower than this.
+/// No pace that is found is slower than this.
 const LEAST_RATE: f64 = 100e3;
+/// A measurement serves a percentage in `max_rate` for this long. The cap is then lifted until the next.
+const CAPACITY_LIFETIME: f64 = 600.0;
+/// Above this floor, repair would take too much of the path.
+const MOST_REPAIRED: f64 = 0.12;
+/// Behind a queue this many times what is tolerated, loss is probably that queue's.
+const OVERFLOWING: f64 = 3.0;
+/// From this round trip on, a first loss costs TCP so much that packets are kept before any was lost.
+const DISTANT: f64 = 0.003;
 
-/// Two measurements this close confirm each other.
-const AGREEMENT: f64 = 0.1;
-/// A measurement under this share of the one before is a step down.
-const STEP_DOWN: f64 = 0.98;
-/// So many retreats with no calm between them mean that someone takes whatever we give up. A bottleneck that shrinks
-/// takes one or two.
-const MOST_RETREATS: u32 = 6;
-/// Routes do not grow longer twice in this time; another host's queue does.
-const ROUTE_LIFE: f64 = 10.0;
-/// A contest lasts no longer than a time that doubles between these bounds.
-const SHORTEST_CONTEST: f64 = 15.0;
-const LONGEST_CONTEST: f64 = 120.0;
+/// The packets whose loss on a path is repaired.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Coverage {
+    #[default]
+    None,
+    /// Bulk must feel congestion (RFC 9265).
+    Small,
+    All,
+}
 
 #[derive(Debug, Default)]
 pub struct RateFinder {
+    stated: Option<f64>,
     history: History,
-    state: State,
-    /// The bottleneck's rate, as the last queue measured it.
-    capacity: Option<f64>,
-    retreats: u32,
-    route_changed: Option<f64>,
-    /// How long the last contest could have lasted; zero once the path has been calm again.
-    contest_length: f64,
-}
-
-#[derive(Debug, Default)]
-enum State {
-    #[default]
-    Unpaced,
-    Draining(Drain),
-    Cruising(Cruise),
-    Contested(Contest),
+    meter: LossMeter,
+    delay: DelayFinder,
+    ceiling: Ceiling,
+    /// The last measurement of either kind, and when it last stood.
+    capacity: Option<(f64, f64)>,
+    /// At the last feedback.
+    now: f64,
 }
 
 impl RateFinder {
-    pub fn new() -> Self {
-        Self::default()
+    pub fn new(stated: Option<Rate>) -> Self {
+        Self { stated: stated.map(|rate| rate.0 as f64), ..Self::default() }
     }
 
     /// The pace, in bit/s of outer IP bytes. `None` is unpaced.
     pub fn rate(&self) -> Option<u64> {
-        let pace = match &self.state {
-            State::Unpaced => return None,
-            State::Draining(drain) => drain.pace(),
-            State::Cruising(cruise) => cruise.pace(),
-            State::Contested(contest) => contest.pace()?,
-        };
-        Some(pace.max(LEAST_RATE) as u64)
+        let found = [self.delay.pace(), self.ceiling.pace()].into_iter().flatten().map(|pace| pace.max(LEAST_RATE));
+        found.chain(self.stated).reduce(f64::min).map(|pace| pace as u64)
+    }
+
+    pub fn path_rate(&self) -> PathRate {
+        let capacity = self.capacity.filter(|(_, at)| self.now - at < CAPACITY_LIFETIME);
+        PathRate {
+            pace: self.rate(),
+            pacing: self.pacing(),
+            capacity: self.stated.or(capacity.map(|(rate, _)| rate)).map(|rate| rate as u64),
+        }
+    }
+
+    pub fn pacing(&self) -> Pacing {
+        let other = self.stated.or(self.delay.pace());
+        match self.ceiling.pace() {
+            _ if self.delay.is_contested(self.now) || self.ceiling.is_shared() => Pacing::Contested,
+            Some(ceiling) if other.is_none_or(|other| ceiling < other) => Pacing::Policer,
+            _ if self.stated.is_some() => Pacing::Stated,
+            _ if other.is_some() => Pacing::Queue,
+            _ => Pacing::None,
+        }
+    }
+
+    /// Whether the pace is lower than it may need to be, to find that out.
+    pub fn is_on_trial(&self) -> bool {
+        self.ceiling.is_tentative() || self.delay.is_tentative()
+    }
+
+    /// Whether the path loses packets for which it had room.
+    pub fn is_lossy(&self) -> bool {
+        self.meter.is_lossy() && !self.ceiling.is_congested(self.now)
+    }
+
+    /// Whether a packet is likely enough to be lost to be worth a second copy.
+    pub fn is_losing(&self) -> bool {
+        self.meter.is_lossy() || self.ceiling.pace().is_some() || self.delay.is_contested(self.now)
+    }
+
+    pub fn coverage(&self) -> Coverage {
+        let (rate, is_lossy) = (self.history.send_rate(), self.meter.is_lossy());
+        // A lossy path is repaired through a queue that its own pace will drain.
+        let overflows =
+            self.history.queue() > OVERFLOWING * self.history.tolerance(rate) && (!is_lossy || self.stated.is_some());
+        let is_congested = overflows
+            || self.delay.is_contested(self.now)
+            || self.ceiling.is_congested(self.now) && !self.ceiling.is_probing();
+        if fastness(rate) >= 1.0 {
+            Coverage::None
+        } else if is_congested || self.ceiling.floor() > MOST_REPAIRED {
+            if self.is_losing() { Coverage::Small } else { Coverage::None }
+        } else if is_lossy || fastness(rate) == 0.0 && self.history.round_trip() >= DISTANT {
+            Coverage::All
+        } else {
+            Coverage::None
+        }
+    }
+
+    pub fn send_rate(&self) -> f64 {
+        self.history.send_rate()
     }
 
     /// How often to probe while the path carries traffic.
@@ -93,65 +140,24 @@ impl RateFinder {
     /// Answers may be lost, repeated or out of order, and the peer may restart its clock and its count.
     pub fn handle_feedback(&mut self, feedback: Feedback, now: Instant) {
         let Some(now) = self.history.record(feedback, now) else { return };
-        let history = &self.history;
-        match &mut self.state {
-            State::Unpaced => match history.standing_queue(false) {
-                Some(_) if history.was_crowded() => self.compete(now),
-                Some(capacity) => self.state = State::Draining(Drain::new(capacity, None, history, now)),
-                None => {}
-            },
-            State::Cruising(cruise) => {
-                if let Some(capacity) = history.standing_queue(true) {
-                    self.state = State::Draining(Drain::new(capacity, Some(*cruise), history, now));
-                } else if !cruise.advance(history, feedback.held_back, now) {
-                    self.start_over(State::Unpaced);
-                }
-            }
-            State::Draining(drain) => {
-                let interrupted = drain.interrupted();
-                match drain.advance(history, now) {
-                    Some(Outcome::Drained { capacity }) => self.handle_capacity(capacity, interrupted, now),
-                    Some(Outcome::Level) => self.handle_longer_route(interrupted, now),
-                    Some(Outcome::Contested) => self.compete(now),
-                    None => {}
-                }
-            }
-            State::Contested(contest) => match contest.advance(history, now) {
-                Some(End::Over) => self.state = State::Unpaced,
-                Some(End::LongerRoute) => self.handle_longer_route(None, now),
-                None => {}
-            },
+        self.now = now;
+        if self.stated.is_none() {
+            self.delay.advance(&mut self.history, feedback.held_back, now);
         }
-    }
-
-    fn handle_capacity(&mut self, capacity: f64, interrupted: Option<Cruise>, now: f64) {
-        let change = self.capacity.replace(capacity).map_or(0.0, |previous| capacity / previous);
-        if change >= STEP_DOWN && interrupted.is_some_and(|cruise| cruise.was_calm(now)) {
-            (self.retreats, self.contest_length) = (0, 0.0);
-        } else {
-            self.retreats += 1;
+        self.ceiling.advance(&self.history, feedback.held_back, now);
+        if self.delay.is_contested(now) {
+            self.ceiling.forget_excess();
         }
-        if self.retreats > MOST_RETREATS {
-            self.compete(now);
-        } else {
-            self.state = State::Cruising(Cruise::new(capacity, (change - 1.0).abs() < AGREEMENT, now));
+        if let Some(points) = self.meter.record(feedback, &self.history) {
+            self.ceiling.handle_loss(points, &self.meter, &self.history, self.delay.capacity().is_some(), now);
         }
-    }
-
-    fn handle_longer_route(&mut self, interrupted: Option<Cruise>, now: f64) {
-        if self.route_changed.is_some_and(|then| now - then < ROUTE_LIFE) {
-            return self.compete(now);
-        }
-        self.history.accept_delay();
-        (self.state, self.route_changed) = (interrupted.map_or(State::Unpaced, State::Cruising), Some(now));
-    }
-
-    fn compete(&mut self, now: f64) {
-        self.contest_length = (2.0 * self.contest_length).clamp(SHORTEST_CONTEST, LONGEST_CONTEST);
-        self.start_over(State::Contested(Contest::new(self.contest_length, now)));
-    }
-
-    fn start_over(&mut self, state: State) {
-        (self.state, self.capacity, self.retreats) = (state, None, 0);
+        let measured = self
+            .delay
+            .capacity()
+            .filter(|_| self.delay.is_confirmed(now))
+            .into_iter()
+            .chain(self.ceiling.capacity())
+            .reduce(f64::min);
+        self.capacity = measured.map(|rate| (rate, now)).or(self.capacity);
     }
 }

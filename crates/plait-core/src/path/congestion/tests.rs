@@ -8,7 +8,7 @@ use super::{Feedback, RateFinder};
 fn no_feedback_panics_or_stops_the_path() {
     let mut random = fastrand::Rng::with_seed(3);
     for wildness in 1..200 {
-        let (mut finder, mut now) = (RateFinder::new(), Instant::now() + Duration::from_secs(1));
+        let (mut finder, mut now) = (RateFinder::new(None), Instant::now() + Duration::from_secs(1));
         let (mut clock, mut sent_bytes, mut received_bytes) = (0u64, 0u64, 0u64);
         for _ in 0..2000 {
             let mut next = |value: u64, step: u64| match random.u32(..wildness * 3) {
@@ -21,8 +21,17 @@ fn no_feedback_panics_or_stops_the_path() {
             now += Duration::from_millis(random.u64(..20));
             let sent = now - Duration::from_millis(random.u64(..30));
             let received = Duration::from_nanos(clock);
+            let (sent_packets, received_packets) = ((sent_bytes / 1500) as u32, (received_bytes / 1500) as u32);
             finder.handle_feedback(
-                Feedback { sent, received, sent_bytes, received_bytes, held_back: random.bool() },
+                Feedback {
+                    sent,
+                    received,
+                    sent_bytes,
+                    received_bytes,
+                    sent_packets,
+                    received_packets,
+                    held_back: random.bool(),
+                },
                 now,
             );
             assert!(finder.rate().is_none_or(|rate| rate >= 100_000));

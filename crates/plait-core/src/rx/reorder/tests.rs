@@ -11,20 +11,15 @@ struct Bench {
 
 impl Bench {
     fn new(first: u32) -> Self {
-        let mut reorder = Reorder::new(first, Arc::default());
-        reorder.set_hold(Duration::from_millis(50));
+        let mut reorder = Reorder::new(first, Arc::default(), Arc::default());
+        reorder.terms.hold = Duration::from_millis(50);
         Self { reorder, start: Instant::now(), delivered: Vec::new() }
     }
 
     fn push(&mut self, order: u32, lane: u64, ms: u64) -> Result<(), Dropped> {
         let mut deliver = |packet: &[u8]| self.delivered.push(u32::from_be_bytes(*packet.first_chunk().unwrap()));
-        self.reorder.push(
-            order,
-            lane,
-            &order.to_be_bytes().repeat(350),
-            self.start + Duration::from_millis(ms),
-            &mut deliver,
-        )
+        let arrival = Numbered { order, lane, packet: &order.to_be_bytes().repeat(350), headers: None };
+        self.reorder.push(arrival, self.start + Duration::from_millis(ms), &mut deliver)
     }
 
     fn expire(&mut self) -> Option<Duration> {

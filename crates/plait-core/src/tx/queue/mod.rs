@@ -1,5 +1,8 @@
 //! One channel's queue: flow queueing (RFC 8290) with CoDel (RFC 8289) and ECN.
 
+mod ack_filter;
+mod codel;
+
 use std::{
     collections::VecDeque,
     sync::Arc,
@@ -8,6 +11,7 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
+use self::codel::Codel;
 use crate::{
     drops::{Dropped, Drops},
     tx::{pool::Pool, segment::Packet},
@@ -21,6 +25,8 @@ const BUCKETS: u32 = 4096;
 const MIN_FLOWS: usize = 16;
 /// CoDel is slow to curb a sender that ignores it; by this age its packets help nobody.
 const STALE: Duration = Duration::from_secs(1);
+/// An acknowledgment that has waited less than this came in the same batch as the next, and the path has room for both.
+const THIN_AFTER: Duration = Duration::from_micros(1);
 
 /// What waits in a queue: a packet, or a stream that asks to write.
 pub enum Item {
@@ -52,6 +58,8 @@ pub struct Budget {
     pub mtu: usize,
     /// The path's round trip without queues.
     pub rtt: Duration,
+    /// How much longer than usual a flow's packets may wait.
+    pub slack: Duration,
     pub now: Instant,
 }
 
@@ -110,6 +118,14 @@ impl Queue {
             self.new.push_back(index);
             index
         });
+        if let (Item::Packet(later), Some((Item::Packet(earlier), since))) = (&item, self.flows[index].items.back())
+            && later.is_pure_ack
+            && now >= *since + THIN_AFTER
+            && ack_filter::supersedes(later, earlier)
+            && let Some(earlier) = self.remove(index, self.flows[index].items.len() - 1)
+        {
+            earlier.discard(Dropped::Thinned, pool, drops);
+        }
         self.items += 1;
         self.footprint += item.footprint();
         self.flows[index].footprint += item.footprint();
@@ -156,6 +172,17 @@ impl Queue {
     pub fn table_bytes(&self) -> usize {
         let slots: usize = self.flows.iter().map(|flow| flow.items.capacity()).sum();
         self.flows.capacity() * size_of::<Flow>() + slots * size_of::<(Item, Instant)>()
+    }
+
+    /// Takes out one flow's items, in their order.
+    pub fn take_flow(&mut self, flow: u32) -> Vec<Item> {
+        let Some(&index) = self.by_bucket.get(&(flow % BUCKETS)) else { return Vec::new() };
+        let held = &mut self.flows[index];
+        let (taken, left): (VecDeque<_>, _) = held.items.drain(..).partition(|(item, _)| item.flow() == flow);
+        let footprint: usize = taken.iter().map(|(item, _)| item.footprint()).sum();
+        (held.items, held.footprint) = (left, held.footprint - footprint);
+        (self.items, self.footprint) = (self.items - taken.len(), self.footprint - footprint);
+        taken.into_iter().map(|(item, _)| item).collect()
     }
 
     /// Empties the queue, each flow in its order.
@@ -273,47 +300,6 @@ impl Item {
             Self::Packet(packet) => packet.footprint(),
             Self::Credit(_) => 0,
         }
-    }
-}
-
-#[derive(Default)]
-struct Codel {
-    /// When the delay will have been above the target for a whole interval.
-    above_until: Option<Instant>,
-    signalling: bool,
-    next: Option<Instant>,
-    count: u32,
-    earlier_count: u32,
-}
-
-impl Codel {
-    /// Whether the segment at the head is to be dropped or marked (RFC 8289 section 5.5).
-    fn signals(&mut self, waited: Duration, has_backlog: bool, &Budget { rtt, now, .. }: &Budget) -> bool {
-        // A flow's queue delays only that flow, and CUBIC needs a third of a round trip in it to keep a link full.
-        let target = (rtt / 3).clamp(Duration::from_millis(5), Duration::from_millis(100));
-        let interval = (rtt * 3 / 2).max(Duration::from_millis(100));
-        if waited < target || !has_backlog {
-            (self.above_until, self.signalling) = (None, false);
-            return false;
-        }
-        if now < *self.above_until.get_or_insert(now + interval) {
-            return false;
-        }
-        let from = match self.next {
-            Some(next) if self.signalling && now < next => return false,
-            Some(next) if self.signalling => {
-                self.count += 1;
-                next
-            }
-            next => {
-                let recent = next.is_some_and(|next| now < next + interval * 16);
-                self.count = if recent { (self.count - self.earlier_count).max(1) } else { 1 };
-                (self.earlier_count, self.signalling) = (self.count, true);
-                now
-            }
-        };
-        self.next = Some(from + interval.div_f64(f64::from(self.count).sqrt()));
-        true
     }
 }
 

@@ -30,6 +30,7 @@ impl Bench {
 
     fn pop_item(&mut self, bytes: usize) -> Option<Item> {
         let budget = Budget {
+            slack: Duration::ZERO,
             bytes,
             overhead: 0,
             segments: 128,

@@ -4,10 +4,15 @@
 //! equals, and traffic above `priority_rate` last. `max_rate` always wins. A path with no pace has no rate to take a
 //! share of, so there a share is counted on the bytes sent: priority then holds when the CPU is the bottleneck too.
 
+mod contest;
+mod pacer;
+
 use std::time::{Duration, Instant};
 
+use self::contest::{Claim, Contest};
+pub use self::pacer::Pacer;
 use crate::{
-    api::Limit,
+    api::{Limit, Pacing},
     policy::table::{Channel, PRIORITIES},
     units::Share,
 };
@@ -22,41 +27,7 @@ const COPY_BACKLOG: Duration = Duration::from_millis(20);
 /// The ranks of turns, first to last: a guarantee, the priorities, and traffic above its `priority_rate`.
 pub const RANKS: usize = PRIORITIES as usize + 2;
 const GUARANTEED: usize = 0;
-const DEMOTED: usize = RANKS - 1;
-
-/// Holds a sender to a rate, in turns of about a millisecond.
-#[derive(Debug, Clone, Copy)]
-pub struct Pacer {
-    /// Bytes per second.
-    rate: f64,
-    /// When what has been sent will have left.
-    free_at: Instant,
-}
-
-impl Pacer {
-    /// How far a sender may catch up after it was idle, woken late or kept waiting; at least one packet.
-    const SLACK: Duration = Duration::from_millis(2);
-
-    /// Changes the rate, in bits per second, and keeps any debt.
-    pub fn set(pacer: &mut Option<Self>, bits: Option<f64>, now: Instant) {
-        let free_at = pacer.map_or(now, |pacer| pacer.free_at);
-        *pacer = bits.map(|bits| Self { rate: (bits / 8.0).max(1.0), free_at });
-    }
-
-    pub fn blocked_until(&self, now: Instant) -> Option<Instant> {
-        (self.free_at > now).then_some(self.free_at)
-    }
-
-    pub fn turn(&self) -> usize {
-        (self.rate / 1000.0).clamp(1.0, MAX_TURN as f64) as usize
-    }
-
-    pub fn charge(&mut self, bytes: usize, now: Instant) {
-        let slack = Self::SLACK.max(Duration::from_secs_f64(PACKET / self.rate));
-        let start = self.free_at.max(now.checked_sub(slack).unwrap_or(now));
-        self.free_at = start + Duration::from_secs_f64(bytes as f64 / self.rate);
-    }
-}
+const EXCESS: usize = RANKS - 1;
 
 /// Bytes that a channel has earned, by time or as a fraction of its path's traffic.
 #[derive(Clone, Copy, Default)]
@@ -102,11 +73,22 @@ pub enum Next<T = Turn> {
     Turn(T),
 }
 
+/// What is known of a path's rate, in bits per second.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct PathRate {
+    pub pace: Option<u64>,
+    pub pacing: Pacing,
+    /// As it is stated or was last confirmed, even if no pace is needed now.
+    pub capacity: Option<u64>,
+}
+
 /// The scheduler of one peer. Sets of channels are bit masks.
 #[derive(Default)]
 pub struct Scheduler {
     classes: Vec<Class>,
     paths: Vec<PathState>,
+    /// The priority and the weight of the channel that takes the rest.
+    rest: (u8, u32),
 }
 
 struct Class {
@@ -125,6 +107,7 @@ struct PathState {
     /// Start-time fair queueing: each rank's virtual time.
     clocks: [f64; RANKS],
     held_back: bool,
+    contest: Option<Contest>,
 }
 
 /// One channel on one path.
@@ -134,8 +117,12 @@ struct Slot {
     least: Option<Allowance>,
     priority: Option<Allowance>,
     cap: Option<Pacer>,
-    /// Where its last turn ended in the virtual time of the guarantees, of its priority, and of the demoted.
-    finish: [f64; 3],
+    /// Where its last turn ended in the virtual time of the guarantees, of its priority, of its demoted flows, and of
+    /// the traffic above `priority_rate`.
+    finish: [f64; 4],
+    /// While only demoted flows wait: the priority and the weight that they have.
+    demoted: Option<(u8, u32)>,
+    sent: u64,
 }
 
 impl Scheduler {
@@ -147,25 +134,73 @@ impl Scheduler {
             class
         };
         let slots = vec![Slot::default(); channels.len()];
-        let path =
-            |_| PathState { pace: None, slots: slots.clone(), earned_at: now, clocks: [0.0; RANKS], held_back: false };
-        let mut scheduler =
-            Self { classes: channels.iter().map(class).collect(), paths: (0..paths).map(path).collect() };
-        (0..paths).for_each(|path| scheduler.set_rate(path, None, None, now));
+        let path = |_| PathState {
+            pace: None,
+            slots: slots.clone(),
+            earned_at: now,
+            clocks: [0.0; RANKS],
+            held_back: false,
+            contest: None,
+        };
+        let rest = channels.iter().find(|channel| channel.rules.is_empty());
+        let mut scheduler = Self {
+            classes: channels.iter().map(class).collect(),
+            paths: (0..paths).map(path).collect(),
+            rest: rest.map_or((0, 1), |rest| (rest.priority, rest.weight)),
+        };
+        (0..paths).for_each(|path| scheduler.set_rate(path, PathRate::default(), None, now));
         scheduler
     }
 
-    /// Sets a path's pace, in bits per second. The site's rate is paced elsewhere, but bounds what shares are taken of.
-    pub fn set_rate(&mut self, path: usize, pace: Option<u64>, site: Option<u64>, now: Instant) {
-        let path = &mut self.paths[path];
+    /// The site's rate is paced elsewhere, but bounds what shares are taken of.
+    pub fn set_rate(
+        &mut self,
+        path: usize,
+        PathRate { pace, pacing, capacity }: PathRate,
+        site: Option<u64>,
+        now: Instant,
+    ) {
+        let contested = self.contested_pace(path, pacing, now);
+        let (path, pace) = (&mut self.paths[path], pace.into_iter().chain(contested).min());
         Pacer::set(&mut path.pace, pace.map(|bits| bits as f64), now);
+        path.pace.iter_mut().filter(|_| pacing == Pacing::Policer).for_each(Pacer::smooth);
         let base = pace.into_iter().chain(site).min().map(|bits| bits as f64);
+        // A cap taken of a pace that is still a guess would keep the traffic from ever correcting it.
+        let whole = capacity.map(|capacity| capacity.min(pace.unwrap_or(capacity))).or(contested);
+        let whole = whole.into_iter().chain(site).min().map(|bits| bits as f64);
         for (slot, Class { channel, .. }) in path.slots.iter_mut().zip(&self.classes) {
             Allowance::set(&mut slot.least, channel.min_rate, base, Duration::from_millis(20));
             Allowance::set(&mut slot.priority, channel.priority_rate, base, Duration::from_millis(100));
             let share = channel.max_rate.filter(|most| matches!(most, Share::Percent(_)));
-            Pacer::set(&mut slot.cap, share.and_then(|most| most.of(base)), now);
+            Pacer::set(&mut slot.cap, share.and_then(|most| most.of(whole)), now);
         }
+    }
+
+    fn contested_pace(&mut self, path: usize, pacing: Pacing, now: Instant) -> Option<u64> {
+        if pacing != Pacing::Contested {
+            self.paths[path].contest = None;
+            return None;
+        }
+        let claim = |(index, (slot, Class { channel, .. })): (usize, (&Slot, &Class))| Claim {
+            sent: slot.sent,
+            rank: if channel.priority_rate.is_some() { EXCESS } else { 1 + usize::from(slot.standing(channel).0) },
+            weight: slot.standing(channel).1,
+            is_capped: self.limited_by(index, now) == Some(Limit::MaxRate),
+        };
+        let claims: Vec<_> = self.paths[path].slots.iter().zip(&self.classes).enumerate().map(claim).collect();
+        let contest = self.paths[path].contest.get_or_insert_with(|| Contest::new(&claims, now));
+        contest.pace(&claims, now).map(|pace| pace as u64)
+    }
+
+    /// In bits per second.
+    pub fn pace(&self, path: usize) -> Option<u64> {
+        self.paths[path].pace.map(|pace| pace.bits())
+    }
+
+    /// Says whether all that a channel has waiting for a path is of demoted flows.
+    pub fn set_demoted(&mut self, path: usize, channel: usize, demoted: bool) {
+        let is_ahead = self.classes[channel].channel.priority <= self.rest.0;
+        self.paths[path].slots[channel].demoted = (demoted && is_ahead).then_some(self.rest);
     }
 
     /// What to do on a path for which the channels in `waiting` have traffic.
@@ -237,10 +272,11 @@ impl Scheduler {
         // Guarantees that exceed the path share it in proportion.
         let weight = match slot.least.filter(|_| rank == GUARANTEED) {
             Some(least) => least.rate + least.fraction * 125e6,
-            None => class.channel.weight.into(),
+            None => slot.standing(&class.channel).1.into(),
         };
         let mut earliest = slot.start(rank, &path.clocks);
-        slot.finish[Slot::clock(rank)] = earliest + amount / weight;
+        slot.finish[slot.clock(rank)] = earliest + amount / weight;
+        slot.sent += bytes as u64;
         // What it sent while the path was free is no debt: on a slow path, that would take seconds to work off.
         slot.floor = (slot.floor - amount).max(-amount);
         for allowance in [&mut slot.least, &mut slot.priority].into_iter().flatten() {
@@ -273,7 +309,9 @@ impl Scheduler {
 
     /// How long until the path's pace lets anything go.
     pub fn backlog(&self, path: usize, now: Instant) -> Duration {
-        self.paths[path].pace.map_or(Duration::ZERO, |pace| pace.free_at.saturating_duration_since(now))
+        self.paths[path]
+            .pace
+            .map_or(Duration::ZERO, |pace| pace.blocked_until(now).map_or(Duration::ZERO, |free| free - now))
     }
 
     /// Whether the pace has delayed traffic since this was last asked.
@@ -309,18 +347,27 @@ impl Slot {
         if self.least.is_some_and(|least| least.bytes > 0.0) {
             GUARANTEED
         } else if self.priority.is_some_and(|allowance| allowance.bytes <= 0.0) {
-            DEMOTED
+            EXCESS
         } else {
-            1 + usize::from(channel.priority)
+            1 + usize::from(self.standing(channel).0)
         }
     }
 
-    fn clock(rank: usize) -> usize {
-        usize::from(rank > GUARANTEED) + usize::from(rank == DEMOTED)
+    /// The priority and the weight of what waits.
+    fn standing(&self, channel: &Channel) -> (u8, u32) {
+        self.demoted.unwrap_or((channel.priority, channel.weight))
+    }
+
+    fn clock(&self, rank: usize) -> usize {
+        match rank {
+            GUARANTEED => 0,
+            EXCESS => 3,
+            _ => 1 + usize::from(self.demoted.is_some()),
+        }
     }
 
     fn start(&self, rank: usize, clocks: &[f64; RANKS]) -> f64 {
-        self.finish[Self::clock(rank)].max(clocks[rank])
+        self.finish[self.clock(rank)].max(clocks[rank])
     }
 }
 

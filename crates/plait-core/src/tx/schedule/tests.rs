@@ -15,7 +15,12 @@ impl Bench {
     fn new(channels: &str, rate: u64, paced: bool) -> Self {
         let (channels, now): (Vec<Channel>, _) = (serde_json::from_str(channels).unwrap(), Instant::now());
         let mut scheduler = Scheduler::new(&channels, 1, now);
-        scheduler.set_rate(0, paced.then_some(rate), None, now);
+        scheduler.set_rate(
+            0,
+            PathRate { pace: paced.then_some(rate), capacity: paced.then_some(rate), ..PathRate::default() },
+            None,
+            now,
+        );
         Self { scheduler, now, cpu: rate as f64 * if paced { 4.0 } else { 1.0 }, rate: rate as f64 }
     }
 

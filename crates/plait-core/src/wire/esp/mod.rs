@@ -167,7 +167,7 @@ pub struct Opener {
 pub struct Opened {
     pub payload: Range<usize>,
     pub next_header: u8,
-    /// Zero on a channel that keeps no order.
+    /// Zero if the packet is not numbered.
     pub order: u32,
 }
 

@@ -1,0 +1,210 @@
+//! The sending half of repair: keeps a channel's recent packets, and says which to send again.
+//!
+//! A packet goes again when the peer asks, or unasked if it is small or the last of a burst: no request can reveal a
+//! lost last packet.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use super::{layout::Layout, pool::Pool, segment::Packet};
+use crate::wire::{esp::order_after, frame::Gap};
+
+/// The memory of the packets that are kept for one peer, and for all. Past either, the oldest go.
+pub const PEER_BYTES: usize = 8 << 20;
+pub const SITE_BYTES: usize = 32 << 20;
+/// Requests can add this share to a channel's traffic, and save up this much of it.
+pub const SHARE: f64 = 0.25;
+pub const FIRST_ALLOWANCE: f64 = 32e3;
+const MAX_ALLOWANCE: f64 = 1e6;
+/// The times that one packet is sent on request.
+const MAX_TRIES: u8 = 8;
+/// A longer gap is an outage, or congestion.
+const MAX_GAP: u16 = 512;
+/// The largest packet of a small exchange.
+pub const SMALL: usize = 600;
+/// Packets of one flow that are this close are a burst, however small they are.
+const BACK_TO_BACK: Duration = Duration::from_millis(2);
+/// Long enough to outlast most bursts of loss.
+const COPY_AFTER: Duration = Duration::from_millis(6);
+const LAST_COPY_AFTER: Duration = Duration::from_millis(30);
+const MAX_COPIES: usize = 1024;
+
+/// The bytes that are kept for one peer, and for the site.
+#[derive(Clone, Default)]
+pub struct Memory {
+    pub peer: Arc<AtomicUsize>,
+    pub site: Arc<AtomicUsize>,
+}
+
+impl Memory {
+    fn totals(&self) -> impl Iterator<Item = &AtomicUsize> {
+        [&*self.peer, &*self.site].into_iter()
+    }
+}
+
+pub struct Resender {
+    /// By order number.
+    kept: VecDeque<Kept>,
+    memory: Memory,
+    requested: VecDeque<u32>,
+    /// The small packets' copies, and those of the last packet, each with when it is due.
+    copies: VecDeque<(Instant, u32)>,
+    tail: VecDeque<(Instant, u32)>,
+    allowance: f64,
+}
+
+struct Kept {
+    order: u32,
+    bytes: Box<[u8]>,
+    flow: u32,
+    path: u8,
+    sent: Instant,
+    tries: u8,
+    granted: Option<Instant>,
+    is_requested: bool,
+}
+
+impl Resender {
+    pub fn new(memory: Memory) -> Self {
+        let (kept, requested, copies, tail) = Default::default();
+        Self { kept, memory, requested, copies, tail, allowance: FIRST_ALLOWANCE }
+    }
+
+    /// Keeps a batch that is numbered from `first` and goes on `path`. With `copy`, second copies follow it.
+    pub fn keep(&mut self, layout: &Layout, first: u32, path: usize, copy: bool, now: Instant) {
+        let segments = layout.packets().iter().flat_map(|packet| (0..packet.segments()).map(move |at| (packet, at)));
+        for (position, (packet, index)) in segments.enumerate() {
+            let (order, mut bytes) = (order_after(first, position), Box::from(vec![0; packet.segment_len(index)]));
+            packet.write_segment(index, &mut bytes);
+            let kept = Kept {
+                order,
+                bytes,
+                flow: packet.flow,
+                path: path as u8,
+                sent: now,
+                tries: 0,
+                granted: None,
+                is_requested: false,
+            };
+            if copy && !packet.is_pure_ack {
+                self.tail.clear();
+                let follows =
+                    self.kept.back().is_some_and(|last| last.flow == kept.flow && now < last.sent + BACK_TO_BACK);
+                let is_small = kept.bytes.len() <= SMALL && !follows && self.copies.len() < MAX_COPIES;
+                if is_small { &mut self.copies } else { &mut self.tail }.push_back((now + COPY_AFTER, order));
+                self.tail.push_back((now + LAST_COPY_AFTER, order));
+            }
+            self.allowance = MAX_ALLOWANCE.min(self.allowance + SHARE * kept.bytes.len() as f64);
+            self.memory.totals().for_each(|total| _ = total.fetch_add(kept.footprint(), Relaxed));
+            self.kept.push_back(kept);
+        }
+        let is_full =
+            |Memory { peer, site }: &Memory| peer.load(Relaxed) > PEER_BYTES || site.load(Relaxed) > SITE_BYTES;
+        while is_full(&self.memory) && self.forget_oldest() {}
+    }
+
+    /// False if the gap will not be filled. `covers` says whether a packet of some size, lost on some path, is repaired.
+    /// No packet is granted again within `spacing`.
+    pub fn handle_request(
+        &mut self,
+        Gap { first, count }: Gap,
+        covers: impl Fn(usize, usize) -> bool,
+        spacing: Duration,
+        now: Instant,
+    ) -> bool {
+        let Some(start) = self.find(first).filter(|_| (1..=MAX_GAP).contains(&count)) else { return false };
+        let end = start + usize::from(count);
+        if self.kept.get(end - 1).is_none_or(|last| last.order != order_after(first, usize::from(count) - 1)) {
+            return false;
+        }
+        let wanted = |kept: &Kept| {
+            !kept.is_requested && kept.tries < MAX_TRIES && kept.granted.is_none_or(|then| now >= then + spacing)
+        };
+        let cost: usize = self.kept.range(start..end).filter(|kept| wanted(kept)).map(|kept| kept.bytes.len()).sum();
+        let is_covered = self.kept.range(start..end).all(|kept| covers(kept.bytes.len(), kept.path.into()));
+        if !is_covered || cost as f64 > self.allowance {
+            // What was granted before may be on its way.
+            return self.kept[start].tries > 0;
+        }
+        self.allowance -= cost as f64;
+        for kept in self.kept.range_mut(start..end).filter(|kept| wanted(kept)) {
+            (kept.is_requested, kept.tries, kept.granted) = (true, kept.tries + 1, Some(now));
+            self.requested.push_back(kept.order);
+        }
+        true
+    }
+
+    pub fn is_due(&self, now: Instant) -> bool {
+        !self.requested.is_empty() || self.poll_timeout().is_some_and(|due| due <= now)
+    }
+
+    /// When the next copy is due.
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.copies.front().into_iter().chain(self.tail.front()).map(|(due, _)| *due).min()
+    }
+
+    /// More packets are waiting, and they will reveal a gap.
+    pub fn cancel_tail(&mut self) {
+        self.tail.clear();
+    }
+
+    /// The next packet to send again, and its order number. `affords` is asked about each copy that is due.
+    pub fn poll(
+        &mut self,
+        mut affords: impl FnMut(usize) -> bool,
+        pool: &mut Pool,
+        now: Instant,
+    ) -> Option<(Packet, u32)> {
+        loop {
+            let (requested, is_due) = (self.requested.pop_front(), |(due, _): &mut (Instant, u32)| *due <= now);
+            let order = match requested {
+                Some(order) => order,
+                None => self.copies.pop_front_if(is_due).or_else(|| self.tail.pop_front_if(is_due))?.1,
+            };
+            let Some(kept) = self.find(order).map(|index| &mut self.kept[index]) else { continue };
+            kept.is_requested = false;
+            if requested.is_some() || affords(kept.bytes.len()) {
+                return Some((Packet::from_segment(&kept.bytes, kept.flow, pool), order));
+            }
+        }
+    }
+
+    /// Forgets what the peer has given up on by now.
+    pub fn expire(&mut self, lifetime: Duration, now: Instant) {
+        while self.kept.front().is_some_and(|oldest| now > oldest.sent + lifetime) && self.forget_oldest() {}
+        if self.kept.is_empty() {
+            (self.kept, self.requested, self.copies, self.tail) = Default::default();
+        }
+    }
+
+    fn find(&self, order: u32) -> Option<usize> {
+        let first = self.kept.front()?.order;
+        self.kept.binary_search_by_key(&order.wrapping_sub(first), |kept| kept.order.wrapping_sub(first)).ok()
+    }
+
+    fn forget_oldest(&mut self) -> bool {
+        let Some(oldest) = self.kept.pop_front() else { return false };
+        self.memory.totals().for_each(|total| _ = total.fetch_sub(oldest.footprint(), Relaxed));
+        // No more can wait than are kept.
+        self.requested.drain(..self.requested.len().saturating_sub(self.kept.len()));
+        true
+    }
+}
+
+impl Kept {
+    fn footprint(&self) -> usize {
+        self.bytes.len() + size_of::<Self>()
+    }
+}
+
+impl Drop for Resender {
+    fn drop(&mut self) {
+        while self.forget_oldest() {}
+    }
+}
