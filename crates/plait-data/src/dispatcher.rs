@@ -273,7 +273,7 @@ impl Dispatcher {
                 change.into_iter().for_each(|io| self.tunnel.handle_io(io, Instant::now()));
                 if self.carriers.is_open(socket) { SendErrors::default() } else { lost }
             }
-            (_, Some(socket), Some(senders)) if !transmit.batch.is_probe() => {
+            (_, Some(socket), Some(senders)) if !transmit.batch.is_control() => {
                 senders.submit(transmit, socket.clone());
                 return cost;
             }

@@ -27,7 +27,7 @@ pub fn send<'a>(runs: impl Iterator<Item = Datagrams<'a>>, transmit: &Transmit, 
             let Err(error) = send(bytes) else { continue };
             let maybe_gso = matches!(Errno::from_io_error(&error), Some(Errno::IO | Errno::INVAL));
             // A trial of GSO that went singly would be taken for a success.
-            if !maybe_gso || transmit.batch.is_probe() {
+            if !maybe_gso || transmit.batch.is_control() {
                 errors.gso_refused |= maybe_gso;
                 count(&mut errors, &error, bytes.len().div_ceil(segment));
                 continue;

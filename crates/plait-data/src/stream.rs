@@ -17,6 +17,8 @@ use crate::mailbox::{Input, Mailbox};
 
 /// The most that a stream may have waiting in the scheduler.
 const MAX_REQUEST: usize = 256 << 10;
+/// The TLS, TCP and IP headers of a write, however small it is.
+const WRITE_OVERHEAD: usize = 74;
 
 /// One stream's account with the scheduler. Both halves of the stream may share it.
 pub struct StreamFlow {
@@ -35,6 +37,8 @@ struct Account(Mutex<Balance>);
 struct Balance {
     asked: usize,
     granted: usize,
+    /// What went on the wire beyond the bytes that were granted. The next grant pays for it first.
+    owed: usize,
     waker: Option<Waker>,
 }
 
@@ -59,7 +63,7 @@ impl StreamFlow {
             if balance.granted == 0 {
                 balance.waker = Some(cx.waker().clone());
                 if balance.asked == 0 {
-                    balance.asked = want.min(MAX_REQUEST);
+                    balance.asked = (want + balance.owed).min(MAX_REQUEST);
                     let credit = Credit { bytes: balance.asked, flow: self.flow, stream: self.account.clone() };
                     drop(balance);
                     let (channel, path) = (self.channel.clone(), self.path.clone());
@@ -69,10 +73,22 @@ impl StreamFlow {
             }
             want = want.min(balance.granted);
             balance.granted -= want;
+            drop(balance);
+            self.owe(WRITE_OVERHEAD);
         }
         self.channel.tx_bytes.fetch_add(want as u64, Relaxed);
         self.path.stream_sent.fetch_add(want as u64, Relaxed);
         Poll::Ready(want)
+    }
+
+    pub fn is_paced(&self) -> bool {
+        self.channel.throttled.load(Relaxed)
+    }
+
+    /// Charges the stream for bytes that the kernel sent for it.
+    pub fn owe(&self, bytes: usize) {
+        lock(&self.account.0).owed += bytes;
+        self.path.stream_sent.fetch_add(bytes as u64, Relaxed);
     }
 
     /// Counts bytes as they are read from the stream.
@@ -86,7 +102,8 @@ impl Stream for Account {
     fn grant(&self, bytes: usize) {
         let mut balance = lock(&self.0);
         balance.asked = balance.asked.saturating_sub(bytes);
-        balance.granted += bytes;
+        let paid = balance.owed.min(bytes);
+        (balance.owed, balance.granted) = (balance.owed - paid, balance.granted + bytes - paid);
         if let Some(waker) = balance.waker.take() {
             waker.wake();
         }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd};
 
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
@@ -32,4 +33,17 @@ pub fn open(address: SocketAddr, kind: Type) -> io::Result<Socket> {
 pub(crate) fn bindable(address: SocketAddr) -> SocketAddr {
     let lacks_ipv6 = address.ip() == Ipv6Addr::UNSPECIFIED && open(address, Type::DGRAM).is_err();
     if lacks_ipv6 { (Ipv4Addr::UNSPECIFIED, address.port()).into() } else { address }
+}
+
+/// About how many bytes a TCP connection has sent a second time.
+#[allow(unsafe_code)]
+pub fn retransmitted(socket: impl AsFd) -> io::Result<u64> {
+    // SAFETY: tcp_info is plain integers.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes, and both pointers outlive the call.
+    match unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len) } {
+        0 => Ok(u64::from(info.tcpi_total_retrans) * u64::from(info.tcpi_snd_mss)),
+        _ => Err(io::Error::last_os_error()),
+    }
 }

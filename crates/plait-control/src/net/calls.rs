@@ -23,6 +23,7 @@ pub struct PeerStream {
     pub tls: Connection,
     pub peer: String,
     pub channel: String,
+    pub path: String,
     pub flow: StreamFlow,
     /// Cancelled when the channel loses its keys, as on revocation; not by a rekey or the loss of the link.
     pub cancelled: CancellationToken,

@@ -32,6 +32,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// The most calls of one peer's that this site works on at once.
 const MAX_SERVING: usize = 1024;
 
+const PATH_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
 impl Control {
     /// Opens a stream on the channel's best path, by dialling or by asking the peer to call back.
     pub async fn open_stream(&self, peer: &str, channel: &str) -> Result<PeerStream, Unavailable> {
@@ -51,6 +53,18 @@ impl Control {
             Ok(self.stream(tls, admission, &path))
         })
         .await
+    }
+
+    /// Returns once the channel has moved from this path to another.
+    pub async fn path_left(&self, peer: &str, channel: &str, path: &str) {
+        loop {
+            tokio::time::sleep(PATH_CHECK_INTERVAL).await;
+            let Ok(id) = self.id(peer) else { continue };
+            let active = self.0.plane.active_paths(id, channel).await;
+            if !active.is_empty() && active.iter().all(|active| active != path) {
+                return;
+            }
+        }
     }
 
     /// Puts a question to the peer's streams, over the link. The peer may get it twice.
@@ -227,7 +241,14 @@ impl Control {
 
     fn stream(&self, tls: Connection, admission: Admission, path: &str) -> PeerStream {
         let Admission { peer, site, channel, cancelled, .. } = admission;
-        PeerStream { tls, peer: site, flow: self.0.plane.stream(peer, &channel, path), channel, cancelled }
+        PeerStream {
+            tls,
+            peer: site,
+            flow: self.0.plane.stream(peer, &channel, path),
+            channel,
+            path: path.into(),
+            cancelled,
+        }
     }
 
     fn carry(&self, tls: Connection, Admission { peer, channel, .. }: Admission, path: String) -> io::Result<()> {

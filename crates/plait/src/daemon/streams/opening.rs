@@ -78,9 +78,15 @@ impl Streams {
                 match opened {
                     Ok(mut stream) => {
                         open::answer(&mut command, None).await?;
-                        let revoked = stream.revoked.clone();
+                        let (revoked, channel, path) =
+                            (stream.revoked.clone(), stream.channel.clone(), stream.path.clone());
+                        let is_copy = matches!(purpose, Purpose::Share(_));
                         let relayed = revoked.run_until_cancelled(relay(&mut command, &mut stream, None, |_, _| {}));
-                        return relayed.await.unwrap_or(Ok(()));
+                        // A copy dials again, and goes on where it was.
+                        return tokio::select! {
+                            relayed = relayed => relayed.unwrap_or(Ok(())),
+                            () = self.0.control.path_left(&peer, &channel, &path), if is_copy => Ok(()),
+                        };
                     }
                     Err(refusal) => refusal,
                 }
