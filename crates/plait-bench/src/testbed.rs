@@ -56,7 +56,8 @@ pub struct HostPair {
     /// The MTU that cases on this pair ask for, where the interfaces are real and other host pairs share them.
     mtu: Option<u64>,
     real: bool,
-    _link: Option<plait_lab::Link>,
+    /// If it is simulated.
+    pub link: Option<plait_lab::Link>,
 }
 
 impl<'a> Testbed<'a> {
@@ -119,7 +120,7 @@ impl<'a> Testbed<'a> {
             }
             (None, Some(remote)) => {
                 let address = remote.server.address.expect("the plan was checked");
-                Rc::new(HostPair { id: self.serial(), server, client, address, mtu, real: true, _link: None })
+                Rc::new(HostPair { id: self.serial(), server, client, address, mtu, real: true, link: None })
             }
         };
         self.pairs.borrow_mut().insert((shape, mtu), Rc::clone(&pair));
@@ -172,7 +173,7 @@ impl HostPair {
             client.set_mtu(INTERFACE, mtu.try_into()?)?;
         }
         let (server, client) = (Host::local("server", Some(&server))?, Host::local("client", Some(&client))?);
-        Ok(Self { id, server, client, address: ADDRESSES[0].into(), mtu: None, real: false, _link: link })
+        Ok(Self { id, server, client, address: ADDRESSES[0].into(), mtu: None, real: false, link })
     }
 
     pub fn sides(&self) -> [(Side, &Host); 2] {

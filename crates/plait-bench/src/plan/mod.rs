@@ -13,9 +13,10 @@ use crate::metric::Metric;
 use crate::plan_file::{Hosts, Setup};
 use crate::tools::Tool;
 
-pub const BUILT_IN: [(&str, &str); 8] = [
+pub const BUILT_IN: [(&str, &str); 9] = [
     ("quick", include_str!("../../plans/quick.toml")),
     ("peers", include_str!("../../plans/peers.toml")),
+    ("links", include_str!("../../plans/links.toml")),
     ("split", include_str!("../../plans/split.toml")),
     ("priority", include_str!("../../plans/priority.toml")),
     ("hef", include_str!("../../plans/hef.toml")),

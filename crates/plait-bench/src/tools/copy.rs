@@ -54,7 +54,7 @@ fn prepare(context: &Context) -> Result<Runner> {
     let copy = if context.settings.text("program") == "plait" {
         let server_tables =
             format!("[[share]]\nname = 'inbox'\ndir = {folder:?}\nchannel = 'data'\nwrite = ['client']\n");
-        let changes = plait::Changes { server_tables, streams_only: true, cipher: None };
+        let changes = plait::Changes { server_tables, streams_only: true, ..Default::default() };
         let (sites, plait) = plait::start(context, Rc::clone(&pair), &changes)?;
         tunnel = Some(sites);
         plait.args(["cp", &source, &format!("{}:inbox/file", plait::SERVER)])

@@ -25,9 +25,10 @@ use crate::testbed::LinkShape;
 use interface::{BuiltIn, Context, Runner};
 use need::Need;
 
-pub static BUILT_IN: [&BuiltIn; 9] = [
+pub static BUILT_IN: [&BuiltIn; 10] = [
     &https::TOOL,
     &tunnel::TOOL,
+    &tunnel::links::TOOL,
     &cipher::TOOL,
     &sign::TOOL,
     &transfer::TOOL,

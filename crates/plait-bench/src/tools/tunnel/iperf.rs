@@ -6,7 +6,6 @@ use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::topology::Tunnel;
-use crate::axis::Settings;
 use crate::host::{COMMAND_TIMEOUT, Process, command};
 
 pub struct Running {
@@ -22,19 +21,32 @@ pub struct Flow {
     pub client_bound: bool,
 }
 
-pub fn start(tunnel: &Tunnel, settings: &Settings, settle: u64, seconds: u64) -> Result<Running> {
-    let (address, port) = (tunnel.address, tunnel.pair.server.free_port()?);
+/// What to send.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    /// By default, any that is free.
+    pub port: Option<u16>,
+    pub flows: u64,
+    /// Floods UDP with this payload, in place of TCP.
+    pub packet: Option<u64>,
+    pub is_down: bool,
+    pub settle: u64,
+    pub seconds: u64,
+}
+
+pub fn start(tunnel: &Tunnel, Load { port, flows, packet, is_down, settle, seconds }: Load) -> Result<Running> {
+    let (address, port) = (tunnel.address, port.map_or_else(|| tunnel.pair.server.free_port(), Ok)?);
     let server =
         tunnel.server.serve(command!["iperf3", "--server", "--one-off", "--bind", address, "--port", port], port)?;
-    let kind = match settings.maybe_number("packet") {
+    let kind = match packet {
         Some(size) => command!["--udp", "--bitrate", 0, "--length", size],
         // CUBIC fills any queue that it finds, as most real senders do.
         None => command!["--congestion", "cubic"],
     };
     let client = command!["iperf3", "--json", "--client", address, "--port", port, "--time", seconds, "--omit", settle]
-        .args(["--parallel", settings.text("flows")])
+        .args(command!["--parallel", flows].words)
         .args(kind.words)
-        .args((settings.text("direction") == "down").then_some("--reverse"));
+        .args(is_down.then_some("--reverse"));
     Ok(Running { client: tunnel.client.spawn(client)?, _server: server, length: Duration::from_secs(settle + seconds) })
 }
 

@@ -1,6 +1,7 @@
 //! `tunnel`: iperf3 through a VPN, with a probe that times round trips beside it.
 
 mod iperf;
+pub mod links;
 mod openvpn;
 pub mod plait;
 pub mod topology;
@@ -28,11 +29,14 @@ use topology::{PACE, Tunnel};
 /// DNS, which Plait's default channels count as `ops`.
 const PROBE_PORT: u16 = 53;
 
+const VPN: Axis =
+    Axis::new("vpn", Kind::Choice(&["plait", "wireguard-go", "openvpn", "none"]), "plait", "none: the bare link");
+
 pub static TOOL: BuiltIn = BuiltIn {
     name: "tunnel",
     about: "TCP or UDP through a VPN, and the delay that small packets meet beside it",
     axes: &[
-        Axis::new("vpn", Kind::Choice(&["plait", "wireguard-go", "openvpn", "none"]), "plait", "none: the bare link"),
+        VPN,
         ENDS,
         Axis::optional("cipher", Kind::Choice(cipher::ENGINE_CIPHERS), "by default, each VPN's own choice"),
         Axis::new("flows", Kind::Count(1, 128), "1", "at once"),
@@ -78,11 +82,18 @@ fn needs(settings: &Settings) -> Vec<Need> {
 }
 
 fn prepare(context: &Context) -> Result<Runner> {
-    let settings = context.settings.clone();
+    let ((tunnel, idle), settings) = (start(context)?, context.settings.clone());
+    Ok(Box::new(move |duration| measure(&tunnel, &settings, idle, duration)))
+}
+
+/// Returns the case's VPN, and its round trip when idle.
+fn start(context: &Context) -> Result<(Tunnel, Option<f64>)> {
+    let settings = &context.settings;
     let pair = context.testbed.pair(context.link_shape(), settings.maybe_number("mtu"))?;
     let cipher: Option<Cipher> = settings.get("cipher").map(str::parse).transpose()?;
+    let without_repair = settings.get("repair") == Some("off");
     let tunnel = match settings.text("vpn") {
-        "plait" => plait::start(context, pair, &plait::Changes { cipher, ..Default::default() })?.0,
+        "plait" => plait::start(context, pair, &plait::Changes { cipher, without_repair, ..Default::default() })?.0,
         "wireguard-go" => wireguard::start(context, pair, cipher)?,
         "openvpn" => openvpn::start(context, pair, cipher)?,
         _ => Tunnel::bare(context, pair)?,
@@ -90,12 +101,10 @@ fn prepare(context: &Context) -> Result<Runner> {
     tunnel.check(!tunnel.daemons.is_empty() && cipher != Some(Cipher::IntegrityOnly))?;
 
     let echo = SocketAddr::new(tunnel.address, PROBE_PORT);
-    let idle = {
-        let _server = tunnel.respond(Vec::new(), Some(echo))?;
-        let probe = Workload::Probe { to: echo, after: Duration::ZERO, duration: Duration::from_millis(100) };
-        tunnel.client.run_workload::<Delays>(&probe, COMMAND_TIMEOUT)?.least
-    };
-    Ok(Box::new(move |duration| measure(&tunnel, &settings, idle, duration)))
+    let _server = tunnel.respond(Vec::new(), Some(echo))?;
+    let probe = Workload::Probe { to: echo, after: Duration::ZERO, duration: Duration::from_millis(100) };
+    let idle = tunnel.client.run_workload::<Delays>(&probe, COMMAND_TIMEOUT)?.least;
+    Ok((tunnel, idle))
 }
 
 fn measure(tunnel: &Tunnel, settings: &Settings, idle: Option<f64>, duration: Duration) -> Result<Sample> {
@@ -107,13 +116,15 @@ fn measure(tunnel: &Tunnel, settings: &Settings, idle: Option<f64>, duration: Du
     // iperf3 takes some round trips to begin.
     let after = Duration::from_secs(settle) + 10 * settings.time(DELAY.name);
     let probe = Workload::Probe { to: echo, after, duration: Duration::from_secs(seconds) };
+    let (flows, packet, is_down) =
+        (settings.number("flows"), settings.maybe_number("packet"), settings.text("direction") == "down");
+    let load = iperf::Load { port: None, flows, packet, is_down, settle, seconds };
     let ((flow, probe), cost) = tunnel.metered(|| {
-        let flow = iperf::start(tunnel, settings, settle, seconds)?;
+        let flow = iperf::start(tunnel, load)?;
         let probe = client.spawn(client.workload(&probe))?;
         Ok((flow.finish()?, probe))
     })?;
     let delays: Delays = probe.result(COMMAND_TIMEOUT)?;
-    let packet = settings.maybe_number("packet");
     let daemons = !tunnel.daemons.is_empty();
     Ok(Sample::default()
         .with("packets_per_s", packet.map(|size| flow.bits_per_second / (8 * size) as f64))

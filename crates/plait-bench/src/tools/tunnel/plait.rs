@@ -21,6 +21,7 @@ pub const SERVER: &str = "server";
 pub struct Changes {
     /// For the channel that takes what no rule matches.
     pub cipher: Option<Cipher>,
+    pub without_repair: bool,
     /// Arrays of tables that replace those of the same name in the server's file.
     pub server_tables: String,
     /// No interface, and so no need for root.
@@ -68,6 +69,9 @@ pub fn start(context: &Context, pair: Rc<HostPair>, changes: &Changes) -> Result
         let channels = file["channel"].as_array_of_tables_mut().context("init wrote no channels")?;
         let rest = channels.iter_mut().find(|channel| !channel.contains_key("match"));
         let rest = rest.context("no channel takes the rest")?;
+        if changes.without_repair {
+            rest["repair"] = value(false);
+        }
         if let Some(cipher) = changes.cipher {
             rest["cipher"] = value(cipher.name());
             changed = rest["name"].as_str().map(|name| (name.to_owned(), cipher));

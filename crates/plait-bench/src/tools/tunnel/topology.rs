@@ -77,9 +77,7 @@ impl Tunnel {
 
     /// The link itself, with no VPN.
     pub fn bare(context: &Context, pair: Rc<HostPair>) -> Result<Self> {
-        let (client, server) = (pair.client.clone(), pair.server.clone());
-        let (addressing, address) = (Addressing::new(context, &pair)?, pair.address);
-        let tunnel = Self { pair, client, server, address, daemons: Vec::new() };
+        let (addressing, tunnel) = (Addressing::new(context, &pair)?, Self::between_gateways(pair));
         if !addressing.has_lans {
             return Ok(tunnel);
         } else if context.testbed.is_remote() {
@@ -92,6 +90,16 @@ impl Tunnel {
             gateway.run(command!["ip", "route", "replace"].args(lan).arg("via").arg(next_hop))?;
         }
         tunnel.add_lans(context, &addressing, [testbed::INTERFACE; 2].map(str::to_owned))
+    }
+
+    pub fn between_gateways(pair: Rc<HostPair>) -> Self {
+        Self {
+            client: pair.client.clone(),
+            server: pair.server.clone(),
+            address: pair.address,
+            pair,
+            daemons: Vec::new(),
+        }
     }
 
     /// Moves each end to a new host behind its gateway. `uplinks` are the interfaces that lead to the other LAN.
