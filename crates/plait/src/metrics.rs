@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use plait_core::{
-    api::{ChannelSnapshot, Encapsulation, PathSnapshot},
+    api::{ChannelSnapshot, Encapsulation, Pacing, PathSnapshot},
     drops::Dropped,
 };
 use prometheus_client::collector::Collector;
@@ -56,6 +56,16 @@ const PATH: &[Gauge<PathSnapshot>] = &[
     ("path_rtt_seconds", "The round-trip time", |path| Some(path.rtt_ms? / 1e3)),
     ("path_base_rtt_seconds", "The round-trip time with no queue", |path| Some(path.base_rtt_ms? / 1e3)),
     ("path_loss_ratio", "The share of packets lost, in the worse direction", |path| Some(path.loss)),
+    ("path_loss_after_repair_ratio", "The share that repair did not make good", |path| path.loss_after_repair),
+    ("path_degraded", "1 if channels avoid the path for its loss or delay", |path| {
+        Some(path.degraded.is_some().into())
+    }),
+    ("path_far_rate_bits_per_second", "The peer's pace, if it is paced", |path| {
+        Some(path.far.as_ref()?.rate_bps? as f64)
+    }),
+    ("path_far_queue_delay_seconds", "How long packets wait in the peer's queues", |path| {
+        Some(path.far.as_ref()?.queue_ms / 1e3)
+    }),
     ("path_mtu_bytes", "The largest inner packet that fits whole", |path| Some(path.mtu as f64)),
     ("path_rate_bits_per_second", "The pace of sending, if it is paced", |path| Some(path.rate_bps? as f64)),
     ("path_offload_fallback", "1 if UDP offload failed on the path", |path| Some(path.offload_fallback.into())),
@@ -74,6 +84,9 @@ const CHANNEL_COUNTS: &[Counter<ChannelSnapshot>] = &[
     ("channel_tx_bytes", "Inner bytes sent, streams included", |channel| channel.tx_bytes),
     ("channel_rx_bytes", "Inner bytes received, streams included", |channel| channel.rx_bytes),
     ("channel_tx_split_packets", "Packets too large for their path, and sent in parts", |channel| channel.tx_split),
+    ("channel_tx_resent_packets", "Packets sent again, on request or as a copy", |channel| channel.tx_resent),
+    ("channel_rx_repaired_packets", "Lost packets that came on request", |channel| channel.rx_repaired),
+    ("channel_rx_lost_packets", "Numbered packets that never came", |channel| channel.rx_lost),
     ("channel_rekeys", "Completed changes of keys", |channel| channel.rekeys),
 ];
 
@@ -106,6 +119,19 @@ impl Collector for Scrape {
         gauges(out, SITE, &[(Labels::new(), site)])?;
         gauges(out, PEER, &peers)?;
         gauges(out, PATH, &paths)?;
+        let about = paths.iter().map(|(labels, path)| {
+            let far = path.far.as_ref().map_or(Pacing::Unknown, |far| far.pacing);
+            (
+                with(&with(labels, "pacing", &path.pacing.to_string()), "far_pacing", &far.to_string()),
+                ConstGauge::new(1),
+            )
+        });
+        family(out, "path_info", "What sets the pace, at this end and at the peer's", about)?;
+        let far_drops = peers.iter().filter_map(|(labels, peer)| {
+            let drops = peer.paths.iter().filter_map(|path| Some(path.far.as_ref()?.drops)).max()?;
+            Some((labels.clone(), ConstCounter::new(drops)))
+        });
+        family(out, "peer_far_drops", "Packets for this site that the peer's queues dropped", far_drops)?;
         gauges(out, CHANNEL, &states)?;
         for (name, help, read) in CHANNEL_COUNTS {
             family(
@@ -200,7 +226,8 @@ mod tests {
     fn figures_come_in_base_units_and_names_stay_inside_their_labels() {
         let status = json!({"site": "office", "cert_expiry": 1_900_000_000, "plane": {"drops": {"no_route": 4}},
             "peers": [{"name": "cloud", "up": true,
-                "paths": [{"name": "main", "up": true, "rtt_ms": 20.5}, {"name": "a\"} 1\n\\"}],
+                "paths": [{"name": "main", "up": true, "rtt_ms": 20.5, "pacing": "policer", "loss_after_repair": 0.001,
+                    "far": {"pacing": "contested", "queue_ms": 40.0, "drops": 7}}, {"name": "a\"} 1\n\\"}],
                 "channels": [{"name": "sync", "tx_bytes": 5000, "queue_ms": 250.0, "drops": {"replay": 2}}]}]});
         let text = render(&serde_json::from_value(status).unwrap());
         for line in [
@@ -208,6 +235,10 @@ mod tests {
             r#"plait_path_up{peer="cloud",path="main"} 1.0"#,
             r#"plait_path_up{peer="cloud",path="a\"} 1\n\\"} 0.0"#,
             r#"plait_path_rtt_seconds{peer="cloud",path="main"} 0.0205"#,
+            r#"plait_path_info{peer="cloud",path="main",pacing="policer",far_pacing="contested"} 1"#,
+            r#"plait_path_loss_after_repair_ratio{peer="cloud",path="main"} 0.001"#,
+            r#"plait_path_far_queue_delay_seconds{peer="cloud",path="main"} 0.04"#,
+            r#"plait_peer_far_drops_total{peer="cloud"} 7"#,
             r#"plait_channel_tx_bytes_total{peer="cloud",channel="sync"} 5000"#,
             r#"plait_channel_queue_delay_seconds{peer="cloud",channel="sync"} 0.25"#,
             r#"plait_drops_total{reason="no_route"} 4"#,

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use comfy_table::{Table, presets};
 use ipnet::IpNet;
-use plait_core::api::{ChannelSnapshot, Limit};
+use plait_core::api::{ChannelSnapshot, Limit, Pacing, PathSnapshot};
 
 use crate::api::PeerStatus;
 
@@ -59,6 +59,23 @@ pub fn queue(channel: &ChannelSnapshot) -> String {
         Limit::None => delay(Some(channel.queue_ms)),
         limit => format!("{} ({limit})", delay(Some(channel.queue_ms))),
     }
+}
+
+pub fn pace(bits_per_second: Option<u64>, pacing: Pacing) -> String {
+    let pace = bits_per_second.map_or(NONE.into(), |bits| rate(bits as f64));
+    if pacing == Pacing::None { pace } else { format!("{pace} ({pacing})") }
+}
+
+/// With what repair leaves of it, if that is less.
+pub fn loss(path: &PathSnapshot) -> String {
+    let (before, after) = (percent(path.loss), percent(path.loss_after_repair.unwrap_or(path.loss)));
+    if before == after { before } else { format!("{before} > {after}") }
+}
+
+/// The peer's end of a path, if anything holds it back.
+pub fn far_side(path: &PathSnapshot) -> Option<String> {
+    let far = path.far.as_ref().filter(|far| path.up && (far.pacing != Pacing::None || far.drops > 0))?;
+    Some(format!("{}, queue {}, {} dropped", pace(far.rate_bps, far.pacing), delay(Some(far.queue_ms)), far.drops))
 }
 
 pub fn bytes(count: u64) -> String {

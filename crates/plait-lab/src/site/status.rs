@@ -30,6 +30,8 @@ pub struct Path {
     pub base_rtt_ms: Option<f64>,
     pub loss: f64,
     pub rate_bps: Option<u64>,
+    #[serde(default)]
+    pub pacing: String,
     pub last_error: Option<String>,
     #[serde(default)]
     pub offload_fallback: bool,
@@ -44,6 +46,8 @@ pub struct Channel {
     pub active_paths: Vec<String>,
     pub tx_bytes: u64,
     pub rx_bytes: u64,
+    #[serde(default)]
+    pub rx_repaired: u64,
     pub rekeys: u64,
     pub queue_ms: f64,
     pub limited_by: String,

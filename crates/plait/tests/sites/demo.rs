@@ -31,7 +31,7 @@ fn the_demo_measures_a_real_link_and_leaves_nothing() -> Result<()> {
         let figure = shown.lines().find_map(|line| line.trim().strip_prefix(row)?.split_whitespace().next());
         Ok(figure.with_context(|| format!("no row {row}: {shown}"))?.parse()?)
     };
-    for row in ["no backup", "backup, one plain queue", "backup, three channels"] {
+    for row in ["no backup", "backup, one plain queue", "backup, three channels", "lossy, three channels"] {
         assert!(delay(row)? >= 20.0, "quicker than the link itself: {shown}");
     }
     // A queue shared with the backup adds 200 ms. Priority must save most of that, in the same run.

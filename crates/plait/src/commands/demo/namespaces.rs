@@ -13,6 +13,7 @@ use super::workload::{CLASSES, Service, Workload};
 const MBIT: u64 = 50;
 const ROUND_TRIP_MS: u64 = 20;
 const BUFFER_MS: u64 = 200;
+const LOSS_PERCENT: f64 = 1.0;
 
 /// Makes one of everything that needs a privilege.
 pub fn check_privileges() -> Result<()> {
@@ -28,7 +29,7 @@ pub fn run(program: &Path) -> Result<()> {
         "Two sites in private network namespaces.\n\
          Their link is simulated: {MBIT} Mbit/s, a round trip of {ROUND_TRIP_MS} ms, and {BUFFER_MS} ms of buffer.\n"
     ))?;
-    let (mut pair, _link) =
+    let (mut pair, link) =
         Pair::linked(program, Shape::new().mbit(MBIT).delay_ms(ROUND_TRIP_MS / 2).buffer_ms(BUFFER_MS))?;
     super::setup::join(&mut pair, &format!("{CLOUD_WAN}:{PORT}"), "", [&|_| Ok(()); 2])?;
 
@@ -39,6 +40,11 @@ pub fn run(program: &Path) -> Result<()> {
     chart.add("backup, three channels", &tunnel.during_backup()?)?;
 
     let peer = pair.office.peer()?;
+    link.set(|shape| shape.loss = LOSS_PERCENT / 100.0);
+    say(format_args!("\nNow the link also loses {LOSS_PERCENT}% of its packets. Plait sends them again.\n"))?;
+    chart.add("lossy, no tunnel", &plain.during_backup()?)?;
+    chart.add("lossy, three channels", &tunnel.during_backup()?)?;
+
     print::channels(&peer)?;
     if let Some(rate) = peer.paths.first().and_then(|path| path.rate_bps) {
         say(format_args!(

@@ -125,12 +125,12 @@ fn detail(text: &mut String, peer: &PeerStatus) -> fmt::Result {
     for path in &peer.paths {
         paths.add_row([
             printable(&path.name),
-            show::up(path.up).into(),
+            path.degraded.map_or(show::up(path.up).into(), |why| format!("degraded ({why})")),
             path.remote.map_or(show::NONE.into(), |remote| format!("{} {remote}", path.transport)),
             show::delay(path.rtt_ms),
-            show::percent(path.loss),
+            show::loss(path),
             path.mtu.to_string(),
-            path.rate_bps.map_or(show::NONE.into(), |rate| show::rate(rate as f64)),
+            show::pace(path.rate_bps, path.pacing),
         ]);
     }
     let mut channels =
@@ -151,6 +151,9 @@ fn detail(text: &mut String, peer: &PeerStatus) -> fmt::Result {
     }
     for table in [paths, channels].iter().filter(|table| !table.is_empty()) {
         writeln!(text, "\n  {}", table.trim_fmt().replace('\n', "\n  "))?;
+    }
+    for (path, far) in peer.paths.iter().filter_map(|path| Some((path, show::far_side(path)?))) {
+        writeln!(text, "  {}'s pace on {}: {far}", peer.name, printable(&path.name))?;
     }
     let paths = peer.paths.iter().filter_map(|path| Some(("path", &path.name, path.last_error.as_ref()?)));
     let channels = peer.channels.iter().filter_map(|one| Some(("channel", &one.state.name, one.refused.as_ref()?)));

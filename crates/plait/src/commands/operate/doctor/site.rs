@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use plait_control::failure::{LinkFailureKind, RefusalKind};
-use plait_core::api::{Encapsulation, Limit, PathSnapshot, Transport};
+use plait_core::api::{Degraded, Encapsulation, Limit, Pacing, PathSnapshot, Transport};
 use plait_core::drops::Dropped;
 use plait_data::SOCKET_BUFFER;
 use plait_pki::{Credentials, Member, MemberState, Refusal};
@@ -212,9 +212,24 @@ fn path(diagnosis: &mut Diagnosis, peer: &PeerStatus, path: &PathSnapshot, decla
     }
     if path.loss > HIGH_LOSS {
         let (out, back) = (show::percent(path.tx_loss), show::percent(path.rx_loss));
-        let fix = "if the loss comes with load, set the path's `rate` lower; else look for it with `mtr`";
-        diagnosis.warn("loss", format!("{name} loses {out} of packets out and {back} in"), fix);
+        let left = show::percent(path.loss_after_repair.unwrap_or(path.loss));
+        let cause = format!("{name} loses {out} of packets out and {back} in, and {left} after repair");
+        diagnosis.warn("loss", cause, "look for the lossy hop with `mtr`, or add a second path");
     }
+    let is_contested = |pacing: Pacing| pacing == Pacing::Contested;
+    let way = match (is_contested(path.pacing), path.far.as_ref().is_some_and(|far| is_contested(far.pacing))) {
+        (true, true) => "in both directions",
+        (true, false) => "outwards",
+        (false, true) => "inwards",
+        (false, false) if path.degraded == Some(Degraded::Delay) => "one way or both",
+        (false, false) => return,
+    };
+    diagnosis.warn(
+        "contested",
+        format!("another host's traffic fills {name}, {way}; Plait keeps its channels' shares, but cannot cure the delay"),
+        "give Plait a class of its own in a shaper that sees all of the uplink's traffic, as docs/links.md shows; or add \
+         a second path",
+    );
 }
 
 fn channel(diagnosis: &mut Diagnosis, peer: &PeerStatus, channel: &ChannelStatus) {
@@ -339,6 +354,9 @@ mod tests {
             (json!({"/log_dropped": 3}), ("log", Warning)),
             (json!({"/warnings": [{"kind": "store"}]}), ("store", Fault)),
             (json!({"/peers/0/paths/0/loss": 0.05}), ("loss", Warning)),
+            (json!({"/peers/0/paths/0/pacing": "contested"}), ("contested", Warning)),
+            (json!({"/peers/0/paths/0/far": {"pacing": "contested"}}), ("contested", Warning)),
+            (json!({"/peers/0/paths/0/degraded": "delay"}), ("contested", Warning)),
             (json!({"/peers/0/paths/0/offload_fallback": true}), ("offload", Warning)),
             (json!({"/peers/0/channels/0/up": false}), ("channel", Fault)),
             (json!({"/peers/0/channels/0/refused": "below min_cipher"}), ("channel", Fault)),

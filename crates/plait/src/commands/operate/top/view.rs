@@ -80,13 +80,11 @@ fn path_table(peer: &PeerStatus) -> Table<'static> {
     let rows = peer.paths.iter().map(|path| {
         let state = if path.up { &path.transport.to_string() } else { "down" };
         let [rtt, out, back] = [path.rtt_ms, Some(path.tx_delay_ms), Some(path.rx_delay_ms)].map(show::delay);
-        let pace = path.rate_bps.map_or(show::NONE.into(), |pace| show::rate(pace as f64));
-        (
-            path.up,
-            [path.name.clone(), state.into(), rtt, out, back, show::percent(path.loss), path.mtu.to_string(), pace],
-        )
+        let (pace, far) = (show::pace(path.rate_bps, path.pacing), show::far_side(path).unwrap_or_default());
+        let row = [path.name.clone(), state.into(), rtt, out, back, show::loss(path), path.mtu.to_string(), pace, far];
+        (path.up && path.degraded.is_none(), row)
     });
-    table(["PATH", "STATE", "RTT", "QUEUE OUT", "QUEUE IN", "LOSS", "MTU", "PACE"], rows)
+    table(["PATH", "STATE", "RTT", "QUEUE OUT", "QUEUE IN", "LOSS", "MTU", "PACE", "PEER'S PACE"], rows)
 }
 
 fn channel_table(model: &Model, peer: &PeerStatus) -> Table<'static> {
