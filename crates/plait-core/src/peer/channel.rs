@@ -194,7 +194,11 @@ impl Channel {
         let is_paced = |path: &Path| path.finder.pacing() != Pacing::None;
         let throttled = site_paced || self.spec.max_rate.is_some() || active().any(is_paced);
         let answered_in = active().map(Path::rtt).max().unwrap_or(self.rtt) * 9 / 8 + REQUEST_SLACK;
-        let stalls = |path: &Path| self.repairs && path.coverage() == Coverage::All && path.finder.is_lossy();
+        let stalls = |path: &Path| {
+            self.repairs
+                && path.coverage() == Coverage::All
+                && (path.finder.is_lossy() || path.finder.pacing() == Pacing::Contested)
+        };
         let slack = |path: &Path| match path.finder.is_on_trial() {
             true => MAX_SLACK,
             false if stalls(path) => (answered_in * 3 / 2 + 2 * path.finder.probe_interval()).min(MAX_SLACK),

@@ -188,6 +188,7 @@ impl Peer {
             path.activity.held_back |= self.scheduler.take_held_back(index);
             due = due.min(path.handle_timeout(up > usize::from(path.is_up()), in_use, cx, now).unwrap_or(due));
             self.scheduler.set_rate(index, path.finder.path_rate(), site_rate, now);
+            path.finder.set_yielding(self.scheduler.yields(index));
             self.scheduler.charge_path(index, std::mem::take(&mut path.activity.unscheduled), now);
         }
         due

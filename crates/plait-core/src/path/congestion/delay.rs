@@ -32,7 +32,7 @@ const MOST_RETREATS: u32 = 6;
 /// Routes do not grow longer twice in this time; another host's queue does.
 const ROUTE_LIFE: f64 = 10.0;
 /// A contest lasts no longer than a time that doubles between these bounds.
-const SHORTEST_CONTEST: f64 = 15.0;
+const SHORTEST_CONTEST: f64 = 30.0;
 const LONGEST_CONTEST: f64 = 120.0;
 const CONFIRMED_FOR: f64 = 30.0;
 /// A rate that has changed may well do so again within this time.

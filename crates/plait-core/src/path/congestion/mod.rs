@@ -11,6 +11,7 @@ mod delay;
 mod drain;
 mod history;
 mod hold;
+mod lending;
 mod loss;
 mod sharing;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use self::{
     ceiling::Ceiling,
     delay::DelayFinder,
     history::{History, fastness, probe_interval},
+    lending::Lending,
     loss::LossMeter,
 };
 use crate::{api::Pacing, tx::schedule::PathRate, units::Rate};
@@ -56,6 +58,7 @@ pub struct RateFinder {
     meter: LossMeter,
     delay: DelayFinder,
     ceiling: Ceiling,
+    lending: Lending,
     /// The last measurement of either kind, and when it last stood.
     capacity: Option<(f64, f64)>,
     /// At the last feedback.
@@ -118,6 +121,8 @@ impl RateFinder {
             || self.ceiling.is_congested(self.now) && !self.ceiling.is_probing();
         if fastness(rate) >= 1.0 {
             Coverage::None
+        } else if self.lending.repairs() {
+            Coverage::All
         } else if is_congested || self.ceiling.floor() > MOST_REPAIRED {
             if self.is_losing() { Coverage::Small } else { Coverage::None }
         } else if is_lossy || fastness(rate) == 0.0 && self.history.round_trip() >= DISTANT {
@@ -125,6 +130,12 @@ impl RateFinder {
         } else {
             Coverage::None
         }
+    }
+
+    /// Says whether the scheduler holds some channels back because the path is contested.
+    pub fn set_yielding(&mut self, yields: bool) {
+        // Where no queue shows, episodes follow each other too closely to be told apart.
+        self.lending.is_on = yields && self.delay.is_contested(self.now);
     }
 
     pub fn send_rate(&self) -> f64 {
@@ -149,6 +160,7 @@ impl RateFinder {
             self.ceiling.forget_excess();
         }
         if let Some(points) = self.meter.record(feedback, &self.history) {
+            self.lending.advance(points.1.lost > points.0.lost, now);
             self.ceiling.handle_loss(points, &self.meter, &self.history, self.delay.capacity().is_some(), now);
         }
         let measured = self

@@ -11,7 +11,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 const PRESENT: f64 = 0.5;
 const USUAL: f64 = 4.0;
 /// The pace is this many times the first channel's rate, which leaves it room to grow.
-const HEADROOM: f64 = 1.2;
+const HEADROOM: f64 = 1.3;
 /// The pace keeps at least this share of what all channels got without it.
 const LEAST: f64 = 0.3;
 /// The shares of the traffic from which a channel counts as a transfer, and as in the way of one.
@@ -19,7 +19,7 @@ const BULK: f64 = 0.04;
 const BUSY: f64 = 0.01;
 /// A rate that has stayed within this share of its usual one for so long is the application's, and would not rise.
 const STEADY: f64 = 0.1;
-const STEADY_FOR: Duration = Duration::from_secs(6);
+const STEADY_FOR: Duration = Duration::from_secs(20);
 
 /// One channel on the path.
 #[derive(Clone, Copy)]
@@ -74,6 +74,10 @@ impl Contest {
         self.updated = now;
         self.pace = self.needed(claims, now).filter(|_| age >= PRESENT).map(|pace| pace.max(LEAST * self.unpaced));
         self.pace
+    }
+
+    pub fn is_pacing(&self) -> bool {
+        self.pace.is_some()
     }
 
     /// The least pace at which the scheduler still gives the first transfer all that it sends, with room to spare.

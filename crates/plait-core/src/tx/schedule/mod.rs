@@ -197,6 +197,11 @@ impl Scheduler {
         self.paths[path].pace.map(|pace| pace.bits())
     }
 
+    /// Whether some channels are held back on a contested path, for the sake of another.
+    pub fn yields(&self, path: usize) -> bool {
+        self.paths[path].contest.as_ref().is_some_and(Contest::is_pacing)
+    }
+
     /// Says whether all that a channel has waiting for a path is of demoted flows.
     pub fn set_demoted(&mut self, path: usize, channel: usize, demoted: bool) {
         let is_ahead = self.classes[channel].channel.priority <= self.rest.0;
