@@ -38,7 +38,7 @@ impl Path {
         let is_policed = [self.finder.pacing(), self.far_side().unwrap_or_default().pacing].contains(&Pacing::Policer);
         let monitor = self.liveness.monitor(self.liveness.over());
         self.grade.update(monitor, self.peer.repairs, is_policed, cx.site.failback_after, now);
-        self.repair.coverage = if self.over_tcp() { Coverage::None } else { self.finder.coverage() };
+        self.repair.coverage = if self.over_tcp() { Coverage::None } else { self.finder.coverage(self.base_rtt()) };
         let unpaced = || (COPY_SHARE * self.finder.send_rate()).max(LEAST_COPY_RATE);
         let rate = self.pace().map_or_else(unpaced, |pace| COPY_SHARE * pace as f64);
         Pacer::set(&mut self.repair.copies, Some(rate), now);

@@ -208,3 +208,45 @@ impl Drop for Resender {
         while self.forget_oldest() {}
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::Sample;
+
+    fn ten_packets(pool: &mut Pool) -> Layout {
+        let mut layout = Layout::default();
+        layout.push_packet(Sample::tcp(1, 9).payload(9600).packet(960, pool), 1438);
+        layout
+    }
+
+    #[test]
+    fn a_peer_that_asks_for_everything_again_and_again_gets_a_quarter() {
+        let (mut pool, mut resender, now) = (Pool::new(0), Resender::new(Memory::default()), Instant::now());
+        let (layout, mut resent) = (ten_packets(&mut pool), 0);
+        for first in (1..2000).step_by(10) {
+            resender.keep(&layout, first, 0, false, now);
+            for _ in 0..5 {
+                resender.handle_request(Gap { first, count: 10 }, |_, _| true, Duration::ZERO, now);
+                resent += std::iter::from_fn(|| resender.poll(|_| true, &mut pool, now)).count();
+            }
+        }
+        assert_eq!(resent, 530);
+    }
+
+    #[test]
+    fn what_is_kept_stays_within_the_bounds_and_is_given_back() {
+        let (mut pool, site, now) = (Pool::new(0), Arc::<AtomicUsize>::default(), Instant::now());
+        let (layout, mut peers) = (ten_packets(&mut pool), Vec::new());
+        for _ in 0..6 {
+            let memory = Memory { peer: Arc::default(), site: site.clone() };
+            let mut resender = Resender::new(memory.clone());
+            (1..10_000).step_by(10).for_each(|first| resender.keep(&layout, first, 0, false, now));
+            assert!(memory.peer.load(Relaxed) <= PEER_BYTES && site.load(Relaxed) <= SITE_BYTES);
+            peers.push(resender);
+        }
+        assert!(site.load(Relaxed) > SITE_BYTES - 20_000);
+        drop(peers);
+        assert_eq!(site.load(Relaxed), 0);
+    }
+}

@@ -34,12 +34,14 @@ use crate::{api::Pacing, tx::schedule::PathRate, units::Rate};
 const LEAST_RATE: f64 = 100e3;
 /// A measurement serves a percentage in `max_rate` for this long. The cap is then lifted until the next.
 const CAPACITY_LIFETIME: f64 = 600.0;
+/// A path that has lately been too fast to keep packets for still is, through a lull.
+const FAST_MEMORY: f64 = 5.0;
 /// Above this floor, repair would take too much of the path.
 const MOST_REPAIRED: f64 = 0.12;
 /// Behind a queue this many times what is tolerated, loss is probably that queue's.
 const OVERFLOWING: f64 = 3.0;
 /// From this round trip on, a first loss costs TCP so much that packets are kept before any was lost.
-const DISTANT: f64 = 0.003;
+const DISTANT: Duration = Duration::from_millis(3);
 
 /// The packets whose loss on a path is repaired.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -61,6 +63,7 @@ pub struct RateFinder {
     lending: Lending,
     /// The last measurement of either kind, and when it last stood.
     capacity: Option<(f64, f64)>,
+    fast_until: f64,
     /// At the last feedback.
     now: f64,
 }
@@ -111,7 +114,7 @@ impl RateFinder {
         self.meter.is_lossy() || self.ceiling.pace().is_some() || self.delay.is_contested(self.now)
     }
 
-    pub fn coverage(&self) -> Coverage {
+    pub fn coverage(&self, base_rtt: Duration) -> Coverage {
         let (rate, is_lossy) = (self.history.send_rate(), self.meter.is_lossy());
         // A lossy path is repaired through a queue that its own pace will drain.
         let overflows =
@@ -119,13 +122,13 @@ impl RateFinder {
         let is_congested = overflows
             || self.delay.is_contested(self.now)
             || self.ceiling.is_congested(self.now) && !self.ceiling.is_probing();
-        if fastness(rate) >= 1.0 {
+        if self.now < self.fast_until {
             Coverage::None
         } else if self.lending.repairs() {
             Coverage::All
         } else if is_congested || self.ceiling.floor() > MOST_REPAIRED {
             if self.is_losing() { Coverage::Small } else { Coverage::None }
-        } else if is_lossy || fastness(rate) == 0.0 && self.history.round_trip() >= DISTANT {
+        } else if is_lossy || fastness(rate) == 0.0 && base_rtt >= DISTANT {
             Coverage::All
         } else {
             Coverage::None
@@ -152,6 +155,9 @@ impl RateFinder {
     pub fn handle_feedback(&mut self, feedback: Feedback, now: Instant) {
         let Some(now) = self.history.record(feedback, now) else { return };
         self.now = now;
+        if fastness(self.history.send_rate()) >= 1.0 {
+            self.fast_until = now + FAST_MEMORY;
+        }
         if self.stated.is_none() {
             self.delay.advance(&mut self.history, feedback.held_back, now);
         }

@@ -101,3 +101,25 @@ fn a_lane_with_a_queue_is_waited_for_while_it_delivers() {
     (1..=5).for_each(|order| bench.push(order, 1, 40 * u64::from(order)).unwrap());
     assert_eq!(bench.delivered, [1, 2, 3, 4, 5, 6]);
 }
+
+#[test]
+fn a_gap_is_requested_in_pairs_until_it_fills_is_skipped_or_patience_ends() {
+    let round_trip = Duration::from_millis(40);
+    for (answer, requests, delivered) in [("repair", 2, &[1, 2, 3][..]), ("skip", 2, &[1, 3]), ("none", 4, &[1, 3])] {
+        let mut bench = Bench::new(1);
+        bench.reorder.terms = Terms { round_trip: Some(round_trip), by_flow: true, ..bench.reorder.terms };
+        [1, 3].into_iter().for_each(|order| bench.push(order, 0, 0).unwrap());
+        let (gap, mut gaps) = (Gap { first: 2, count: 1 }, Vec::new());
+        for ms in 1..=101 {
+            let (now, deliver) = (bench.start + Duration::from_millis(ms), &mut |_: &[u8]| bench.delivered.push(3));
+            match (ms, answer) {
+                (30, "skip") => bench.reorder.handle_skip(gap, deliver),
+                (30, "repair") => bench.push(2, 0, ms).unwrap(),
+                _ => bench.reorder.handle_timeout(now, deliver),
+            }
+            bench.reorder.poll_requests(&mut gaps, now);
+            assert!(ms >= 30 && answer != "none" || ms > 100 || bench.delivered == [1], "{answer} at {ms}");
+        }
+        assert_eq!((gaps, &bench.delivered[..]), (vec![gap; requests], delivered), "{answer}");
+    }
+}
