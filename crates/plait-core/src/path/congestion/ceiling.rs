@@ -45,6 +45,8 @@ const LEAST_REPEATED: f64 = 0.002;
 /// the pace is eased, in case it was measured too high. As many again are another host's doing.
 const STRAYS: u32 = 3;
 const STRAY_SPACING: f64 = 0.15;
+/// A slower policer's bucket may be so small that a probe beside a packet overflows it.
+const LEAST_FOR_STRAYS: f64 = 5e6;
 /// How long a path's loss counts as congestion after trials have shown it to be; it doubles each time that it lapses.
 const SHORTEST_CONGESTED: f64 = 30.0;
 const LONGEST_CONGESTED: f64 = 240.0;
@@ -135,6 +137,8 @@ impl Ceiling {
         let is_small = meter.packet_size() < SMALL_PACKETS;
         let is_repairing =
             self.busy_since.is_some() && !is_small && meter.is_lossy() && !self.is_congested(now) && !queues;
+        // Only loss that a trial has failed to stop can be another host's.
+        let is_repairing = is_repairing && !self.was_clean && meter.share() < 3.0 * self.floor.share();
         let was_shared = self.is_shared();
         self.sharing.advance(point, meter, is_repairing, self.floor.burst(), now);
         if point.lost > before.lost && self.count_stray(point.sent_at) {
@@ -143,6 +147,8 @@ impl Ceiling {
         if self.is_shared() && !was_shared {
             (self.hold, self.earlier, self.no_trial_until) = (None, None, now + SHARED_RETRIAL);
             self.floor.clear();
+        } else if was_shared && !self.is_shared() {
+            self.no_trial_until = now;
         }
         if self.sharing.pace().is_some() {
             return self.forget_excess();
@@ -186,7 +192,8 @@ impl Ceiling {
 
     /// Says whether there have now been too many.
     fn count_stray(&mut self, at: f64) -> bool {
-        let rests = self.was_clean && self.hold.is_some_and(|hold| !hold.is_climbing());
+        let rests =
+            self.was_clean && self.hold.is_some_and(|hold| !hold.is_climbing() && hold.capacity >= LEAST_FOR_STRAYS);
         if rests && at >= self.strays.1 + STRAY_SPACING {
             self.strays = (self.strays.0 + 1, at);
             self.hold.iter_mut().filter(|_| self.strays.0 == STRAYS).for_each(Hold::ease);

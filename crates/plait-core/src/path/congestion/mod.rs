@@ -126,7 +126,7 @@ impl RateFinder {
             Coverage::None
         } else if self.lending.repairs() {
             Coverage::All
-        } else if is_congested || self.ceiling.floor() > MOST_REPAIRED {
+        } else if is_congested || self.ceiling.floor().min(self.meter.share()) > MOST_REPAIRED {
             if self.is_losing() { Coverage::Small } else { Coverage::None }
         } else if is_lossy || fastness(rate) == 0.0 && base_rtt >= DISTANT {
             Coverage::All
@@ -155,7 +155,7 @@ impl RateFinder {
     pub fn handle_feedback(&mut self, feedback: Feedback, now: Instant) {
         let Some(now) = self.history.record(feedback, now) else { return };
         self.now = now;
-        if fastness(self.history.send_rate()) >= 1.0 {
+        if fastness(self.meter.delivery_rate(0.3)) >= 1.0 {
             self.fast_until = now + FAST_MEMORY;
         }
         if self.stated.is_none() {
