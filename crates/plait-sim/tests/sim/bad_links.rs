@@ -166,10 +166,12 @@ fn a_downloads_acks_leave_a_narrow_uplink_usable() {
 #[test]
 fn a_radios_changing_rate_is_followed() {
     let series = [[30, 45, 20, 35, 60, 25, 40, 55, 30, 45], [20, 12, 18, 25, 15, 10, 16, 22, 28, 19]];
-    each(series, |rates| {
+    // The phase is between the changes and the pace's own cycle.
+    each([(0, 0), (2, 0), (5, 0), (12, 0), (0, 1)], |(phase, which)| {
+        let rates = series[which];
         let mut world = started(linked(&[FIBRE.mbit(rates[9]).buffer_ms(500)]), "");
         let flows = [(); 4].map(|()| world.send(OFFICE, CLOUD, Traffic::tcp(DATA)));
-        world.run(6.0);
+        world.run(6.0 + 0.137 * phase as f64);
         let (ops, mut used) = (world.send(OFFICE, CLOUD, Traffic::echo(DNS)), 0.0);
         for mbit in rates {
             world.link(OFFICE, "main").set(|shape| *shape = shape.mbit(mbit));

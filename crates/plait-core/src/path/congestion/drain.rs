@@ -20,6 +20,7 @@ const TRIAL: f64 = 3.0;
 const ANSWER: f64 = 0.15;
 /// A queue that answers by less than this is shared with other traffic.
 const FULL_ANSWER: f64 = 0.7;
+/// If traffic fills less than this share of the pace, the rate is measured again.
 const UNFILLED: f64 = 0.96;
 
 pub enum Outcome {
@@ -121,6 +122,9 @@ impl Drain {
         } else {
             (self.unanswered_since, self.trial_began) = (Some(self.trial_began), now);
             self.most = DEEPEST.max(self.share - DEEPER);
+            // The bottleneck may have shrunk since the drain began.
+            let arriving = history.delivery_rate(trial).filter(|_| self.interrupted.is_some());
+            self.capacity = self.capacity.min(arriving.unwrap_or(self.capacity));
         }
         None
     }

@@ -1,12 +1,12 @@
 //! On a contested path, lends the channel that competes some of the weight of the flows that are held back for it.
 //!
 //! Those flows no longer win their part of the link, and one flow alone would take minutes to win it back. So only every
-//! third episode of loss reaches it, and the others are repaired. It then counts for about two flows, which is no more
+//! fourth episode of loss reaches it, and the others are repaired. It then counts for about two flows, which is no more
 //! than the channels were before.
 
 /// The losses of so many seconds are one episode.
 const EPISODE: f64 = 1.0;
-const FELT_ONE_IN: u32 = 3;
+const FELT_ONE_IN: u32 = 4;
 
 #[derive(Debug, Default)]
 pub struct Lending {

@@ -11,7 +11,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 const PRESENT: f64 = 0.5;
 const USUAL: f64 = 4.0;
 /// The pace is this many times the first channel's rate, which leaves it room to grow.
-const HEADROOM: f64 = 1.3;
+const HEADROOM: f64 = 1.35;
 /// The pace keeps at least this share of what all channels got without it.
 const LEAST: f64 = 0.3;
 /// The shares of the traffic from which a channel counts as a transfer, and as in the way of one.
