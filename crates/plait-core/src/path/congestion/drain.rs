@@ -123,7 +123,9 @@ impl Drain {
             (self.unanswered_since, self.trial_began) = (Some(self.trial_began), now);
             self.most = DEEPEST.max(self.share - DEEPER);
             // The bottleneck may have shrunk since the drain began.
-            let arriving = history.delivery_rate(trial).filter(|_| self.interrupted.is_some());
+            let arriving = history
+                .delivery_rate(trial)
+                .filter(|rate| self.interrupted.is_some() && *rate < COLLAPSED * self.capacity);
             self.capacity = self.capacity.min(arriving.unwrap_or(self.capacity));
         }
         None
