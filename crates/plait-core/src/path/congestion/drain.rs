@@ -20,7 +20,8 @@ const TRIAL: f64 = 3.0;
 const ANSWER: f64 = 0.15;
 /// A queue that answers by less than this is shared with other traffic.
 const FULL_ANSWER: f64 = 0.7;
-/// If traffic fills less than this share of the pace, the rate is measured again.
+/// If traffic fills less than this share of the pace, the rate is measured again. On a longer round
+/// trip than the window, that would measure one of TCP's bursts.
 const UNFILLED: f64 = 0.96;
 
 pub enum Outcome {
@@ -98,6 +99,8 @@ impl Drain {
         let trial = history.since(self.trial_began).filter(|trial| trial.duration() >= WINDOW)?;
         // TCP sends only what arrives, so a pace that it does not fill was measured before the bottleneck shrank.
         if !self.remeasured
+            && self.interrupted.is_some()
+            && history.round_trip() < WINDOW
             && trial.send_rate() < UNFILLED * self.pace()
             && let Some(rate) = history.delivery_rate(trial).filter(|rate| *rate < self.pace())
         {
