@@ -100,8 +100,9 @@ impl StoreWorker {
             }
             StoreRequest::Install(grant) => store.install(&grant, now).map(|_| true)?,
             StoreRequest::Renew(proof, request) => {
+                let before = store.revision();
                 response.grant = Some(store.authority().renew(&proof, &request, now)?);
-                true
+                store.revision() != before
             }
             StoreRequest::Enrol(request) => {
                 let (site, grant) = store.authority().enrol(&request, now)?;

@@ -71,13 +71,21 @@ impl Certificate {
         self.expires().duration_since(self.issued()).unwrap_or_default()
     }
 
-    /// After a day or a third of the lifetime; at once if it was issued by a clock that has since been set back.
+    /// Within a day or a third of the lifetime; at once if it was issued by a clock that has since been set back.
+    ///
+    /// Each site has a moment of its own in a cycle of most of that time. So sites that joined together, or all renewed
+    /// for a new channel, renew apart.
     pub(crate) fn renew_at(&self, now: SystemTime) -> SystemTime {
         if now < time(self.not_before) {
             return now;
         }
+        let longest = (self.lifetime() / 3).min(RENEW_AFTER).as_secs();
         // Certificates count in whole seconds, so one renewed within the same second would be due again at once.
-        self.issued() + (self.lifetime() / 3).clamp(Duration::from_secs(1), RENEW_AFTER)
+        let shortest = (longest / 8).max(1);
+        let (cycle, earliest) = (longest.saturating_sub(shortest) + 1, self.not_before + BACKDATE + shortest);
+        let [a, b, c, d, ..] = Digest::of(self.identity.site.as_bytes()).0;
+        let moment = u64::from(u32::from_be_bytes([a, b, c, d])) % cycle;
+        time(earliest + (moment + cycle - earliest % cycle) % cycle)
     }
 }
 

@@ -7,6 +7,7 @@
 //! keys/SET/site.key            a set per enrolment, so that no key is ever overwritten
 //! keys/SET/channel-NAME.key
 //! keys/ca.key, members.json    on the authority
+//! renewals/SITE.json           there too: the dates of renewals since members.json was written
 //! ```
 
 use std::collections::BTreeMap;
@@ -21,9 +22,10 @@ use serde::{Deserialize, Serialize};
 use crate::credentials::{Credentials, OwnCertificate, Snapshot};
 use crate::encoding::{Bytes, Digest};
 use crate::files::Lock;
-use crate::folder::{CA_KEY, Folder, MEMBERS, REVOKED, SITE, TABLE, TRUST};
+use crate::folder::{CA_KEY, Folder, MEMBERS, RENEWALS, REVOKED, SITE, TABLE, TRUST};
 use crate::key::Key;
 use crate::registry::Registry;
+use crate::renewals::Renewal;
 use crate::revocation::Revocations;
 use crate::trust::Trust;
 use crate::{Certificate, Document, Error, Name, SignedTable, pem};
@@ -171,7 +173,40 @@ impl<'a> Disk<'a> {
     }
 
     pub fn registry(&self) -> Result<Registry, Error> {
-        self.read_json(MEMBERS)
+        let mut registry = Registry::clone(&*self.stored_registry()?);
+        for site in self.folder.list(RENEWALS).filter_map(|path| path.file_stem()?.to_str()?.parse::<Name>().ok()) {
+            if let Some((record, renewal)) = registry.members.get_mut(&site).zip(self.renewal(&site)) {
+                renewal.apply(record);
+            }
+        }
+        Ok(registry)
+    }
+
+    /// Without the latest renewals' dates.
+    pub fn stored_registry(&self) -> Result<Arc<Registry>, Error> {
+        self.folder.registry.get(self.folder.pin(MEMBERS), || self.read_json(MEMBERS))
+    }
+
+    /// One that cannot be read costs only its dates, which the next renewal brings again.
+    pub fn renewal(&self, site: &Name) -> Option<Renewal> {
+        self.read_json(&renewal_file(site)).ok()
+    }
+
+    pub fn save_renewal(&self, site: &Name, renewal: &Renewal) -> Result<(), Error> {
+        self.folder.save(&self.folder.path.join(renewal_file(site)), to_json(renewal).as_bytes())
+    }
+
+    /// Saves a whole [`Self::registry`] in place of the renewals' files, if there are any.
+    pub fn fold_renewals(&self, registry: &Registry) -> Result<(), Error> {
+        let files: Vec<_> = self.folder.list(RENEWALS).collect();
+        if !files.is_empty() {
+            self.save_registry(registry)?;
+        }
+        if self.folder.flush().is_ok() {
+            // One that stays has been overtaken by the registry, and does no harm.
+            files.into_iter().for_each(|file| drop(std::fs::remove_file(file)));
+        }
+        Ok(())
     }
 
     pub fn has_members(&self) -> bool {
@@ -209,8 +244,7 @@ impl<'a> Disk<'a> {
     }
 
     fn write_json(&self, name: &str, contents: &impl Serialize) -> Result<(), Error> {
-        let text = serde_json::to_string_pretty(&Versioned { version: VERSION, contents }).expect("it is plain data");
-        self.folder.write(name, (text + "\n").as_bytes())
+        self.folder.write(name, to_json(contents).as_bytes())
     }
 
     pub fn damaged_trust(&self, cause: &str) -> Error {
@@ -220,6 +254,14 @@ impl<'a> Disk<'a> {
     fn damaged<E: ToString>(&self, name: impl AsRef<Path>) -> impl FnOnce(E) -> Error {
         move |cause| Error::Damaged { path: self.folder.path.join(name), cause: cause.to_string() }
     }
+}
+
+fn to_json(contents: &impl Serialize) -> String {
+    serde_json::to_string_pretty(&Versioned { version: VERSION, contents }).expect("it is plain data") + "\n"
+}
+
+fn renewal_file(site: &Name) -> String {
+    format!("{RENEWALS}/{site}.json")
 }
 
 impl SiteFile {

@@ -12,6 +12,7 @@ use zeroize::Zeroizing;
 
 use crate::Error;
 use crate::files::{self, Lock};
+use crate::renewals::RegistryCache;
 use crate::write_back::WriteBack;
 
 pub(crate) const SITE: &str = "site.json";
@@ -19,6 +20,7 @@ pub(crate) const TRUST: &str = "trust.pem";
 pub(crate) const TABLE: &str = "table.json";
 pub(crate) const REVOKED: &str = "revoked.json";
 pub(crate) const MEMBERS: &str = "members.json";
+pub(crate) const RENEWALS: &str = "renewals";
 pub(crate) const CA_KEY: &str = "keys/ca.key";
 /// Each file may depend on those before it.
 const WRITE_ORDER: [&str; 6] = [TRUST, REVOKED, TABLE, "keys", MEMBERS, SITE];
@@ -28,6 +30,7 @@ const PRIVATE_FOLDER: u32 = 0o700;
 #[derive(Clone, Debug)]
 pub(crate) struct Folder {
     pub path: PathBuf,
+    pub registry: RegistryCache,
     write_back: Option<Arc<Mutex<WriteBack>>>,
 }
 
@@ -45,6 +48,25 @@ struct FileRevision {
     changed: (i64, i64),
 }
 
+impl From<fs::Metadata> for FileRevision {
+    fn from(file: fs::Metadata) -> Self {
+        Self { inode: file.ino(), size: file.size(), changed: (file.ctime(), file.ctime_nsec()) }
+    }
+}
+
+/// One version of a file. It is held open, so that no later version can be given its inode and be taken for it.
+#[derive(Debug)]
+pub(crate) struct PinnedFile {
+    revision: FileRevision,
+    _file: File,
+}
+
+impl PartialEq for PinnedFile {
+    fn eq(&self, other: &Self) -> bool {
+        self.revision == other.revision
+    }
+}
+
 impl Revision {
     /// Why the store holds something only in memory, if it does.
     pub fn unsaved(&self) -> Option<&str> {
@@ -54,7 +76,7 @@ impl Revision {
 
 impl Folder {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, write_back: None }
+        Self { path, registry: RegistryCache::default(), write_back: None }
     }
 
     pub fn with_write_back(self) -> Self {
@@ -113,11 +135,21 @@ impl Folder {
     }
 
     pub fn revision(&self) -> Revision {
-        let revision = |name| {
-            let file = fs::metadata(self.path.join(name)).ok()?;
-            Some(FileRevision { inode: file.ino(), size: file.size(), changed: (file.ctime(), file.ctime_nsec()) })
-        };
+        let revision = |name| fs::metadata(self.path.join(name)).ok().map(FileRevision::from);
         Revision { files: WRITE_ORDER.map(revision), unsaved: self.cache().and_then(|cache| cache.fault()) }
+    }
+
+    /// `None` if the file cannot be opened, or a later version of it is unsaved.
+    pub fn pin(&self, name: &str) -> Option<PinnedFile> {
+        let path = self.path.join(name);
+        let is_saved = self.cache().is_none_or(|cache| cache.get(&path).is_none());
+        let file = File::open(path).ok().filter(|_| is_saved)?;
+        Some(PinnedFile { revision: file.metadata().ok()?.into(), _file: file })
+    }
+
+    /// The paths of what a subfolder holds.
+    pub fn list(&self, name: &str) -> impl Iterator<Item = PathBuf> + use<> {
+        fs::read_dir(self.path.join(name)).into_iter().flatten().flatten().map(|entry| entry.path())
     }
 
     /// Tells an authority's folder from its copies: when the file of the CA's key was made, which no archive restores,
@@ -129,7 +161,8 @@ impl Folder {
         Ok(born.filter(|born| !born.is_zero()).map_or(file.ino(), |born| born.as_nanos() as u64))
     }
 
-    fn save(&self, path: &Path, contents: &[u8]) -> Result<(), Error> {
+    /// Writes to the disk itself, past any write-back cache.
+    pub fn save(&self, path: &Path, contents: &[u8]) -> Result<(), Error> {
         let parent = path.parent().unwrap_or(&self.path);
         files::make_subfolder(parent, PRIVATE_FOLDER).map_err(io_error(parent))?;
         files::replace_as(Some(&self.path), path, contents, PRIVATE_FILE).map_err(io_error(path))

@@ -29,6 +29,7 @@ mod key;
 mod name;
 pub mod pem;
 mod registry;
+mod renewals;
 mod revocation;
 mod store;
 mod tls;

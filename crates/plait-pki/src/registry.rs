@@ -26,7 +26,7 @@ pub(crate) struct Registry {
     pub members: BTreeMap<Name, Record>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Record {
     /// The key that the name is bound to.
@@ -51,7 +51,7 @@ pub(crate) struct Record {
     pub features: Features,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct IssuedToken {
     pub hash: Digest,
     #[serde(default)]

@@ -30,6 +30,8 @@ const DEAD_TIMEOUT: Duration = Duration::from_secs(30);
 const PING_INTERVAL: Duration = Duration::from_secs(3);
 /// How long a site whose certificate has lapsed has to renew it and dial again.
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(30);
+/// A site that has renewed has its links replaced about this far apart.
+const REPLACEMENT_SPACING: Duration = Duration::from_secs(1);
 
 pub(super) struct Link {
     pub id: LinkId,
@@ -53,6 +55,8 @@ pub(super) struct Link {
     pongs: u64,
     opened: Instant,
     pub own: Certificate,
+    /// Once this site has a later certificate than `own`: when to have the link replaced.
+    replace_at: Option<Instant>,
     pub proof: Proof,
     pub sent: Sent,
 }
@@ -93,6 +97,7 @@ impl Link {
             pongs: 0,
             opened: site.now.mono,
             own,
+            replace_at: None,
             proof,
             sent: Sent::default(),
         })
@@ -151,6 +156,15 @@ impl Link {
         if alarm.passed(due, site.now) {
             self.ping(site);
         }
+    }
+
+    /// A hub's links take turns while its old certificate is good, so that its members do not all dial at once.
+    pub fn is_due_for_new_certificate(&mut self, site: &mut LocalSite, alarm: &mut Alarm) -> bool {
+        let others = site.settings.peers.len().saturating_sub(1) as u32;
+        let spread =
+            (REPLACEMENT_SPACING * others).min(site.expiry(&self.own).saturating_duration_since(site.now.mono) / 4);
+        let due = *self.replace_at.get_or_insert_with(|| site.any_time_within(spread));
+        site.credentials().recheck(&self.own, site.now.wall).is_err() || alarm.passed(due, site.now)
     }
 
     /// Whether the link may stand.

@@ -204,6 +204,10 @@ impl LocalSite {
         self.now.mono + wait.mul_f64(0.8 + 0.2 * self.random.f64())
     }
 
+    pub fn any_time_within(&mut self, span: Duration) -> Instant {
+        self.now.mono + span.mul_f64(self.random.f64())
+    }
+
     pub fn warn(&mut self, error: &impl Display) {
         if self.warnings.allow_distinct(&error.to_string(), self.now.mono) {
             tracing::warn!("{error}");

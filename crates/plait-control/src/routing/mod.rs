@@ -68,12 +68,18 @@ impl Routing {
 ///
 /// A route equal to another peer's is kept, and stands by for it.
 pub(crate) fn learn(announced: &[IpNet], peer: &PeerSettings, settings: &Settings) -> Vec<IpNet> {
-    let others = || settings.peers.iter().filter(|other| other.name != peer.name).flat_map(|other| &other.routes);
+    if announced.is_empty() {
+        return Vec::new();
+    }
+    let others = settings.peers.iter().filter(|other| other.name != peer.name).flat_map(|other| &other.routes);
+    let others: Networks = others.filter(|other| other.prefix_len() > 0).copied().collect();
+    let [allowed, stated, own] =
+        [&peer.learn, &peer.routes, &settings.local].map(|all| Networks::from_iter(all.clone()));
     let taken = announced.iter().map(IpNet::trunc).filter(|route| {
-        peer.learn.iter().any(|range| range.contains(route))
-            && !peer.routes.contains(route)
-            && !settings.local.iter().any(|own| own.contains(route))
-            && !others().any(|other| other.contains(route) && other != route && other.prefix_len() > 0)
+        allowed.covers(*route)
+            && !stated.0.contains(route)
+            && !own.covers(*route)
+            && !route.supernet().is_some_and(|wider| others.covers(wider))
     });
     taken.collect::<BTreeSet<_>>().into_iter().collect()
 }

@@ -65,6 +65,9 @@ impl<'a> Authority<'a> {
         if is_new {
             transaction.sign_table(&payload, signed.map_or(0, |signed| signed.number()))?;
         }
+        if transaction.ca.is_current(seconds(now)) {
+            transaction.disk.fold_renewals(&transaction.registry)?;
+        }
         Ok(changed | is_new | transaction.refresh_revocations()?)
     }
 
@@ -178,7 +181,7 @@ impl<'a> Authority<'a> {
 
     /// Issues the site's certificate again, and one for each requested channel that exists and is not revoked.
     pub fn renew(&self, proof: &Proof, request: &Request, now: SystemTime) -> Result<Grant, Error> {
-        let mut transaction = self.transaction(now)?;
+        let mut transaction = Transaction::open_to_renew(Disk::open(self.folder)?, now)?;
         let Proof(certificate) = proof;
         let site = &certificate.identity.site;
         transaction.revocations.check(certificate)?;
@@ -188,6 +191,7 @@ impl<'a> Authority<'a> {
         }
         // A site that joined, or was replaced, after the backup that this authority came from is taken back in.
         let mut record = transaction.registry.members.get(site).cloned().unwrap_or_default();
+        transaction.disk.renewal(site).into_iter().for_each(|renewal| renewal.apply(&mut record));
         let free = record.key.is_none_or(|bound| transaction.revocations.contains(site, bound, None));
         let proven =
             certificate.identity.channel.is_none() && key_id(&requested_key(&request.site)?) == certificate.key;

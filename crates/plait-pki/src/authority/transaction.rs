@@ -4,6 +4,7 @@
 //! key revoked, never a revocation forgotten.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use plait_core::api::Features;
@@ -17,6 +18,7 @@ use crate::error::at_most;
 use crate::features::require;
 use crate::key::{key_id, requested_key};
 use crate::registry::{MemberState, Policy, Record, Registry};
+use crate::renewals::Renewal;
 use crate::revocation::{Change, Entry, NameEntry, Revocations, Subject};
 use crate::trust::Trust;
 use crate::{Certificate, Document, Error, Grant, Name, Request, SignedTable};
@@ -27,7 +29,7 @@ pub(super) struct Transaction<'a> {
     trust: Trust,
     pub ca: Ca,
     pub own: SiteFile,
-    pub registry: Registry,
+    pub registry: Arc<Registry>,
     pub revocations: Revocations,
 }
 
@@ -57,7 +59,7 @@ pub(crate) fn merge_revocations(disk: Disk<'_>, documents: &[Document], now: Sys
         if known.contains(site, *key, channel.as_ref()) {
             continue;
         }
-        let record = transaction.registry.members.entry(site.clone()).or_default();
+        let record = transaction.registry_mut().members.entry(site.clone()).or_default();
         match channel {
             Some(channel) => drop(record.revoked_channels.insert(channel.clone())),
             // The backup may hold the very token that the revoked key was admitted with.
@@ -70,7 +72,7 @@ pub(crate) fn merge_revocations(disk: Disk<'_>, documents: &[Document], now: Sys
     }
     for NameEntry { site, before, .. } in merged.names().filter(|entry| entry.channel.is_none()) {
         let is_news = known.name(site, None).is_none_or(|entry| entry.before < *before);
-        if let Some(record) = transaction.registry.members.get_mut(site).filter(|_| is_news) {
+        if let Some(record) = transaction.registry_mut().members.get_mut(site).filter(|_| is_news) {
             record.tokens.retain(|token| token.issued >= *before);
         }
     }
@@ -95,6 +97,17 @@ pub(crate) fn supersede_table(disk: Disk<'_>, document: &Document, now: SystemTi
 
 impl<'a> Transaction<'a> {
     pub fn open(disk: Disk<'a>, now: SystemTime) -> Result<Self, Error> {
+        let mut transaction = Self::open_to_renew(disk, now)?;
+        let (mut registry, copy) = (transaction.disk.registry()?, transaction.disk.folder.copy_id()?);
+        for record in registry.members.values_mut().filter(|record| record.key.is_none()) {
+            record.tokens.retain(|token| token.copy.is_none_or(|made_in| made_in == copy));
+        }
+        transaction.registry = Arc::new(registry);
+        Ok(transaction)
+    }
+
+    /// Visits no member, so the registry may have dates and tokens that are no longer good.
+    pub fn open_to_renew(disk: Disk<'a>, now: SystemTime) -> Result<Self, Error> {
         let own = disk.site()?;
         if own.token.is_some() {
             return Err(Error::NotAuthority(own.authority));
@@ -103,10 +116,7 @@ impl<'a> Transaction<'a> {
         let roots = trust.roots().iter().filter(|root| root.public_key == key.pair().public_key_raw());
         let root = roots.max_by_key(|root| root.not_after).cloned();
         let root = root.ok_or_else(|| disk.damaged_trust("no certificate in it matches keys/ca.key"))?;
-        let (mut registry, revocations, copy) = (disk.registry()?, disk.revocations(&trust)?, disk.folder.copy_id()?);
-        for record in registry.members.values_mut().filter(|record| record.key.is_none()) {
-            record.tokens.retain(|token| token.copy.is_none_or(|made_in| made_in == copy));
-        }
+        let (registry, revocations) = (disk.stored_registry()?, disk.revocations(&trust)?);
         Ok(Self { disk, now, trust, ca: Ca { key, root }, own, registry, revocations })
     }
 
@@ -115,7 +125,7 @@ impl<'a> Transaction<'a> {
             return Ok(false);
         }
         at_most(MAX_CHANNELS, "channels", policy.channels.len())?;
-        self.registry.policy = policy.clone();
+        self.registry_mut().policy = policy.clone();
         self.disk.save_registry(&self.registry).map(|()| true)
     }
 
@@ -189,12 +199,17 @@ impl<'a> Transaction<'a> {
         let channels = channels.collect::<Result<_, _>>()?;
         let certificate = self.ca.issue(&holder, None, &key)?;
 
+        // The running site must hear at once that its clock has gone back.
+        let is_later = record.renewed <= Some(now);
         record.key = Some(holder.site_key);
         (record.renewed, record.expires) = (Some(now), Some(expires));
         record.latest_expiry = record.latest_expiry.max(expires);
         self.list_revoked_channels(site, &record)?;
         self.except_key(site, holder.site_key)?;
-        self.save_record(site, record)?;
+        let renewal = self.disk.stored_registry()?.members.get(site).and_then(|old| Renewal::between(old, &record));
+        if !renewal.is_some_and(|renewal| is_later && self.disk.save_renewal(site, &renewal).is_ok()) {
+            self.save_record(site, record)?;
+        }
         Ok(Grant {
             roots: self.trust.roots().iter().map(|root| Bytes(root.der.to_vec())).collect(),
             site: certificate,
@@ -275,8 +290,12 @@ impl<'a> Transaction<'a> {
         self.disk.save_revocations(&self.revocations)
     }
 
+    fn registry_mut(&mut self) -> &mut Registry {
+        Arc::make_mut(&mut self.registry)
+    }
+
     pub fn save_record(&mut self, site: &Name, record: Record) -> Result<(), Error> {
-        self.registry.members.insert(site.clone(), record);
+        self.registry_mut().members.insert(site.clone(), record);
         self.disk.save_registry(&self.registry)
     }
 }

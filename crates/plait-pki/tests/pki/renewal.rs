@@ -8,17 +8,59 @@ use crate::admission::files;
 use crate::network::{DAY, Network, SECOND, name, refusal, start};
 
 #[test]
-fn renewal_is_due_after_a_day_or_a_third_of_the_lifetime() {
+fn renewal_is_due_within_a_day_or_a_third_of_the_lifetime() {
     let mut network = Network::new();
     for (lifetime, due) in [(90 * DAY, DAY), (9 * SECOND, 3 * SECOND), (SECOND, SECOND)] {
         network.policy.cert_lifetime = lifetime;
         network.pass(DAY);
         let member = network.admit(&format!("site{}", lifetime.as_secs())).load().unwrap();
         for site in [member, network.cloud.load().unwrap()] {
-            assert_eq!(site.renew_at(&network.policy.channels, network.now), network.now + due);
+            let after = site.renew_at(&network.policy.channels, network.now).duration_since(network.now).unwrap();
+            assert!(((due / 8).max(SECOND)..=due).contains(&after), "{after:?} of {due:?}");
         }
         assert!(!network.maintain(b"first"), "nothing is due");
     }
+}
+
+#[test]
+fn sites_that_joined_together_renew_apart() {
+    let network = Network::new();
+    let mut by_quarter = [0; 4];
+    for number in 0..60 {
+        let member = network.admit(&format!("branch{number}")).load().unwrap();
+        let after = member.renew_at(&network.policy.channels, network.now).duration_since(network.now).unwrap();
+        by_quarter[((after - DAY / 8).div_duration_f64(DAY * 7 / 8 + SECOND) * 4.0) as usize] += 1;
+    }
+    assert!(by_quarter.iter().all(|count| (8..=22).contains(count)), "{by_quarter:?}");
+}
+
+#[test]
+fn a_renewal_leaves_the_registry_alone_until_the_upkeep_and_is_on_record_throughout() {
+    let mut network = Network::new();
+    let office = network.admit("office");
+    network.admit("north");
+    let on_record = |network: &Network| {
+        let fresh = Store::new(network.cloud.folder());
+        fresh.authority().members(network.now).unwrap().pop().unwrap().renewed
+    };
+    for _ in 0..2 {
+        let before = network.cloud.revision();
+        for _ in 0..2 {
+            network.now += 60 * SECOND;
+            network.renew(&office).unwrap();
+            assert_eq!((on_record(&network), &network.cloud.revision()), (Some(network.now), &before));
+        }
+        network.maintain(b"first");
+        assert_eq!(fs::read_dir(network.cloud.folder().join("renewals")).unwrap().count(), 0);
+        assert_eq!(on_record(&network), Some(network.now));
+    }
+
+    // What another process writes is not hidden by the parsed copy that renewals use.
+    network.renew(&office).unwrap();
+    network.policy.cert_lifetime = 9 * DAY;
+    let other = Store::new(network.cloud.folder());
+    other.authority().maintain(&network.policy, b"first", &Features::default(), network.now).unwrap();
+    assert_eq!(network.renew(&office).unwrap().certificate().lifetime(), 9 * DAY);
 }
 
 #[test]

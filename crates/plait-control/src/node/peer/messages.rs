@@ -29,7 +29,7 @@ impl Peer {
         // Before the check, so that a site learns of its own revocation.
         link.gossip(site);
         link.check(site, alarm)?;
-        if link.own != *site.credentials().certificate() {
+        if link.own != *site.credentials().certificate() && link.is_due_for_new_certificate(site, alarm) {
             (link.own, link.outdated) = (site.credentials().certificate().clone(), true);
             if !link.dials() {
                 link.send(Message::Redial, site);
@@ -89,7 +89,10 @@ impl Peer {
                 self.note_time(time_ms, site);
             }
             Message::Redial => link.outdated = true,
+            // It asks again because the store is behind. Any message tells it that the link itself is well.
+            Message::Renew { .. } if self.is_renewing => drop(link.ping_now(site)),
             Message::Renew { request } => {
+                self.is_renewing = true;
                 self.ask_store(Requester::Renewal(self.id), StoreRequest::Renew(link.proof.clone(), request), site)
             }
             _ if link.certificate.is_none() => {}

@@ -170,6 +170,7 @@ impl Peer {
         site: &mut LocalSite,
     ) {
         self.store_requests = self.store_requests.saturating_sub(1);
+        self.is_renewing &= !matches!(requester, Requester::Renewal(_));
         if let Err(error) = &response {
             let refused_renewal = matches!((requester, error), (Requester::Renewal(_), plait_pki::Error::Refused(_)));
             let kind = if refused_renewal { LinkFailureKind::Certificate } else { LinkFailureKind::Store };

@@ -45,6 +45,8 @@ pub struct Peer {
     pub learned: Vec<IpNet>,
     /// Its requests that the store has yet to answer.
     pub store_requests: usize,
+    /// Whether a renewal is among them.
+    pub is_renewing: bool,
     /// Whether traffic can flow.
     pub up: bool,
     pub(super) reachable: bool,
@@ -75,6 +77,7 @@ impl Peer {
             announced: Vec::new(),
             learned: Vec::new(),
             store_requests: 0,
+            is_renewing: false,
             up: false,
             reachable: false,
             certificate: None,
