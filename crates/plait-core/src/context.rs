@@ -7,6 +7,7 @@ use std::{
 };
 
 use plait_crypto::Engine;
+use rustc_hash::FxHashSet;
 
 use crate::{
     api::{Event, SiteConfig},
@@ -38,6 +39,9 @@ pub struct Options {
 pub struct Context {
     pub options: Options,
     pub site: SiteConfig,
+    /// The peers that share a route with another, which could take over their traffic.
+    pub replaceable: FxHashSet<PeerId>,
+    pub peer_count: usize,
     pub site_pace: Option<Pacer>,
     probe_pace: Option<Pacer>,
     pub shared: Arc<Shared>,
@@ -57,6 +61,8 @@ impl Context {
         Self {
             options,
             site: SiteConfig::default(),
+            replaceable: FxHashSet::default(),
+            peer_count: 0,
             site_pace: None,
             probe_pace: None,
             shared: Arc::new(Shared::new(random.fork())),

@@ -24,9 +24,11 @@ pub struct Setup {
 
 /// The number of workers for `workers = "auto"`, when Plait may use this many cores.
 ///
-/// One worker is one thread. Several are a dispatcher and two threads each, which pays only with cores to spare.
+/// One worker is one thread. Several are a dispatcher and two threads each. Handing packets between them costs about
+/// half as much again, which four cores repay. The dispatcher's share of the work is then about an eighth, so that
+/// past eight workers it is the limit; `examples/serial.rs` of the `plait` crate measures that.
 pub fn auto_workers(cores: usize) -> usize {
-    if cores < 6 { 1 } else { (cores / 3).min(8) }
+    if cores < 4 { 1 } else { (cores / 2).min(8) }
 }
 
 /// The size asked for each UDP socket's buffers.

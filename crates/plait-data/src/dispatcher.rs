@@ -13,10 +13,9 @@ use std::{
 use plait_core::{
     Options, Tunnel,
     api::{Event, SiteSnapshot},
-    drops::Dropped,
     io::{Action, Io, SendErrors, Target, Transmit},
     rx::shared::Shared,
-    tx::encode::Encoder,
+    tx::{encode::Encoder, frames::FrameBatch},
 };
 use plait_sys::tun::{self, Tun};
 use tokio::sync::mpsc;
@@ -25,21 +24,28 @@ use crate::{
     carrier::Carriers,
     config::{MAX_WORKERS, Setup},
     mailbox::{Inbox, Input, Mailbox},
-    poller::{Poller, Readiness, Ready, Timer, clear, signal},
+    moderation::{Moderation, Work},
+    poller::{Poller, Readiness, Ready, Timer},
+    read::read,
     receive::Receiver,
     send::send,
     sockets::Sockets,
-    workers::{Senders, run_receiver, spawn},
+    workers::{Reader, Senders, run_receiver, spawn},
 };
 
 /// The inputs that one round takes, so that packets do not wait behind a burst of rekeys.
 const INPUTS_PER_ROUND: usize = 64;
 const READ_PACKETS: usize = 512;
 const READ_BYTES: usize = 1 << 20;
-const SEND_BYTES: usize = 256 << 10;
+/// Just under a full turn.
+const SEND_BYTES: usize = 250 << 10;
 /// The least that a packet and a batch count for, so that a round of small ones is no longer than one of large.
 const PACKET_COST: usize = 1024;
 const BATCH_COST: usize = 8192;
+/// The same for a packet in a pack.
+const SEGMENT_COST: usize = 256;
+/// For each worker: one that it fills, and one on its way.
+const FRAME_BATCHES: usize = 2;
 
 pub struct Dispatcher {
     tunnel: Tunnel,
@@ -51,6 +57,7 @@ pub struct Dispatcher {
     receiver: Receiver,
     /// `None` with one worker.
     senders: Option<Senders>,
+    empty_batches: crossbeam_channel::Sender<FrameBatch>,
     poller: Arc<Poller>,
     timer: Timer,
     mailbox: Arc<Mailbox>,
@@ -76,16 +83,22 @@ impl Dispatcher {
             Options { listen_port: sockets.listen_port()?, offload: setup.offload, interface_mtu: tun::MTU.into() };
         let mut tunnel = Tunnel::new(setup.engine, options, fastrand::u64(..), Instant::now());
         let receiver = || Receiver::new(tunnel.shared().clone(), setup.tun.clone(), parallel);
-        for (index, poller) in pollers.into_iter().enumerate().filter(|_| parallel) {
-            let receiver = receiver();
-            threads.push(spawn(format!("plait-recv-{index}"), mailbox, move |mailbox| {
-                run_receiver(receiver, &poller, mailbox)
+        for (queue, poller) in pollers.iter().enumerate() {
+            if let Some(file) = setup.tun.as_ref().and_then(|tun| tun.queue(queue)) {
+                poller.watch(file, Ready::Tun, false)?;
+            }
+        }
+        let (empty_batches, empty) = crossbeam_channel::unbounded();
+        for (queue, poller) in pollers.into_iter().enumerate().filter(|_| parallel) {
+            let (receiver, shared) = (receiver(), tunnel.shared());
+            (0..FRAME_BATCHES).for_each(|_| drop(empty_batches.send(FrameBatch::new(shared.clone()))));
+            let reader =
+                setup.tun.clone().map(|tun| Reader { tun, queue, shared: shared.clone(), empty: empty.clone() });
+            threads.push(spawn(format!("plait-recv-{queue}"), mailbox, move |mailbox| {
+                run_receiver(receiver, reader, &poller, mailbox)
             })?);
         }
-        poller.watch(&mailbox.wake, Ready::Wake, false)?;
-        if let Some(tun) = &setup.tun {
-            poller.watch(tun, Ready::Tun, false)?;
-        }
+        poller.watch(&mailbox.bell, Ready::Wake, false)?;
         Ok(Self {
             receiver: receiver(),
             frame: tunnel.frame_buffer(),
@@ -95,6 +108,7 @@ impl Dispatcher {
             carriers: Carriers::new(poller.clone()),
             encoder: Encoder::default(),
             senders: if parallel { Some(Senders::start(workers, mailbox, threads)?) } else { None },
+            empty_batches,
             timer: Timer::new(&poller)?,
             poller,
             mailbox: mailbox.clone(),
@@ -109,6 +123,7 @@ impl Dispatcher {
 
     pub fn run(mut self) -> io::Result<()> {
         let (mut readiness, mut busy) = (Readiness::default(), false);
+        let mut moderation = Moderation::new(Instant::now());
         loop {
             self.poller.wait(&mut readiness, busy.then_some(Duration::ZERO))?;
             let ready = &readiness.ready;
@@ -123,12 +138,16 @@ impl Dispatcher {
                 self.timer.handle_expiry();
             }
             // What was just written is often answered before the write returns.
-            if ready.iter().any(|ready| matches!(ready, Ready::Udp { .. } | Ready::Carrier(_) | Ready::Tun)) {
-                self.read_tun()?;
+            let (mut work, has_written) = self.receiver.take_round();
+            if self.senders.is_none() && (has_written || ready.contains(&Ready::Tun)) {
+                self.read_tun(&mut work)?;
             }
             self.tunnel.handle_timeout(Instant::now());
             busy = self.transmit();
             let due = self.tunnel.poll_timeout().into_iter().chain(self.receiver.pipeline.poll_timeout()).min();
+            if let Some(pause) = moderation.handle_round(work, Instant::now()).filter(|_| !busy) {
+                std::thread::sleep(pause);
+            }
             if let Some(due) = due.filter(|_| !busy) {
                 busy = self.timer.set(due)?;
             }
@@ -150,7 +169,12 @@ impl Dispatcher {
     }
 
     fn take_inputs(&mut self) {
-        clear(&self.mailbox.wake);
+        self.mailbox.handle_wake();
+        for mut batch in self.inbox.frames.try_iter().take(self.inbox.frames.len()) {
+            self.tunnel.handle_frames(&mut batch, Instant::now());
+            // If the receivers have ended, so will the dispatcher.
+            let _ = self.empty_batches.send(batch);
+        }
         for notice in self.inbox.notices.try_iter().take(self.inbox.notices.len()) {
             self.tunnel.handle_notice(notice, Instant::now());
         }
@@ -171,7 +195,7 @@ impl Dispatcher {
             }
         }
         self.send_decided();
-        signal(&self.mailbox.wake);
+        self.mailbox.wake();
     }
 
     fn describe(&self) -> SiteSnapshot {
@@ -183,24 +207,13 @@ impl Dispatcher {
         }
     }
 
-    fn read_tun(&mut self) -> io::Result<()> {
-        let (Some(tun), now, mut bytes) = (&self.tun, Instant::now(), 0) else { return Ok(()) };
+    fn read_tun(&mut self, work: &mut Work) -> io::Result<()> {
+        let (Some(tun), now, enough) = (&self.tun, Instant::now(), work.bytes + READ_BYTES) else { return Ok(()) };
         for _ in 0..READ_PACKETS {
-            match tun.read(&mut self.frame) {
-                Ok(len) => {
-                    self.tunnel.handle_frame(&mut self.frame, len, now);
-                    bytes += len;
-                }
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                // The kernel had a packet that it could not describe in a virtio header, and dropped it.
-                Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
-                    self.tunnel.shared().drops.add(Dropped::Interface, 1)
-                }
-                Err(error) => {
-                    return Err(io::Error::new(error.kind(), format!("the tunnel's interface is gone: {error}")));
-                }
-            }
-            if bytes >= READ_BYTES {
+            let Some(len) = read(tun, 0, &mut self.frame, &self.tunnel.shared().drops)? else { break };
+            self.tunnel.handle_frame(&mut self.frame, len, now);
+            work.add(len);
+            if work.bytes >= enough {
                 break;
             }
         }
@@ -265,7 +278,8 @@ impl Dispatcher {
 
     /// Returns what the batch counts for.
     fn send(&mut self, mut transmit: Transmit) -> usize {
-        let cost = transmit.batch.bytes().max(transmit.batch.count() * PACKET_COST).max(BATCH_COST);
+        let batch = &transmit.batch;
+        let cost = batch.bytes().max(batch.count() * PACKET_COST).max(batch.segments() * SEGMENT_COST).max(BATCH_COST);
         let lost = SendErrors { failed: transmit.batch.count(), ..SendErrors::default() };
         let errors = match (transmit.target, self.sockets.get(transmit.target), &mut self.senders) {
             (Target::Carrier(socket), ..) => {
@@ -273,7 +287,7 @@ impl Dispatcher {
                 change.into_iter().for_each(|io| self.tunnel.handle_io(io, Instant::now()));
                 if self.carriers.is_open(socket) { SendErrors::default() } else { lost }
             }
-            (_, Some(socket), Some(senders)) if !transmit.batch.is_control() => {
+            (_, Some(socket), Some(senders)) if senders.wants(&transmit) => {
                 senders.submit(transmit, socket.clone());
                 return cost;
             }

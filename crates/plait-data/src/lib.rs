@@ -1,14 +1,14 @@
 //! The data plane's I/O: plain threads that move packets in batches. Every decision is [`plait_core::Tunnel`]'s.
 //!
 //! ```text
-//! out:  TUN read -> Tunnel -> Encoder -> UDP send
-//!       `-- dispatcher --'    `----- send ------'
+//! out:  TUN read ---> Tunnel ---> Encoder -> UDP send
+//!       `receiver'  `dispatcher'  `----- sender ----'
 //! in:   UDP receive -> Pipeline -> TUN write
-//!       `------------- receive ------------'
+//!       `------------ receiver ------------'
 //! ```
 //!
-//! The dispatcher is one thread, and alone owns the tunnel. With one worker it also sends and receives. With more,
-//! each worker is a sending and a receiving thread.
+//! The dispatcher is one thread, and alone owns the tunnel. With one worker it also does all the rest. With more, each
+//! worker is a sending and a receiving thread, and the dispatcher only decides.
 
 #![forbid(unsafe_code)]
 
@@ -16,12 +16,15 @@ mod carrier;
 mod config;
 mod dispatcher;
 mod mailbox;
+mod moderation;
 mod plane;
 mod poller;
+mod read;
 mod receive;
 mod send;
 mod sockets;
 mod stream;
+mod tickets;
 mod workers;
 
 pub use carrier::Carrier;

@@ -1,6 +1,10 @@
 //! How other threads reach the dispatcher. None of them ever waits for it.
 
-use std::{io, os::fd::OwnedFd};
+use std::{
+    io,
+    os::fd::OwnedFd,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
 
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use plait_core::{
@@ -9,10 +13,14 @@ use plait_core::{
     io::StreamRequest,
     policy::route::PeerId,
     rx::Notice,
+    tx::frames::FrameBatch,
 };
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::{carrier::Carrier, poller::signal};
+use crate::{
+    carrier::Carrier,
+    poller::{clear, signal},
+};
 
 /// With this many inputs waiting, links read no more messages. A stream or a caller has only one under way.
 const MAX_INPUTS: usize = 1024;
@@ -38,8 +46,12 @@ pub type Call = Box<dyn FnOnce(&Tunnel, SiteSnapshot) + Send>;
 pub struct Mailbox {
     inputs: Sender<Input>,
     notices: Sender<Notice>,
+    /// There are only so many batches.
+    frames: Sender<FrameBatch>,
     /// Readable when the dispatcher has something to take.
-    pub wake: OwnedFd,
+    pub bell: OwnedFd,
+    /// Whether it is, which saves ringing again.
+    has_rung: AtomicBool,
     /// Readable for good once the threads are to end.
     pub stop: OwnedFd,
 }
@@ -48,27 +60,47 @@ pub struct Mailbox {
 pub struct Inbox {
     pub inputs: Receiver<Input>,
     pub notices: Receiver<Notice>,
+    pub frames: Receiver<FrameBatch>,
 }
 
 impl Mailbox {
     pub fn new() -> io::Result<(Self, Inbox)> {
         let signal = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let (inputs, notices) = (unbounded(), bounded(MAX_NOTICES));
-        let mailbox = Self { inputs: inputs.0, notices: notices.0, wake: signal()?, stop: signal()? };
-        Ok((mailbox, Inbox { inputs: inputs.1, notices: notices.1 }))
+        let (inputs, notices, frames) = (unbounded(), bounded(MAX_NOTICES), unbounded());
+        let (bell, has_rung, stop) = (signal()?, AtomicBool::new(false), signal()?);
+        let mailbox = Self { inputs: inputs.0, notices: notices.0, frames: frames.0, bell, has_rung, stop };
+        Ok((mailbox, Inbox { inputs: inputs.1, notices: notices.1, frames: frames.1 }))
     }
 
     /// After the dispatcher has stopped, input is dropped.
     pub fn send(&self, input: Input) {
         if self.inputs.send(input).is_ok() {
-            signal(&self.wake);
+            self.wake();
         }
     }
 
     pub fn notify(&self, notice: Notice) {
         if self.notices.try_send(notice).is_ok() {
-            signal(&self.wake);
+            self.wake();
         }
+    }
+
+    pub fn deliver(&self, frames: FrameBatch) {
+        if self.frames.send(frames).is_ok() {
+            self.wake();
+        }
+    }
+
+    pub fn wake(&self) {
+        if !self.has_rung.swap(true, SeqCst) {
+            signal(&self.bell);
+        }
+    }
+
+    /// The dispatcher calls this before it looks for what woke it.
+    pub fn handle_wake(&self) {
+        clear(&self.bell);
+        self.has_rung.swap(false, SeqCst);
     }
 
     pub fn is_full(&self) -> bool {

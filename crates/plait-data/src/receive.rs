@@ -13,7 +13,10 @@ use plait_sys::{
     udp::{Datagram, RecvBatch, Udp},
 };
 
-use crate::poller::{Poller, Ready};
+use crate::{
+    moderation::Work,
+    poller::{Poller, Ready},
+};
 
 /// One thread's way in.
 pub struct Receiver {
@@ -22,18 +25,26 @@ pub struct Receiver {
     batch_size: usize,
     pub pipeline: Pipeline,
     writer: TunWriter,
+    work: Work,
 }
 
 struct TunWriter {
     tun: Option<Arc<Tun>>,
     shared: Arc<Shared>,
+    has_written: bool,
 }
 
 impl Receiver {
     pub fn new(shared: Arc<Shared>, tun: Option<Arc<Tun>>, parallel: bool) -> Self {
         let (tcp, udp) = tun.as_ref().map_or((false, false), |tun| (tun.tcp_offload(), tun.udp_offload()));
         let pipeline = Pipeline::new(shared.clone(), Coalescer::new(tcp, udp), parallel);
-        Self { inbox: RecvBatch::default(), batch_size: RecvBatch::SLOTS, pipeline, writer: TunWriter { tun, shared } }
+        Self {
+            inbox: RecvBatch::default(),
+            batch_size: RecvBatch::SLOTS,
+            pipeline,
+            writer: TunWriter { tun, shared, has_written: false },
+            work: Work::default(),
+        }
     }
 
     /// Serves every socket that is ready, and the first priority among them the most.
@@ -61,6 +72,11 @@ impl Receiver {
         }
     }
 
+    /// What it has received since this was last asked, and whether it has written to the TUN device.
+    pub fn take_round(&mut self) -> (Work, bool) {
+        (std::mem::take(&mut self.work), std::mem::take(&mut self.writer.has_written))
+    }
+
     /// Takes what `socket` has, in at most `calls` batches.
     fn receive(&mut self, socket: &Udp, calls: usize) {
         for _ in 0..calls {
@@ -73,6 +89,7 @@ impl Receiver {
                 let len = bytes.len();
                 let packets = (0..len).step_by(segment).map(|start| start..len.min(start + segment));
                 self.pipeline.handle_packets(bytes, packets, Some(Endpoints { remote, local }), class, now, write);
+                self.work.add(len);
                 total += len;
             }
             self.batch_size = if total > count * 16_384 { 2 } else { RecvBatch::SLOTS };
@@ -84,7 +101,8 @@ impl Receiver {
 }
 
 impl TunWriter {
-    fn write(&self, frame: &[u8], packets: usize) {
+    fn write(&mut self, frame: &[u8], packets: usize) {
+        self.has_written = true;
         let Some(tun) = &self.tun else { return self.shared.drops.add(Dropped::Interface, packets) };
         let Err(error) = tun.write(frame) else { return };
         let mut written = 0;

@@ -1,74 +1,70 @@
-//! The threads that seal and open beside the dispatcher, when there is more than one worker.
+//! The threads that move and seal packets beside the dispatcher, when there is more than one worker.
 //!
-//! Any sender takes the next batch, so that one lane can use them all; a lane's batches then leave in ticket order.
-//! Each socket belongs to one receiver, which keeps its order.
+//! Each queue of the TUN device and each socket belongs to one receiver, which keeps its order. Any sender takes the
+//! next batch, so that one lane can use them all; [`tickets`](crate::tickets) restore the order.
 
-use std::{
-    io,
-    sync::{Arc, Condvar, Mutex, PoisonError},
-    thread::JoinHandle,
-    time::{Duration, Instant},
-};
+use std::{io, sync::Arc, thread::JoinHandle, time::Instant};
 
-use crossbeam_channel::{Receiver as Queue, Sender, bounded};
+use crossbeam_channel::{Receiver as Queue, Sender, bounded, unbounded};
 use plait_core::{
     io::{Io, Transmit},
-    rx::shared::lock,
-    tx::encode::Encoder,
+    rx::shared::Shared,
+    tx::{encode::Encoder, frames::FrameBatch},
 };
-use plait_sys::udp::Udp;
+use plait_sys::{tun::Tun, udp::Udp};
 
 use crate::{
     mailbox::Mailbox,
+    moderation::{Moderation, Work},
     poller::{Poller, Readiness, Ready, signal},
+    read::read,
     receive::Receiver,
     send::send,
+    tickets::{Gates, Ticket, Tickets},
 };
 
 /// Batches beyond one for each worker that may be under way. More would be a queue that priority cannot pass.
 const SPARE_BATCHES: usize = 2;
-/// A worker that waits this long for its turn goes ahead, since the one before it must have died.
-const TURN_TIMEOUT: Duration = Duration::from_secs(2);
-/// Lanes share this many ticket locks. Two that meet on one only wait for each other's sends.
-const TICKET_LOCKS: usize = 251;
-
-/// The ticket that may be sent next, on each lock.
-type Turns = [(Mutex<u64>, Condvar); TICKET_LOCKS];
+/// Turns wait for room, but probes do not. With this many jobs waiting, the dispatcher does.
+const MAX_JOBS: usize = 1024;
 
 struct SendJob {
     transmit: Transmit,
     socket: Arc<Udp>,
-    ticket: u64,
+    ticket: Ticket,
 }
 
 pub struct Senders {
     jobs: Sender<SendJob>,
     sent: Queue<Io>,
-    tickets: [u64; TICKET_LOCKS],
+    tickets: Tickets,
     /// The batches that may yet be submitted. One turn can make a batch for each lane, and so take it below zero.
     room: isize,
 }
 
 impl Senders {
     pub fn start(count: usize, mailbox: &Arc<Mailbox>, threads: &mut Vec<JoinHandle<()>>) -> io::Result<Self> {
-        let ((jobs, queue), (done, sent)) = (bounded(1024), bounded(2048));
-        let turns = Arc::new(std::array::from_fn(|_| Default::default()));
+        let ((jobs, queue), (done, sent), tickets) = (bounded(MAX_JOBS), unbounded(), Tickets::default());
         for index in 0..count {
-            let (queue, done, turns) = (queue.clone(), done.clone(), turns.clone());
+            let (queue, done, gates) = (queue.clone(), done.clone(), tickets.gates.clone());
             threads.push(spawn(format!("plait-send-{index}"), mailbox, move |mailbox| {
-                run_sender(&queue, &done, &turns, mailbox)
+                run_sender(&queue, &done, &gates, mailbox)
             })?);
         }
-        Ok(Self { jobs, sent, tickets: [0; TICKET_LOCKS], room: (count + SPARE_BATCHES) as isize })
+        Ok(Self { jobs, sent, tickets, room: (count + SPARE_BATCHES) as isize })
     }
 
     pub fn has_room(&self) -> bool {
         self.room > 0
     }
 
+    /// Whether it is for them. A frame that has nothing to wait for is sent sooner by the caller.
+    pub fn wants(&self, transmit: &Transmit) -> bool {
+        !transmit.batch.is_control() || self.tickets.are_outstanding(transmit.lane)
+    }
+
     pub fn submit(&mut self, transmit: Transmit, socket: Arc<Udp>) {
-        let next = &mut self.tickets[ticket_lock(&transmit)];
-        let ticket = std::mem::replace(next, *next + 1);
+        let ticket = self.tickets.issue(transmit.lane, transmit.batch.is_control());
         self.room -= isize::from(self.jobs.send(SendJob { transmit, socket, ticket }).is_ok());
     }
 
@@ -76,6 +72,30 @@ impl Senders {
         let sent = self.sent.try_recv().ok()?;
         self.room += 1;
         Some(sent)
+    }
+}
+
+/// One queue of the TUN device, and the way of its frames to the dispatcher.
+pub struct Reader {
+    pub tun: Arc<Tun>,
+    pub queue: usize,
+    pub shared: Arc<Shared>,
+    /// The batches that the dispatcher has emptied.
+    pub empty: Queue<FrameBatch>,
+}
+
+impl Reader {
+    fn read(&self, work: &mut Work, mailbox: &Mailbox) -> io::Result<()> {
+        // The dispatcher empties batches before all else, so this is no wait for the link.
+        let Ok(mut batch) = self.empty.recv() else { return Ok(()) };
+        while !batch.is_full()
+            && let Some(len) = read(&self.tun, self.queue, batch.buffer(), &self.shared.drops)?
+        {
+            batch.push(len);
+            work.add(len);
+        }
+        mailbox.deliver(batch);
+        Ok(())
     }
 }
 
@@ -101,30 +121,25 @@ pub fn spawn(
     })
 }
 
-fn ticket_lock(transmit: &Transmit) -> usize {
-    (transmit.lane.serial % TICKET_LOCKS as u64) as usize
-}
-
-fn run_sender(jobs: &Queue<SendJob>, done: &Sender<Io>, turns: &Turns, mailbox: &Mailbox) -> io::Result<()> {
+fn run_sender(jobs: &Queue<SendJob>, done: &Sender<Io>, gates: &Gates, mailbox: &Mailbox) -> io::Result<()> {
     let mut encoder = Encoder::default();
     for SendJob { mut transmit, socket, ticket } in jobs {
         let runs = encoder.datagrams(&mut transmit.batch);
-        let (turn, changed) = &turns[ticket_lock(&transmit)];
-        let waited = changed.wait_timeout_while(lock(turn), TURN_TIMEOUT, |turn| *turn < ticket);
-        let (mut turn, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        let errors = send(runs, &transmit, &socket);
-        *turn = turn.max(ticket + 1);
-        drop(turn);
-        changed.notify_all();
+        let errors = gates.pass(ticket, || send(runs, &transmit, &socket));
         if done.send(Io::Sent(transmit, errors)).is_ok() {
-            signal(&mailbox.wake);
+            mailbox.wake();
         }
     }
     Ok(())
 }
 
-pub fn run_receiver(mut receiver: Receiver, poller: &Poller, mailbox: &Mailbox) -> io::Result<()> {
-    let mut readiness = Readiness::default();
+pub fn run_receiver(
+    mut receiver: Receiver,
+    reader: Option<Reader>,
+    poller: &Poller,
+    mailbox: &Mailbox,
+) -> io::Result<()> {
+    let (mut readiness, mut moderation) = (Readiness::default(), Moderation::new(Instant::now()));
     loop {
         let timeout = receiver.pipeline.poll_timeout().map(|due| due.saturating_duration_since(Instant::now()));
         poller.wait(&mut readiness, timeout)?;
@@ -134,5 +149,12 @@ pub fn run_receiver(mut receiver: Receiver, poller: &Poller, mailbox: &Mailbox) 
         receiver.receive_ready(&readiness.ready, poller);
         receiver.flush(Instant::now());
         receiver.pipeline.poll_notices().for_each(|notice| mailbox.notify(notice));
+        let (mut work, _) = receiver.take_round();
+        if let Some(reader) = reader.as_ref().filter(|_| readiness.ready.contains(&Ready::Tun)) {
+            reader.read(&mut work, mailbox)?;
+        }
+        if let Some(pause) = moderation.handle_round(work, Instant::now()) {
+            std::thread::sleep(pause);
+        }
     }
 }

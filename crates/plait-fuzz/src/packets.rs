@@ -30,7 +30,7 @@ use plait_core::{
     },
     wire::{
         esp::{Opener, Opening},
-        frame::{Control, Frame, Gap, Part, Probe, Purpose},
+        frame::{Control, Frame, Gap, Pack, Part, Probe, Purpose},
         virtio,
     },
 };
@@ -109,7 +109,7 @@ pub fn packet_seeds() -> Vec<Vec<u8>> {
 /// Each item is a pause and a frame, for all that acts on frames.
 pub fn probes(input: &[u8]) {
     let (mut now, second) = (Instant::now(), Duration::from_secs(1));
-    let timing = Timing { interval: BUSY_INTERVAL, retry: second, timeout: second, passive: false };
+    let timing = Timing { interval: BUSY_INTERVAL, retry: second, timeout: second, passive: None };
     let (mut monitor, mut prober, mut finder, mut reassembler) =
         (Monitor::new(0, now), MtuProber::new(now), RateFinder::new(None), Reassembler::default());
     for (index, (pause, frame)) in items(input).filter_map(<[u8]>::split_first).enumerate() {
@@ -136,6 +136,10 @@ pub fn probes(input: &[u8]) {
                         .push(part, bytes, &mut 0, |_| ())
                         .is_none_or(|whole| whole.len() == usize::from(part.total))
                 )
+            }
+            Some(Frame::Pack) => {
+                let packed: usize = Pack::split(&mut frame.to_vec()).map(|packet| packet.len()).sum();
+                assert_eq!(Pack::HEADER.len() + packed, frame.len());
             }
             _ => prober.handle_loss(),
         }
@@ -164,6 +168,7 @@ pub fn probe_seeds() -> Vec<Vec<u8>> {
             is_echo: true,
             purpose,
             refresh: false,
+            idle_seconds: 0,
             id,
             epoch: 1,
             clock,
@@ -183,7 +188,8 @@ pub fn probe_seeds() -> Vec<Vec<u8>> {
     let queue =
         (0..60).map(|step: u64| frame(Purpose::PATH, step as u32, step * 20_000 + step.min(20) * 5_000, step * 60_000));
     let search = (1..30).flat_map(|marker| [frame(Purpose::SIZE, 974, 0, 0), frame(Purpose::MARKER, marker, 0, 0)]);
-    vec![series(queue), series(search), series([part(1), part(0)])]
+    let pack = [&[20][..], &Pack::HEADER, &[0x45, 0, 0, 20], &[0; 16], &[0x60], &[0; 39]].concat();
+    vec![series(queue), series(search), series([part(1), part(0), pack])]
 }
 
 /// Each six bytes are an order number, a lane and a pause.
@@ -207,7 +213,7 @@ pub fn repair(input: &[u8]) {
     const LEN: usize = 1000;
     let (mut now, mut pool, mut resender) = (Instant::now(), Pool::new(0), Resender::new(Memory::default()));
     let (mut reorder, mut layout) = (Reorder::new(1, Arc::default(), Arc::default()), Layout::default());
-    (0..10).for_each(|_| layout.push_packet(Packet::from_segment(&[0x45; LEN], 0, &mut pool), LEN));
+    (0..10).for_each(|_| layout.push_packet(Packet::from_segment(&[0x45; LEN], 0, &mut pool), LEN, false));
     reorder.terms.round_trip = Some(Duration::from_secs(1));
     let (mut sent, mut resent, mut delivered) = (0, 0, 0);
     for frame in items(input) {

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
@@ -21,20 +21,33 @@ const QUEUE: u32 = 4096;
 
 /// A non-blocking TUN device, which goes away when this is dropped.
 pub struct Tun {
-    device: SyncDevice,
+    /// It is also what is read, if there are no `queues`.
+    writer: SyncDevice,
+    queues: Vec<SyncDevice>,
     index: u32,
     refuses_joined: AtomicBool,
 }
 
 impl Tun {
-    /// Makes the device and brings it up, with no addresses. If the kernel refuses offloads, it goes without.
-    pub fn create(name: &str, offload: bool) -> io::Result<Self> {
-        let build = |offload| DeviceBuilder::new().name(name).mtu(MTU).offload(offload).build_sync();
-        let device = build(offload).or_else(|error| if offload { build(false) } else { Err(error) })?;
+    /// Makes the device and brings it up, with no addresses. If the kernel refuses offloads, it goes without. A
+    /// persistent device that exists already keeps its one queue.
+    pub fn create(name: &str, offload: bool, queues: usize) -> io::Result<Self> {
+        let (writer, queues) = match (queues > 1).then(|| with_queues(name, offload, queues)) {
+            Some(Err(error)) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+            Some(Ok(files)) => files,
+            _ => (open(name, offload, false)?, Vec::new()),
+        };
         // Only the initial user namespace may ask for this; elsewhere the default does.
-        let _ = device.set_tx_queue_len(QUEUE);
-        device.set_nonblocking(true)?;
-        Ok(Self { index: device.if_index()?, device, refuses_joined: AtomicBool::new(false) })
+        let _ = writer.set_tx_queue_len(QUEUE);
+        queues.iter().chain([&writer]).try_for_each(|file| file.set_nonblocking(true))?;
+        writer.enabled(true)?;
+        Ok(Self { index: writer.if_index()?, writer, queues, refuses_joined: AtomicBool::new(false) })
+    }
+
+    /// The file to wait on for a queue, if the device has so many. The kernel gives each flow to one of them, for good.
+    pub fn queue(&self, queue: usize) -> Option<BorrowedFd<'_>> {
+        let only = Some(&self.writer).filter(|_| queue == 0);
+        self.queues.get(queue).or(only).map(AsFd::as_fd)
     }
 
     pub fn index(&self) -> u32 {
@@ -43,12 +56,12 @@ impl Tun {
 
     /// Whether packets have a virtio header, and TCP segments may come and go joined.
     pub fn tcp_offload(&self) -> bool {
-        self.device.tcp_gso()
+        self.writer.tcp_gso()
     }
 
     /// Whether UDP datagrams may come and go joined (Linux 6.2).
     pub fn udp_offload(&self) -> bool {
-        self.device.udp_gso()
+        self.writer.udp_gso()
     }
 
     /// Whether the kernel has refused a joined packet whose parts it took singly.
@@ -62,15 +75,15 @@ impl Tun {
     }
 
     /// Reads a virtio header, blank without offloads, and one packet.
-    pub fn read(&self, frame: &mut [u8]) -> io::Result<usize> {
-        let blank = self.blank_len();
+    pub fn read(&self, queue: usize, frame: &mut [u8]) -> io::Result<usize> {
+        let (file, blank) = (self.queue(queue).ok_or(io::ErrorKind::WouldBlock)?, self.blank_len());
         frame[..blank].fill(0);
-        Ok(blank + rustix::io::read(self, &mut frame[blank..])?)
+        Ok(blank + rustix::io::read(file, &mut frame[blank..])?)
     }
 
     /// Writes a virtio header, which must be blank without offloads, and one packet.
     pub fn write(&self, frame: &[u8]) -> io::Result<()> {
-        rustix::io::write(self, &frame[self.blank_len()..])?;
+        rustix::io::write(&self.writer, &frame[self.blank_len()..])?;
         Ok(())
     }
 
@@ -79,8 +92,31 @@ impl Tun {
     }
 }
 
-impl AsFd for Tun {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.device.as_fd()
-    }
+fn open(name: &str, offload: bool, multi_queue: bool) -> io::Result<SyncDevice> {
+    let builder = || DeviceBuilder::new().name(name).mtu(MTU).multi_queue(multi_queue).enable(false);
+    let build = |offload| builder().offload(offload).build_sync();
+    build(offload).or_else(|error| if offload { build(false) } else { Err(error) })
+}
+
+/// Returns a file that only writes, and those that read.
+fn with_queues(name: &str, offload: bool, count: usize) -> io::Result<(SyncDevice, Vec<SyncDevice>)> {
+    // Opened by its name, another site's device would silently get more queues. Taking a name that is in use fails.
+    let writer = open("plaitnew%d", offload, true)?;
+    writer.set_name(name)?;
+    let queues = (0..count).map(|_| writer.try_clone()).collect::<Result<_, _>>()?;
+    // The kernel moves a flow to the queue that its replies are written to, which would reorder it, and leave one
+    // reader with everything. It takes no note of what a detached queue writes.
+    detach(&writer)?;
+    Ok((writer, queues))
+}
+
+#[allow(unsafe_code)]
+fn detach(queue: &SyncDevice) -> io::Result<()> {
+    // SAFETY: a request of zeros is valid, and the kernel only reads it.
+    let result = unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_ifru.ifru_flags = libc::IFF_DETACH_QUEUE as _;
+        libc::ioctl(queue.as_raw_fd(), libc::TUNSETQUEUE, &request)
+    };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

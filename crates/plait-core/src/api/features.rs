@@ -16,6 +16,8 @@ pub enum Feature {
     RevokeUndo,
     /// Lost packets are asked for and sent again, on any channel, and each end reports its pace and queue.
     Repair,
+    /// Small packets that wait together share one ESP packet.
+    Pack,
 }
 
 /// Features by their names on the wire, those of later releases included.

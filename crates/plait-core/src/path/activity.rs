@@ -16,6 +16,10 @@ use crate::{
 const BUSY: Duration = Duration::from_millis(500);
 /// So much data between two probes could build a queue, and the rate finder then sets their pace.
 const BULK_BYTES: usize = 1400;
+/// Traffic is light while it stays within 50 packets and 20 kB a second, and a burst of three full packets.
+const LIGHT_PACKET: Duration = Duration::from_millis(20);
+const LIGHT_BYTE: Duration = Duration::from_micros(50);
+const LIGHT_BURST: Duration = Duration::from_millis(225);
 
 #[derive(Default)]
 pub struct Activity {
@@ -25,8 +29,20 @@ pub struct Activity {
     pub unscheduled: usize,
     /// Whether the path is metered, and another does its work.
     pub standby: bool,
+    /// Whether its traffic is light and has nowhere else to go, so that close probing would mostly be overhead.
+    pub is_relaxed: bool,
+    /// The seconds between idle probes that the listener allows, if more than usual.
+    pub idle_seconds: u8,
+    /// Whether another path or peer could take its traffic, so that its death must be known soon.
+    pub has_alternative: bool,
+    /// Whether it was busy at the last update.
+    pub was_busy: bool,
     last: Option<Instant>,
-    /// The shared counts when they were last read: the streams' bytes each way, and data packets over UDP and TCP.
+    /// When the traffic so far, in either direction, would have passed at the light rate.
+    load_ends: Option<Instant>,
+    /// When the shared counts were last read, and what they were: the streams' bytes each way, and data packets over UDP
+    /// and TCP.
+    updated: Option<Instant>,
     streams: (u64, u64),
     received: [u64; 2],
     /// Data bytes sent since the last probe, and whether there were many before it.
@@ -44,8 +60,21 @@ impl Activity {
         self.bulk || self.since_probe >= BULK_BYTES
     }
 
-    pub fn handle_sent(&mut self, bytes: usize, now: Instant) {
+    pub fn is_light(&self, now: Instant) -> bool {
+        self.load_ends.is_none_or(|end| end <= now + LIGHT_BURST)
+    }
+
+    pub fn handle_sent(&mut self, packets: usize, bytes: usize, now: Instant) {
         (self.since_probe, self.last) = (self.since_probe + bytes, Some(now));
+        self.add_load(packets as u64, bytes as u64, now, now);
+    }
+
+    /// Counts traffic that has passed between `since` and `now`.
+    fn add_load(&mut self, packets: u64, bytes: u64, since: Instant, now: Instant) {
+        let times = |each: Duration, count: u64| each * count.try_into().unwrap_or(u32::MAX);
+        let load = times(LIGHT_PACKET, packets).max(times(LIGHT_BYTE, bytes));
+        self.load_ends =
+            Some((self.load_ends.map_or(since, |end| end.max(since)) + load).min(now + LIGHT_BURST + BUSY));
     }
 
     /// Returns whether the pace has delayed traffic since the probe before.
@@ -61,15 +90,20 @@ impl Activity {
         let sent = (stream_on_wire(streams.0) - stream_on_wire(before.0)) as usize;
         liveness.monitor_mut(liveness.over()).count_sent(0, sent);
         self.since_probe += sent;
-        let mut any = streams != before;
+        let mut arrived = 0;
         for over in [Udp, Tcp] {
             let received = shared.received(over).data.load(Relaxed);
-            if std::mem::replace(&mut self.received[over as usize], received) != received {
+            let more = received - std::mem::replace(&mut self.received[over as usize], received);
+            if more > 0 {
                 liveness.monitor_mut(over).handle_data(now);
-                any = true;
             }
+            arrived += more;
         }
+        let since = self.updated.replace(now).unwrap_or(now);
+        self.add_load(arrived, sent as u64 + streams.1 - before.1, since, now);
+        let any = streams != before || arrived > 0;
         self.last = if any { Some(now) } else { self.last.filter(|last| now < *last + BUSY) };
-        shared.busy.store(self.last.is_some(), Relaxed);
+        self.was_busy = self.last.is_some();
+        shared.busy.store(self.was_busy, Relaxed);
     }
 }

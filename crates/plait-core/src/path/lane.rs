@@ -17,6 +17,8 @@ use crate::{
 const KEEPALIVE: Duration = Duration::from_secs(20);
 /// A lane that has sent and then hears nothing for this long is probed.
 const QUIET: Duration = Duration::from_millis(250);
+/// The same for light traffic that goes one way, which would otherwise be followed by a probe for every few packets.
+const ONE_WAY_QUIET: Duration = Duration::from_secs(1);
 /// With this many probes unanswered the lane is avoided. The dialler then changes its port, and probes half as often.
 const TRIES_PER_PORT: u32 = 4;
 const MAX_RETRY: Duration = Duration::from_secs(5);
@@ -65,6 +67,8 @@ struct Check {
     last_probe: Instant,
     /// Whether a probe is to go at once.
     urgent: bool,
+    /// When the last probe was answered.
+    last_echo: Instant,
 }
 
 impl Lane {
@@ -91,6 +95,7 @@ impl Lane {
                 last_probe: now,
                 unanswered: 0,
                 urgent: false,
+                last_echo: now,
             },
         }
     }
@@ -139,6 +144,11 @@ impl Lane {
         self.check.unanswered >= TRIES_PER_PORT
     }
 
+    /// Whether a probe has had to be repeated.
+    pub fn is_overdue(&self) -> bool {
+        self.check.unanswered > 1
+    }
+
     /// Notes a UDP packet.
     pub fn handle_sent(&mut self, awaits_answer: bool, now: Instant) {
         self.check.last_sent = now;
@@ -147,18 +157,19 @@ impl Lane {
         }
     }
 
-    pub fn handle_echo(&mut self) {
-        (self.check.unanswered, self.proven) = (0, true);
+    pub fn handle_echo(&mut self, now: Instant) {
+        (self.check.unanswered, self.check.last_echo, self.proven) = (0, now, true);
     }
 
     /// When the next probe is due. `timeout` is how long an answer may take.
-    pub fn next_probe(&self, timeout: Duration, keepalive: bool, path_up: bool) -> Option<Instant> {
+    pub fn next_probe(&self, timeout: Duration, keepalive: bool, path_up: bool, is_relaxed: bool) -> Option<Instant> {
         self.endpoints.filter(|_| self.sealer.is_some())?;
         let Check { last_sent, last_probe, unanswered, urgent, .. } = self.check;
         match unanswered {
             _ if urgent => Some(last_probe),
             _ if !path_up => None,
             0 => match self.waiting_since() {
+                Some(since) if is_relaxed && self.hears_only_echoes() => Some(since + ONE_WAY_QUIET.max(timeout)),
                 Some(since) => Some(since + QUIET.max(timeout)),
                 None => keepalive.then(|| last_sent + KEEPALIVE),
             },
@@ -190,6 +201,10 @@ impl Lane {
     fn retry_interval(&self, timeout: Duration) -> Duration {
         let ports_tried = (self.check.unanswered - 1) / TRIES_PER_PORT;
         (timeout * (1 << ports_tried.min(8))).min(MAX_RETRY.max(timeout))
+    }
+
+    fn hears_only_echoes(&self) -> bool {
+        lock(&self.shared.heard).is_some_and(|(_, heard)| heard <= self.check.last_echo)
     }
 
     fn waiting_since(&self) -> Option<Instant> {

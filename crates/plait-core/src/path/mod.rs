@@ -253,6 +253,11 @@ impl Path {
         self.activity.busy_until().is_some()
     }
 
+    /// Whether its traffic calls for closer probing than it has, so that it must be looked at now.
+    pub fn needs_closer_probing(&self, now: Instant) -> bool {
+        self.is_busy() && !self.activity.was_busy || self.activity.is_relaxed && !self.activity.is_light(now)
+    }
+
     /// Whether these are the headers of one of this path's own outer packets.
     pub fn sent(&self, headers: &Headers, listen_port: Option<u16>) -> bool {
         self.endpoints().is_some_and(|Endpoints { remote, .. }| {

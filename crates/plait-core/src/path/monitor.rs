@@ -32,8 +32,8 @@ pub struct Timing {
     pub retry: Duration,
     /// The silence that is death.
     pub timeout: Duration,
-    /// Whether the peer's probes stand in for this site's.
-    pub passive: bool,
+    /// While the peer's probes stand in for this site's: the most between its own, which measure the round trip.
+    pub passive: Option<Duration>,
 }
 
 pub struct Monitor {
@@ -146,6 +146,7 @@ impl Monitor {
             is_echo: false,
             purpose,
             refresh: false,
+            idle_seconds: 0,
             id,
             epoch: self.epoch,
             clock: self.micros(arrival.at) as u64,
@@ -228,8 +229,7 @@ impl Monitor {
         match self.unanswered {
             _ if !self.up => last + (last.saturating_duration_since(self.since) / 4).clamp(BUSY_INTERVAL, timing.retry),
             Some((first, _)) => (last + timing.interval).min((last + BUSY_INTERVAL).max(first + self.answer_time())),
-            None if timing.passive => last.max(self.last_proof) + timing.interval,
-            None => last + timing.interval,
+            None => (last.max(self.last_proof) + timing.interval).min(last + timing.passive.unwrap_or(timing.interval)),
         }
     }
 

@@ -12,7 +12,10 @@ use super::{
     sending::Envelope,
 };
 use crate::{
-    api::Encapsulation::{self, Tcp, Udp},
+    api::{
+        Encapsulation::{self, Tcp, Udp},
+        Pacing,
+    },
     context::Context,
     io::Action,
     rx::shared::Arrival,
@@ -28,6 +31,12 @@ const TIMEOUT: Duration = Duration::from_millis(250);
 const LAST_TIMEOUT: Duration = Duration::from_millis(650);
 const TCP_TIMEOUT: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// A hub asks its idle peers for no more probes than this between them, unless they would be further apart than that.
+const IDLE_PROBES_A_SECOND: usize = 64;
+const MOST_IDLE_SECONDS: usize = 8;
+/// The listener of an idle path waits for the dialler's probes, which prove both directions, and seldom sends its own.
+const PASSIVE_INTERVAL: Duration = Duration::from_secs(10);
+const METERED_PASSIVE_INTERVAL: Duration = Duration::from_secs(3600);
 /// On a path that traffic has left for its loss, so that there are packets to judge its recovery by.
 const LOSSY_INTERVAL: Duration = Duration::from_millis(100);
 const METERED_INTERVAL: Duration = Duration::from_secs(20);
@@ -56,6 +65,9 @@ impl Path {
         if let Some(feedback) = feedback.filter(|_| over == self.liveness.over()) {
             self.finder.handle_feedback(feedback, arrival.at);
         }
+        if self.peer.dials {
+            self.activity.idle_seconds = frame.idle_seconds;
+        }
         if frame.refresh && self.peer.dials {
             self.probe_all_lanes(now);
         }
@@ -66,7 +78,7 @@ impl Path {
                 self.send_frame(Control::Probe(echo), Envelope { to: from, ..Envelope::new(index, over) }, cx, now);
             }
             _ if over == Tcp => {}
-            Purpose::LANE => self.lanes[index].handle_echo(),
+            Purpose::LANE => self.lanes[index].handle_echo(now),
             Purpose::ADDRESS if self.lanes[index].handle_challenge_echo(frame.id) => {
                 self.liveness.monitor_mut(Udp).retry(now)
             }
@@ -79,7 +91,7 @@ impl Path {
 
     /// Does all that is due, and returns when more will be. `has_spare` is whether another path to the peer is up.
     pub fn handle_timeout(&mut self, has_spare: bool, in_use: bool, cx: &mut Context, now: Instant) -> Option<Instant> {
-        self.activity.update(&self.shared, &mut self.liveness, now);
+        self.update_activity(has_spare, cx, now);
         let standby = self.config.metered && has_spare && !in_use;
         if std::mem::replace(&mut self.activity.standby, standby) && !standby {
             // Its NAT mappings were left to lapse.
@@ -106,6 +118,25 @@ impl Path {
             self.activity.busy_until(),
         ];
         deadlines.into_iter().flatten().min()
+    }
+
+    fn update_activity(&mut self, has_spare: bool, cx: &Context, now: Instant) {
+        let activity = &mut self.activity;
+        activity.update(&self.shared, &mut self.liveness, now);
+        activity.has_alternative = has_spare || cx.replaceable.contains(&self.peer.id);
+        // A pace that was found needs probes to correct it, however little it lets through.
+        let is_calm =
+            matches!(self.finder.pacing(), Pacing::None | Pacing::Stated) && !self.lanes.iter().any(Lane::is_overdue);
+        activity.is_relaxed = activity.is_light(now) && !activity.has_alternative && is_calm;
+        if !self.peer.dials {
+            let seconds = cx.peer_count.div_ceil(IDLE_PROBES_A_SECOND).min(MOST_IDLE_SECONDS);
+            activity.idle_seconds = if seconds > 1 && !activity.has_alternative { seconds as u8 } else { 0 };
+        }
+    }
+
+    /// How many times further apart than usual the path is looked after while it is idle.
+    fn idle_factor(&self) -> u32 {
+        if self.activity.has_alternative { 1 } else { self.activity.idle_seconds.max(1).into() }
     }
 
     fn poll_monitor(
@@ -142,16 +173,19 @@ impl Path {
 
     fn timing(&self, over: Encapsulation, has_spare: bool) -> Timing {
         let busy = self.is_busy() && over == self.liveness.over();
-        let passive = self.config.metered && !self.peer.dials && !busy;
-        let interval = match busy {
+        let idle = IDLE_INTERVAL * self.idle_factor();
+        let (interval, passive) = match busy {
+            // A dialler that only receives must send soon after its NAT has forgotten it.
+            true if self.activity.is_relaxed => (if self.peer.dials { IDLE_INTERVAL } else { idle }, None),
             true if self.config.rate.is_none() && self.activity.is_bulk() => {
-                self.finder.probe_interval().min(BUSY_INTERVAL)
+                (self.finder.probe_interval().min(BUSY_INTERVAL), None)
             }
-            true => BUSY_INTERVAL,
-            false if passive => METERED_INTERVAL * 9 / 4,
-            false if self.config.metered => METERED_INTERVAL,
-            false if has_spare && self.grade.is_lossy() => LOSSY_INTERVAL,
-            false => IDLE_INTERVAL,
+            true => (BUSY_INTERVAL, None),
+            false if self.config.metered && self.peer.dials => (METERED_INTERVAL, None),
+            false if self.config.metered => (METERED_INTERVAL * 9 / 4, Some(METERED_PASSIVE_INTERVAL)),
+            false if has_spare && self.grade.is_lossy() => (LOSSY_INTERVAL, None),
+            false if self.peer.dials => (idle, None),
+            false => (idle * 5 / 4, Some(PASSIVE_INTERVAL * self.idle_factor())),
         };
         let retry = match self.peer.dials {
             _ if self.config.metered && (has_spare || self.is_up()) => METERED_INTERVAL,
@@ -208,13 +242,13 @@ impl Path {
     fn poll_lanes(&mut self, cx: &mut Context, now: Instant) -> Option<Instant> {
         let udp = self.liveness.monitor(Udp);
         let (timeout, up, keepalive) = (udp.answer_time(), udp.is_up(), self.peer.dials && !self.activity.standby);
-        let last_echo = udp.last_echo();
+        let (last_echo, is_relaxed) = (udp.last_echo(), self.activity.is_relaxed);
         for index in 0..self.lanes.len() {
             let envelope = Envelope::new(index, Udp);
             if let Some((to, secret)) = self.lanes[index].poll_challenge(timeout, now) {
                 self.probe(Purpose::ADDRESS, secret, Envelope { to: Some(to), ..envelope }, cx, now);
             }
-            if self.lanes[index].next_probe(timeout, keepalive, up).is_some_and(|due| due <= now) {
+            if self.lanes[index].next_probe(timeout, keepalive, up, is_relaxed).is_some_and(|due| due <= now) {
                 if self.lanes[index].start_probe(timeout, last_echo, now) && self.peer.dials {
                     self.lanes[index].disconnect(cx);
                     self.connect_lanes(cx);
@@ -230,7 +264,7 @@ impl Path {
         }
         self.lanes
             .iter()
-            .flat_map(|lane| [lane.next_probe(timeout, keepalive, up), lane.next_challenge()])
+            .flat_map(|lane| [lane.next_probe(timeout, keepalive, up, is_relaxed), lane.next_challenge()])
             .flatten()
             .min()
     }
@@ -240,7 +274,8 @@ impl Path {
         if self.liveness.monitor_mut(Udp).outward.take_loss() && self.is_busy() {
             self.prober.handle_loss();
         }
-        let raise_every = if self.config.metered && !self.is_busy() { METERED_RAISE_MTU } else { RAISE_MTU };
+        let idle = if self.config.metered { METERED_RAISE_MTU } else { RAISE_MTU * self.idle_factor() };
+        let raise_every = if self.is_busy() { RAISE_MTU } else { idle };
         match self.prober.poll(self.liveness.monitor(Udp).answer_time(), raise_every, now) {
             Some(Step::QueryCeiling) => {
                 let (remote, bind) = (self.lanes[lane].endpoints?.remote, self.config.bind.clone());
@@ -261,9 +296,13 @@ impl Path {
             }
             None => {}
         }
-        if self.prober.take_batch_failure() && self.log.allow(now).is_some() {
-            let (peer, path) = (&self.peer.name, &self.config.name);
-            tracing::warn!(peer, path, "UDP GSO does not work on this path; sending packets singly");
+        if self.prober.take_batch_failure() {
+            // The loss so far says nothing of the path's rate.
+            self.finder = RateFinder::new(self.config.rate);
+            if self.log.allow(now).is_some() {
+                let (peer, path) = (&self.peer.name, &self.config.name);
+                tracing::warn!(peer, path, "UDP GSO does not work on this path; sending packets singly");
+            }
         }
         Some(self.prober.poll_timeout(raise_every))
     }

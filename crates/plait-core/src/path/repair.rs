@@ -65,15 +65,17 @@ impl Path {
         }
     }
 
-    /// Tells the peer how the path looks from here: each second while it is busy, and otherwise only of a change.
+    /// Tells the peer how the path looks from here: each second while it has much traffic or any loss, and otherwise only of a change.
     pub fn report(&mut self, own: Report, unrepaired: Option<f64>, cx: &mut Context, now: Instant) {
         self.repair.unrepaired = unrepaired;
         let residual = self.monitor().inward.loss() * unrepaired.unwrap_or(1.0);
         let report = Report { pacing: self.finder.pacing() as u8, residual_ppm: (residual * 1e6) as u32, ..own };
-        let essence = |report: Report| Report { residual_ppm: 0, ..report };
-        let is_due = self.repair.reported.is_none_or(|(last, at)| {
-            now >= at + REPORT_INTERVAL && (self.is_busy() || essence(last) != essence(report))
-        });
+        let essence = |report: Report| Report { residual_ppm: 0, queue_micros: report.queue_micros / 1000, ..report };
+        let is_watched = self.is_busy() && (!self.activity.is_relaxed || residual > 0.0);
+        let is_due = self
+            .repair
+            .reported
+            .is_none_or(|(last, at)| now >= at + REPORT_INTERVAL && (is_watched || essence(last) != essence(report)));
         if is_due {
             self.send_report(report, cx, now);
         }

@@ -87,7 +87,7 @@ impl Path {
         };
         (lane.lead, lane.part_id) = (lane.lead.saturating_add(bytes), lane.part_id.wrapping_add(segments as u32));
         self.liveness.monitor_mut(over).count_sent(count, bytes);
-        self.activity.handle_sent(bytes, now);
+        self.activity.handle_sent(count, bytes, now);
         bytes
     }
 
@@ -99,6 +99,7 @@ impl Path {
         };
         if let Control::Probe(probe) = &mut frame {
             probe.refresh = !self.peer.dials && self.lanes.iter().any(troubled);
+            probe.idle_seconds = if self.peer.dials { 0 } else { self.activity.idle_seconds };
         }
         let mut layout = cx.layout();
         layout.set_control(frame, envelope.len, envelope.copies);

@@ -45,6 +45,7 @@ pub struct Peer {
     name: String,
     port_ranges: bool,
     repairs: bool,
+    packs: bool,
     memory: Memory,
     residue: Residue,
     /// `None` until the peer has a table.
@@ -76,6 +77,7 @@ impl Peer {
             name: String::new(),
             port_ranges: false,
             repairs: false,
+            packs: false,
             memory: Memory { peer: Arc::default(), site: cx.shared.kept_bytes.clone() },
             residue: Residue::default(),
             classifier: None,
@@ -99,7 +101,7 @@ impl Peer {
     }
 
     pub fn configure(&mut self, config: PeerConfig, cx: &mut Context, now: Instant) {
-        self.repairs = config.features.has(Feature::Repair);
+        (self.repairs, self.packs) = (config.features.has(Feature::Repair), config.features.has(Feature::Pack));
         let mut old = std::mem::take(&mut self.paths);
         let same_names = old.iter().map(|path| &path.config.name).eq(config.paths.iter().map(|path| &path.name));
         for path in config.paths.into_iter().take(MAX_PATHS) {

@@ -68,7 +68,7 @@ impl Peer {
             let affords = |len| path.afford_copy(len, spec.priority, now);
             let Some((packet, order)) = resender.poll(affords, &mut cx.pool, now) else { break };
             let (lane, mut layout) = (path.lane_of(index, packet.flow), cx.layout());
-            layout.push_packet(packet, path.mtu());
+            layout.push_packet(packet, path.mtu(), false);
             bytes += path.send(lane, layout, Marks { order, dscp: spec.dscp.unwrap_or(0), part_id: 0 }, cx, now);
             shared.tx_resent.fetch_add(1, Relaxed);
         }
@@ -107,7 +107,7 @@ impl Peer {
         let sum = |count: fn(&Channel) -> u64| self.channels.iter().map(count).sum::<u64>();
         let drops = sum(|channel| channel.shared.drops.get(Dropped::Queue));
         let [all, numbered, given_up] = self.residue.update([
-            self.paths.iter().map(|path| path.shared.data_received()).sum(),
+            self.paths.iter().map(|path| path.shared.inner_received.load(Relaxed)).sum(),
             sum(|channel| channel.shared.rx_numbered.load(Relaxed)),
             sum(|channel| channel.shared.tally.given_up.load(Relaxed)),
         ]);

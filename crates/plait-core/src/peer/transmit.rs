@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// The most segments in one turn, however small they are. With the batches under way, it must stay within the replay window.
-const TURN_PACKETS: usize = 128;
+const TURN_PACKETS: usize = 4 * 44;
 /// A bond's slower path takes only what has waited this long for the faster.
 const SPILL_AFTER: Duration = Duration::from_millis(1);
 
@@ -145,10 +145,19 @@ impl Peer {
         let resends = channel.active.first() == Some(&path) && channel.resender.is_due(now);
         let resent = if resends { self.resend(turn.channel, path, allowed, cx, now) } else { 0 };
         let (mut bytes, mut copied, mut batch) = (resent, 0, None::<(usize, Layout)>);
-        // The turn goes on while a full packet fits, or while it is less than half used.
-        while budget.segments > 0 && (bytes == 0 || bytes + (allowed / 2 + 1).min(mtu + overhead) <= allowed) {
+        while budget.segments > 0 {
             let channel = &mut self.channels[turn.channel];
-            budget.bytes = allowed - bytes;
+            // The turn goes on while a full packet fits, or while it is less than half used.
+            if bytes == 0 || bytes + (allowed / 2 + 1).min(mtu + overhead) <= allowed {
+                budget.bytes = allowed - bytes;
+            } else {
+                // After that, its last pack is topped up with what is waiting.
+                let open = batch.as_ref().filter(|_| self.packs && bytes < allowed + mtu);
+                budget.bytes = open.map_or(0, |(_, layout)| layout.room(mtu));
+                if budget.bytes == 0 || channel.queues[queue].peek_len(quantum).is_none_or(|len| len > budget.bytes) {
+                    break;
+                }
+            }
             let packet = match channel.queues[queue].pop(budget, &mut cx.pool, &channel.shared.drops) {
                 Some(Item::Packet(packet)) => packet,
                 Some(Item::Credit(credit)) => {
@@ -170,7 +179,7 @@ impl Peer {
             }
             let (_, layout) = batch.get_or_insert_with(|| (lane, cx.layout()));
             let before = layout.bytes(header);
-            layout.push_packet(packet, mtu);
+            layout.push_packet(packet, mtu, self.packs);
             bytes += layout.bytes(header) - before;
         }
         if let Some(batch) = batch {
@@ -193,22 +202,21 @@ impl Peer {
         let order = self.number(&layout, index, path, now);
         let Channel { spec, active, .. } = &self.channels[index];
         let marks = Marks { order, dscp: spec.dscp.unwrap_or(0), ..Marks::default() };
-        let (mut copied, mut woke) = (0, false);
+        let mut copied = 0;
         for other in active.iter().copied().filter(|other| spec.multipath == Multipath::Duplicate && *other != path) {
             let waiting = self.waiting(other, now);
             if self.paths[other].is_ready(index) && self.scheduler.may_copy(other, index, waiting, now) {
                 let (lane, mut copy) = (self.paths[other].lane_of(index, layout.flow()), cx.layout());
                 copy.copy_from(&layout, &mut cx.pool);
-                woke |= !self.paths[other].is_busy();
                 let bytes = self.paths[other].send(lane, copy, marks, cx, now);
                 self.scheduler.charge_copy(other, index, bytes, waiting, now);
                 copied += bytes;
             }
         }
-        if woke || !self.paths[path].is_busy() {
+        self.paths[path].send(lane, layout, marks, cx, now);
+        if active.iter().any(|used| self.paths[*used].needs_closer_probing(now)) {
             self.timeout = now;
         }
-        self.paths[path].send(lane, layout, marks, cx, now);
         copied
     }
 

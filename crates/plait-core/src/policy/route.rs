@@ -86,6 +86,11 @@ impl Routes {
         Some((network, peer))
     }
 
+    /// The peers that have a route which another has too.
+    pub fn sharing_peers(&self) -> impl Iterator<Item = PeerId> {
+        self.networks.values().filter(|owners| owners.peers.len() > 1).flat_map(|owners| owners.peers.iter().copied())
+    }
+
     /// Whether `peer` may send a packet with these addresses.
     pub fn admit(&self, peer: PeerId, source: IpAddr, destination: IpAddr) -> Result<(), Dropped> {
         // Only a peer that an answer could go to: a wide route speaks for no narrower one.

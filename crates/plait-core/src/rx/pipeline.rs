@@ -18,7 +18,7 @@ use crate::{
     policy::{filter::IngressFilter, route::Routes},
     wire::{
         esp::{self, Opened, Opening},
-        frame::{Control, Frame, Gap, Gaps},
+        frame::{Control, Frame, Gap, Gaps, Pack},
         headers::Headers,
         outer::{self, Endpoints},
     },
@@ -85,7 +85,8 @@ impl Pipeline {
             sa.opener.open(buffer, same.take(count), &mut self.opening, |reason| sa.lane.channel.drops.add(reason, 1));
             if !self.opening.opened.is_empty() {
                 self.count(&sa, buffer, from, now);
-                self.deliver(&sa, buffer, class, now, write);
+                let inner = self.deliver(&sa, buffer, class, now, write);
+                sa.lane.path.inner_received.fetch_add(inner, Relaxed);
             }
         }
     }
@@ -146,6 +147,7 @@ impl Pipeline {
         self.notices.truncate(MAX_NOTICES);
     }
 
+    /// Returns the number of inner packets.
     fn deliver(
         &mut self,
         sa: &Arc<InboundSa>,
@@ -153,7 +155,7 @@ impl Pipeline {
         class: u8,
         now: Instant,
         write: &mut impl FnMut(&[u8], usize),
-    ) {
+    ) -> u64 {
         let (channel, coalescer) = (&sa.lane.channel, &mut self.coalescer);
         let drop = |reason| channel.drops.add(reason, 1);
         let routes = self.routes.get_or_insert_with(|| self.shared.routes());
@@ -164,7 +166,7 @@ impl Pipeline {
                 reorder
             })
         };
-        let (mut bytes, mut direct, mut numbered, mut last) = (0, 0, 0, None);
+        let (mut bytes, mut direct, mut inner, mut numbered, mut last) = (0, 0, 0, 0, None);
         for opened in &self.opening.opened {
             if let Some(Control::Skip(gaps)) = control_in(opened, buffer)
                 && let Some(reorder) = reorder.get_or_insert_with(lock_reorder)
@@ -173,30 +175,30 @@ impl Pipeline {
                 gaps.as_slice().iter().for_each(|gap| reorder.handle_skip(*gap, &mut release));
                 reorder.handle_timeout(now, &mut release);
             }
-            let mut class = class;
-            let Some(packet) = inner_packet(opened, buffer, &mut class, channel, &mut parts) else { continue };
-            let verdict = filter.check(packet, class, routes, now);
-            if let Ok(headers) = verdict {
-                (bytes, last) = (bytes + packet.len(), Some(headers));
-            }
-            let Some(Some(reorder)) = (opened.order != 0).then(|| reorder.get_or_insert_with(lock_reorder)) else {
-                direct += verdict.map_or(0, |_| packet.len());
-                verdict.map_or_else(drop, |headers| coalescer.push(packet, &headers, write));
-                continue;
-            };
-            let packet: &[u8] = match verdict {
-                // A fragment may have overtaken its first, so it is checked again when its turn comes.
-                Ok(_) | Err(Dropped::Fragment) => packet,
-                Err(reason) => {
-                    drop(reason);
-                    &[]
+            let mut take = |packet: &mut [u8], class: u8, order: u32| {
+                inner += 1;
+                let verdict = filter.check(packet, class, routes, now);
+                if let Ok(headers) = verdict {
+                    (bytes, last) = (bytes + packet.len(), Some(headers));
                 }
+                let Some(Some(reorder)) = (order != 0).then(|| reorder.get_or_insert_with(lock_reorder)) else {
+                    direct += verdict.map_or(0, |_| packet.len());
+                    return verdict.map_or_else(drop, |headers| coalescer.push(packet, &headers, write));
+                };
+                let packet: &[u8] = match verdict {
+                    // A fragment may have overtaken its first, so it is checked again when its turn comes.
+                    Ok(_) | Err(Dropped::Fragment) => packet,
+                    Err(reason) => {
+                        drop(reason);
+                        &[]
+                    }
+                };
+                let mut release = |packet: &[u8]| release(packet, sa, coalescer, now, write);
+                let arrival = Numbered { order, lane: sa.lane.id.serial, packet, headers: verdict.as_ref().ok() };
+                reorder.push(arrival, now, &mut release).unwrap_or_else(drop);
+                numbered += 1;
             };
-            let mut release = |packet: &[u8]| release(packet, sa, coalescer, now, write);
-            let arrival =
-                Numbered { order: opened.order, lane: sa.lane.id.serial, packet, headers: verdict.as_ref().ok() };
-            reorder.push(arrival, now, &mut release).unwrap_or_else(drop);
-            numbered += 1;
+            decapsulate(opened, buffer, class, channel, &mut parts, &mut take);
         }
         channel.rx_bytes.fetch_add(direct as u64, Relaxed);
         if let Some(Some(reorder)) = &reorder {
@@ -215,6 +217,7 @@ impl Pipeline {
         if let (Some(headers), Ok(mut flows)) = (last, self.shared.inbound_flows.try_lock()) {
             flows.add(headers.flow(self.shared.flow_seed), &headers, sa.lane.id.peer, sa.channel, bytes);
         }
+        inner
     }
 }
 
@@ -234,21 +237,31 @@ fn control_in(opened: &Opened, buffer: &[u8]) -> Option<Control> {
     }
 }
 
-/// The packet that a payload holds, or that it completes. `parts` is locked at the first part, for the whole batch.
-fn inner_packet<'a, 'c>(
+/// Gives `take` each packet that a payload holds or completes, with its outer class and its order number.
+/// `parts` is locked at the first part, for the whole batch.
+fn decapsulate<'c>(
     opened: &Opened,
-    buffer: &'a mut [u8],
-    class: &mut u8,
+    buffer: &mut [u8],
+    mut class: u8,
     channel: &'c ChannelShared,
-    parts: &'a mut Option<MutexGuard<'c, Reassembler>>,
-) -> Option<&'a mut [u8]> {
+    parts: &mut Option<MutexGuard<'c, Reassembler>>,
+    take: &mut impl FnMut(&mut [u8], u8, u32),
+) {
     let drop = |reason| channel.drops.add(reason, 1);
-    let payload = &mut buffer[opened.payload.clone()];
+    let (payload, order) = (&mut buffer[opened.payload.clone()], opened.order);
     match opened.next_header {
-        esp::NEXT_IPV4 | esp::NEXT_IPV6 => return Some(payload),
+        esp::NEXT_IPV4 | esp::NEXT_IPV6 => take(payload, class, order),
         esp::NEXT_PLAIT => match Frame::parse(payload) {
             Some(Frame::Part(part, bytes)) => {
-                return parts.get_or_insert_with(|| lock(&channel.parts)).push(part, bytes, class, drop);
+                let parts = parts.get_or_insert_with(|| lock(&channel.parts));
+                if let Some(whole) = parts.push(part, bytes, &mut class, drop) {
+                    take(whole, class, order);
+                }
+            }
+            Some(Frame::Pack) => {
+                for (position, packet) in Pack::split(payload).enumerate() {
+                    take(packet, class, if order == 0 { 0 } else { esp::order_after(order, position) });
+                }
             }
             Some(Frame::Control(_)) => {}
             Some(Frame::Unknown) => drop(Dropped::UnknownFrame),
@@ -256,7 +269,6 @@ fn inner_packet<'a, 'c>(
         },
         _ => drop(Dropped::Malformed),
     }
-    None
 }
 
 /// Takes a packet out of a reorder buffer.

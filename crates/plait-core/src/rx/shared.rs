@@ -150,6 +150,7 @@ pub struct PathShared {
     pub stream_received: AtomicU64,
     /// Whether the tunnel knows that the path has traffic.
     pub busy: AtomicBool,
+    pub(crate) inner_received: AtomicU64,
     received: [Received; 2],
 }
 
@@ -173,10 +174,6 @@ pub struct Arrival {
 impl PathShared {
     pub(crate) fn received(&self, over: Encapsulation) -> &Received {
         &self.received[over as usize]
-    }
-
-    pub(crate) fn data_received(&self) -> u64 {
-        self.received.iter().map(|received| received.data.load(Relaxed)).sum()
     }
 
     pub(crate) fn arrival(&self, over: Encapsulation, at: Instant) -> Arrival {

@@ -94,11 +94,13 @@ impl Tunnel {
             Command::SetPeer(id, config) => {
                 let new = || Entry { peer: Peer::new(id, &self.cx, now), changed: false, listed: None, timer: None };
                 self.peers.entry(id).or_insert_with(new);
+                self.cx.peer_count = self.peers.len();
                 self.with_peer(id, |peer, cx| peer.configure(config, cx, now));
             }
             Command::RemovePeer(id) => {
                 self.with_peer(id, |peer, cx| peer.configure(PeerConfig::default(), cx, now));
                 self.peers.remove(&id);
+                self.cx.peer_count = self.peers.len();
                 self.cx.shared.remove_peer(id);
             }
             Command::ReceiveWith { peer, table, keys, order } => {
@@ -168,6 +170,7 @@ impl Tunnel {
     /// Does what is due. It costs little when nothing is.
     pub fn handle_timeout(&mut self, now: Instant) {
         self.site_paced_until.take_if(|until| *until <= now);
+        self.update_ready(now);
         while let Some((_, id)) = self.timers.first().copied().filter(|(due, _)| *due <= now) {
             self.timers.pop_first();
             let Some(entry) = self.peers.get_mut(&id) else { continue };
@@ -197,6 +200,7 @@ impl Tunnel {
         (self.routes, self.last_route) =
             (Arc::new(Routes::new(&site.local, &site.routes, &site.spared, site.transit)), None);
         self.cx.shared.set_routes(self.routes.clone());
+        self.cx.replaceable = self.routes.sharing_peers().collect();
         self.cx.set_site_rate(site.rate, now);
         let old = std::mem::replace(&mut self.cx.site, site);
         if old.rate != self.cx.site.rate {

@@ -7,15 +7,26 @@ use crate::{
     drops::Dropped,
     io::Transmit,
     policy::route::PeerId,
-    tx::{schedule::Next, segment::Packet},
+    tx::{frames::FrameBatch, schedule::Next, segment::Packet},
+    wire::headers::Headers,
 };
 
 impl Tunnel {
     /// Takes the first `len` bytes of a [`frame_buffer`](Self::frame_buffer), as the TUN device gave them: a virtio
     /// header and a packet. It may keep the buffer, and leave another in its place.
     pub fn handle_frame(&mut self, frame: &mut Box<[u8]>, len: usize, now: Instant) {
-        if let Err(reason) = self.enqueue(frame, len, now) {
+        let read = Packet::read(frame, len, self.cx.shared.flow_seed, &mut self.cx.pool);
+        if let Err(reason) = read.and_then(|(packet, headers)| self.enqueue(packet, headers, now)) {
             self.cx.shared.drops.add(reason, 1);
+        }
+    }
+
+    /// Takes the frames that another thread has read, and leaves the batch ready for more.
+    pub fn handle_frames(&mut self, batch: &mut FrameBatch, now: Instant) {
+        for (packet, headers) in batch.drain(&mut self.cx.pool) {
+            if let Err(reason) = self.enqueue(packet, headers, now) {
+                self.cx.shared.drops.add(reason, 1);
+            }
         }
     }
 
@@ -40,8 +51,7 @@ impl Tunnel {
         self.cx.transmits.pop_front()
     }
 
-    fn enqueue(&mut self, frame: &mut Box<[u8]>, len: usize, now: Instant) -> Result<(), Dropped> {
-        let (packet, headers) = Packet::read(frame, len, self.cx.shared.flow_seed, &mut self.cx.pool)?;
+    fn enqueue(&mut self, packet: Packet, headers: Headers, now: Instant) -> Result<(), Dropped> {
         if headers.is_redirect(packet.bytes()) {
             packet.release(&mut self.cx.pool);
             return Err(Dropped::Redirect);
@@ -92,7 +102,7 @@ impl Tunnel {
     }
 
     /// Asks each peer that has changed whether it wants a turn, and when to ask again.
-    fn update_ready(&mut self, now: Instant) {
+    pub(super) fn update_ready(&mut self, now: Instant) {
         for id in self.changed.drain(..) {
             let Some(entry) = self.peers.get_mut(&id) else { continue };
             entry.changed = false;
@@ -105,7 +115,7 @@ impl Tunnel {
                 Next::Wait(until) => due = due.min(until),
                 _ => {}
             }
-            if entry.timer.is_none_or(|set| due < set) {
+            if entry.timer != Some(due) {
                 if let Some(set) = entry.timer.replace(due) {
                     self.timers.remove(&(set, id));
                 }

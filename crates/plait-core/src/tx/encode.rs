@@ -7,7 +7,7 @@ use crate::{
     drops::Dropped,
     wire::{
         esp::{self, Permit, Sealer, Unsealed, order_after},
-        frame::Part,
+        frame::{Pack, Part},
     },
 };
 
@@ -42,6 +42,11 @@ impl TxBatch {
     /// The number of ESP packets.
     pub fn count(&self) -> usize {
         self.layout.count()
+    }
+
+    /// The number of inner packets.
+    pub fn segments(&self) -> usize {
+        self.layout.segments()
     }
 
     /// The bytes of all ESP packets.
@@ -107,7 +112,7 @@ impl Encoder {
         }
         let mut at = prefix;
         for (len, content) in layout.payloads() {
-            let (next_header, segment) = self.write(content, at + esp::HEADER_LEN, len, marks.part_id);
+            let (next_header, segment) = self.write(layout, content, at + esp::HEADER_LEN, len, marks.part_id);
             let position = segment.filter(|_| marks.order != 0).map(|segment| segment.position);
             let order = position.map_or(0, |position| order_after(marks.order, position));
             permit.wrap(&mut self.buffer, at, len, next_header, order, &mut self.unsealed);
@@ -123,8 +128,15 @@ impl Encoder {
         permit.seal(&mut self.buffer, &mut self.unsealed);
     }
 
-    /// Returns ESP's next header, and the segment that the payload comes from.
-    fn write<'a>(&mut self, content: Content<'a>, at: usize, len: usize, part_id: u32) -> (u8, Option<Segment<'a>>) {
+    /// Returns ESP's next header, and the first segment that the payload comes from.
+    fn write<'a>(
+        &mut self,
+        layout: &Layout,
+        content: Content<'a>,
+        at: usize,
+        len: usize,
+        part_id: u32,
+    ) -> (u8, Option<Segment<'a>>) {
         let out = &mut self.buffer[at..][..len];
         match content {
             Content::Control(control) => {
@@ -143,6 +155,16 @@ impl Encoder {
                 Part { id: part_id.wrapping_add(segment.position as u32), ..part }.write(out);
                 out[Part::LEN..].copy_from_slice(&self.oversized[part.range()]);
                 (esp::NEXT_PLAIT, Some(segment))
+            }
+            Content::Pack(first, count) => {
+                let (header, mut rest) = out.split_at_mut(Pack::HEADER.len());
+                header.copy_from_slice(&Pack::HEADER);
+                for (packet, index) in layout.segments_from(first).take(count) {
+                    let out;
+                    (out, rest) = rest.split_at_mut(packet.segment_len(index));
+                    packet.write_segment(index, out);
+                }
+                (esp::NEXT_PLAIT, Some(first))
             }
         }
     }
@@ -163,5 +185,72 @@ impl Run {
             && len.is_multiple_of(self.segment)
             && len + size <= MAX_GSO_BYTES
             && len < MAX_GSO_SEGMENTS * self.segment
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use plait_crypto::{Cipher, Engine};
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{
+        testing::{Sample, seeded, segments},
+        tx::pool::Pool,
+        wire::{
+            esp::{Opener, Opening},
+            frame::Frame,
+            rewrite::ecn,
+        },
+    };
+
+    const MTU: usize = 1438;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn packs_hold_every_segment_in_order_under_its_own_number_and_ecn(
+            shapes in prop::collection::vec((1..1300usize, 1..4usize, any::<bool>(), 0..8u8), 1..30),
+            first in u32::MAX - 40..u32::MAX,
+            packs: bool,
+        ) {
+            let (mut pool, mut layout, mut expected) = (Pool::new(0), Layout::default(), Vec::new());
+            for (size, count, v6, class) in shapes {
+                let size = if size % 2 == 0 { size / 20 + 1 } else { size };
+                let sample = Sample { v6, ..Sample::udp(1, 2) }.class(class / 7 * 2).payload(size * count);
+                let packet = sample.packet(if count > 1 { size } else { 0 }, &mut pool);
+                expected.extend(segments(&packet));
+                layout.push_packet(packet, MTU, packs);
+            }
+            let (engine, secret) = (Engine::software(), [0; 20]);
+            let mut sealer = Sealer::new(&engine, Cipher::Aes128Gcm, 256, &secret).unwrap();
+            let opener = Opener::new(&engine, Cipher::Aes128Gcm, 256, &secret).unwrap();
+            let mut batch = TxBatch::new(&mut layout, Marks { order: first, ..Marks::default() }, &mut sealer).unwrap();
+            let (mut encoder, mut opening, mut arrived) = (Encoder::default(), Opening::default(), Vec::new());
+            let mut last: Option<(usize, u8)> = None;
+            for Datagrams { bytes, segment, class } in encoder.datagrams(&mut batch) {
+                for mut sealed in bytes.chunks(segment).map(<[u8]>::to_vec) {
+                    let all = std::iter::once(0..sealed.len());
+                    opener.open(&mut sealed, all, &mut opening, |reason| panic!("{reason:?}"));
+                    let (opened, before) = (&opening.opened[0], arrived.len());
+                    let payload = &mut sealed[opened.payload.clone()];
+                    prop_assert!(payload.len() <= MTU && opened.order == order_after(first, before));
+                    if opened.next_header == esp::NEXT_PLAIT {
+                        prop_assert!(packs && Frame::parse(payload) == Some(Frame::Pack));
+                        arrived.extend(Pack::split(payload).map(|packet| packet.to_vec()));
+                        prop_assert!(arrived.len() > before + 1, "a lone packet stays plain");
+                    } else {
+                        arrived.push(payload.to_vec());
+                    }
+                    let inner = &arrived[before..];
+                    prop_assert!(inner.iter().all(|packet| ecn(packet) == class));
+                    let would_fit = last.is_some_and(|(len, ecn)| ecn == class && len + inner[0].len() < MTU);
+                    prop_assert!(!(packs && would_fit));
+                    last = Some((inner.iter().map(Vec::len).sum(), class));
+                }
+            }
+            prop_assert_eq!(arrived, expected);
+        }
     }
 }

@@ -4,7 +4,7 @@
 use super::{pool::Pool, segment::Packet};
 use crate::wire::{
     esp,
-    frame::{Control, Part},
+    frame::{Control, Pack, Part},
 };
 
 /// The payloads of one batch, in order.
@@ -17,15 +17,28 @@ pub struct Layout {
     sealed_bytes: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Payload {
     len: u32,
+    /// Where its first segment is.
     packet: u16,
     segment: u16,
-    /// The number of segments before this one in the batch.
+    /// The number of segments before that one in the batch.
     position: u16,
-    /// Its index and count, if the segment goes in parts.
-    part: Option<(u8, u8)>,
+    form: Form,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Form {
+    #[default]
+    Whole,
+    Part {
+        index: u8,
+        count: u8,
+    },
+    Pack {
+        segments: u16,
+    },
 }
 
 /// What fills one ESP packet.
@@ -35,6 +48,8 @@ pub enum Content<'a> {
     Segment(Segment<'a>),
     /// The part's id is left to the encoder.
     Part(Segment<'a>, Part),
+    /// The first of so many segments; [`Layout::segments_from`] gives them all.
+    Pack(Segment<'a>, usize),
 }
 
 #[derive(Clone, Copy)]
@@ -43,11 +58,16 @@ pub struct Segment<'a> {
     pub index: usize,
     /// The number of segments before this one in the batch.
     pub position: usize,
+    /// The packet's place in the batch.
+    place: usize,
 }
 
 impl Layout {
-    /// Each segment is one payload if it fits `mtu`, and otherwise goes in parts.
-    pub fn push_packet(&mut self, packet: Packet, mtu: usize) {
+    /// A segment goes in parts if it exceeds `mtu`. Otherwise it is one payload or, if the peer `packs`, joins the last
+    /// where that has room.
+    pub fn push_packet(&mut self, packet: Packet, mtu: usize, packs: bool) {
+        // All that shares an ESP packet shares its ECN field.
+        let mut joins = packs && self.room(mtu) > 0 && self.packets.last().map(Packet::ecn) == Some(packet.ecn());
         for segment in 0..packet.segments() {
             let (len, position) = (packet.segment_len(segment), self.segments as u16);
             let whole = Payload {
@@ -55,19 +75,34 @@ impl Layout {
                 packet: self.packets.len() as u16,
                 segment: segment as u16,
                 position,
-                part: None,
+                form: Form::Whole,
             };
-            if len <= mtu {
-                self.push(whole);
-            } else {
-                for part in Part::split(len, mtu) {
+            if len > mtu {
+                for part @ Part { index, count, .. } in Part::split(len, mtu) {
                     let len = (Part::LEN + part.range().len()) as u32;
-                    self.push(Payload { len, part: Some((part.index, part.count)), ..whole });
+                    self.push(Payload { len, form: Form::Part { index, count }, ..whole });
                 }
+            } else if joins && len <= self.room(mtu) {
+                self.join_last(len);
+            } else {
+                self.push(whole);
             }
-            self.segments += 1;
+            (self.segments, joins) = (self.segments + 1, packs);
         }
         self.packets.push(packet);
+    }
+
+    /// The longest segment that could join the last payload.
+    pub fn room(&self, mtu: usize) -> usize {
+        let packed = self.payloads.last().and_then(Payload::as_pack);
+        packed.map_or(0, |(len, _)| mtu.saturating_sub(len))
+    }
+
+    fn join_last(&mut self, more: usize) {
+        let Some(last) = self.payloads.last_mut() else { return };
+        let Some((len, segments)) = last.as_pack() else { return };
+        self.sealed_bytes += esp::sealed_len(len + more) - esp::sealed_len(last.len as usize);
+        (last.len, last.form) = ((len + more) as u32, Form::Pack { segments: segments + 1 });
     }
 
     /// Fills an empty layout with `copies` of a frame, each padded to `len`.
@@ -75,7 +110,7 @@ impl Layout {
         let len = len.max(control.size());
         self.control = Some(control);
         for _ in 0..copies {
-            self.push(Payload { len: len as u32, packet: 0, segment: 0, position: 0, part: None });
+            self.push(Payload { len: len as u32, ..Payload::default() });
         }
     }
 
@@ -125,22 +160,42 @@ impl Layout {
         self.payloads.iter().map(|payload| (payload.len as usize, self.content(payload)))
     }
 
+    /// This segment, and all that follow it.
+    pub fn segments_from(&self, first: Segment<'_>) -> impl Iterator<Item = (&Packet, usize)> {
+        let all =
+            self.packets[first.place..].iter().flat_map(|packet| (0..packet.segments()).map(move |at| (packet, at)));
+        all.skip(first.index)
+    }
+
     fn content(&self, payload: &Payload) -> Content<'_> {
         if let Some(control) = &self.control {
             return Content::Control(control);
         }
-        let packet = &self.packets[usize::from(payload.packet)];
-        let segment = Segment { packet, index: payload.segment.into(), position: payload.position.into() };
-        match payload.part {
-            None => Content::Segment(segment),
-            Some((index, count)) => {
+        let place = usize::from(payload.packet);
+        let packet = &self.packets[place];
+        let segment = Segment { packet, index: payload.segment.into(), position: payload.position.into(), place };
+        match payload.form {
+            Form::Whole => Content::Segment(segment),
+            Form::Part { index, count } => {
                 Content::Part(segment, Part { index, count, id: 0, total: packet.segment_len(segment.index) as u16 })
             }
+            Form::Pack { segments } => Content::Pack(segment, segments.into()),
         }
     }
 
     fn push(&mut self, payload: Payload) {
         self.sealed_bytes += esp::sealed_len(payload.len as usize);
         self.payloads.push(payload);
+    }
+}
+
+impl Payload {
+    /// Its length as a pack, and its number of segments. A part can be in none.
+    fn as_pack(&self) -> Option<(usize, u16)> {
+        match self.form {
+            Form::Whole => Some((Pack::HEADER.len() + self.len as usize, 1)),
+            Form::Part { .. } => None,
+            Form::Pack { segments } => Some((self.len as usize, segments)),
+        }
     }
 }

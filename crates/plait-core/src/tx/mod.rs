@@ -4,6 +4,7 @@
 pub(crate) mod balance;
 pub(crate) mod demote;
 pub mod encode;
+pub mod frames;
 pub mod layout;
 pub mod pool;
 pub mod queue;

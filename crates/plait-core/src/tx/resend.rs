@@ -216,7 +216,7 @@ mod tests {
 
     fn ten_packets(pool: &mut Pool) -> Layout {
         let mut layout = Layout::default();
-        layout.push_packet(Sample::tcp(1, 9).payload(9600).packet(960, pool), 1438);
+        layout.push_packet(Sample::tcp(1, 9).payload(9600).packet(960, pool), 1438, false);
         layout
     }
 

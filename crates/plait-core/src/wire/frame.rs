@@ -5,17 +5,22 @@
 
 use std::ops::Range;
 
+use super::headers::stated_len;
+
 const PROBE: u8 = 1;
 const ECHO: u8 = 2;
 const PART: u8 = 3;
 const REQUEST: u8 = 4;
 const SKIP: u8 = 5;
 const REPORT: u8 = 6;
+const PACK: u8 = 7;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Frame<'a> {
     Control(Control),
     Part(Part, &'a [u8]),
+    /// See [`Pack::split`].
+    Pack,
     Unknown,
 }
 
@@ -66,6 +71,7 @@ impl<'a> Frame<'a> {
                     is_echo: kind == ECHO,
                     purpose: Purpose(purpose),
                     refresh: flags & 1 != 0,
+                    idle_seconds: flags >> 1 & 15,
                     id: u32::from_be_bytes(take(bytes)?),
                     epoch: u32::from_be_bytes(take(bytes)?),
                     clock: u64::from_be_bytes(take(bytes)?),
@@ -88,6 +94,7 @@ impl<'a> Frame<'a> {
                 let (id, total) = (u32::from_be_bytes(take(bytes)?), u16::from_be_bytes(take(bytes)?));
                 Self::Part(Part { index, count, id, total }, bytes)
             }
+            [PACK] => Self::Pack,
             _ => Self::Unknown,
         })
     }
@@ -115,6 +122,8 @@ pub struct Probe {
     pub purpose: Purpose,
     /// From the listener: probe every lane, since their addresses may have changed.
     pub refresh: bool,
+    /// From a listener with many peers: how far apart, up to 15, probes may be while the path is idle. Otherwise zero.
+    pub idle_seconds: u8,
     pub id: u32,
     /// Random, and new whenever the sender's clock and counts start again.
     pub epoch: u32,
@@ -158,7 +167,11 @@ impl Probe {
         put(
             out,
             &[
-                &[if self.is_echo { ECHO } else { PROBE }, self.purpose.0, self.refresh.into()],
+                &[
+                    if self.is_echo { ECHO } else { PROBE },
+                    self.purpose.0,
+                    u8::from(self.refresh) | self.idle_seconds << 1,
+                ],
                 &self.id.to_be_bytes(),
                 &self.epoch.to_be_bytes(),
                 &self.clock.to_be_bytes(),
@@ -287,9 +300,37 @@ impl Part {
     }
 }
 
+/// Whole inner packets that share one ESP packet, each as long as its IP header says (RFC 9347 section 2.2.1).
+pub struct Pack;
+
+impl Pack {
+    pub const HEADER: [u8; 1] = [PACK];
+
+    /// The packets in a frame. Bytes that are no packet come last and together, for the filter to refuse.
+    pub fn split(frame: &mut [u8]) -> impl Iterator<Item = &mut [u8]> {
+        let mut rest = frame.get_mut(Self::HEADER.len()..).unwrap_or_default();
+        std::iter::from_fn(move || {
+            let len = stated_len(rest).filter(|len| *len <= rest.len()).unwrap_or(rest.len());
+            rest.split_off_mut(..len).filter(|packet| !packet.is_empty())
+        })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::Sample;
+
+    #[test]
+    fn a_pack_splits_into_its_packets_and_whatever_is_left() {
+        let (first, second) = (Sample::udp(1, 2).payload(9).bytes(), Sample::tcp(3, 4).v6().bytes());
+        for left in [&[][..], &[0x45, 0, 0, 0], &[0x45, 0, 0, 4, 9], &first[..30], &[0; 50]] {
+            let mut frame = [&[7], &first[..], &second, left].concat();
+            assert_eq!(Frame::parse(&frame), Some(Frame::Pack));
+            let expected = [&first[..], &second, left].into_iter().filter(|bytes| !bytes.is_empty());
+            assert!(Pack::split(&mut frame).map(|packet| &*packet).eq(expected), "{left:?}");
+        }
+    }
 
     #[test]
     fn the_frozen_probe() {
@@ -298,6 +339,7 @@ mod tests {
             is_echo: true,
             purpose: Purpose::SIZE,
             refresh: true,
+            idle_seconds: 0,
             id: 1438,
             epoch: 0x0a0b_0c0d,
             clock: 1_000_000,
@@ -310,6 +352,9 @@ mod tests {
         assert_eq!((&padded[..Probe::LEN], &padded[Probe::LEN..]), (&frozen[..], &[0; 15][..]));
         assert_eq!(Frame::parse(&padded), Some(Frame::Control(Control::Probe(probe))));
         assert_eq!(Frame::parse(&frozen[..Probe::LEN - 1]), None);
+        let probe = Probe { idle_seconds: 8, ..probe };
+        probe.write(&mut padded);
+        assert_eq!((padded[2], Frame::parse(&padded)), (0x11, Some(Frame::Control(Control::Probe(probe)))));
     }
 
     #[test]

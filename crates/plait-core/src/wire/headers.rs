@@ -50,10 +50,8 @@ pub struct Fragment {
 
 impl Headers {
     pub fn parse(packet: &[u8]) -> Result<Self, Dropped> {
-        let (mut headers, len) = Self::parse_ip(packet).ok_or(Dropped::Malformed)?;
-        if len != packet.len() {
-            return Err(Dropped::Malformed);
-        }
+        let whole = Self::parse_ip(packet).filter(|_| stated_len(packet) == Some(packet.len()));
+        let mut headers = whole.ok_or(Dropped::Malformed)?;
         if headers.is_later_fragment() {
             return Ok(headers);
         }
@@ -78,7 +76,7 @@ impl Headers {
             _ => false,
         };
         let quote = packet.get(self.payload..).filter(|_| is_error && !self.is_later_fragment())?;
-        let (mut quoted, _) = Self::parse_ip(quote)?;
+        let mut quoted = Self::parse_ip(quote)?;
         if !quoted.is_later_fragment() {
             quoted.read_transport(&quote[quoted.transport..]);
         }
@@ -152,8 +150,7 @@ impl Headers {
         }
     }
 
-    /// Also returns the length that the packet states.
-    fn parse_ip(packet: &[u8]) -> Option<(Self, usize)> {
+    fn parse_ip(packet: &[u8]) -> Option<Self> {
         let new = |source, destination, protocol, traffic_class, transport, fragment| {
             let (payload, ports, tcp_flags) = (transport, (0, 0), 0);
             Self { source, destination, protocol, traffic_class, transport, payload, ports, tcp_flags, fragment }
@@ -165,16 +162,14 @@ impl Headers {
                 let address = |at: usize| header[at..].first_chunk::<4>().map(|bytes| Ipv4Addr::from(*bytes).into());
                 let (id, bits) = (word(header, 4)?.into(), word(header, 6)?);
                 let fragment = (bits & 0x3fff != 0).then_some(Fragment { id, offset: bits << 3 });
-                let headers = new(address(12)?, address(16)?, header[9], header[1], transport, fragment);
-                Some((headers, word(header, 2)?.into()))
+                Some(new(address(12)?, address(16)?, header[9], header[1], transport, fragment))
             }
             6 => {
                 let header = packet.get(..40)?;
                 let address = |at: usize| header[at..].first_chunk::<16>().map(|bytes| Ipv6Addr::from(*bytes).into());
                 let (protocol, transport, fragment) = skip_extensions(packet)?;
                 let class = (word(header, 0)? >> 4) as u8;
-                let headers = new(address(8)?, address(24)?, protocol, class, transport, fragment);
-                Some((headers, 40 + usize::from(word(header, 4)?)))
+                Some(new(address(8)?, address(24)?, protocol, class, transport, fragment))
             }
             _ => None,
         }
@@ -199,6 +194,15 @@ fn skip_extensions(packet: &[u8]) -> Option<(u8, usize, Option<Fragment>)> {
         next = header[0];
     }
     None
+}
+
+/// The length that an IP header gives its packet, unless that is too short for the header.
+pub(crate) fn stated_len(packet: &[u8]) -> Option<usize> {
+    match packet.first()? >> 4 {
+        4 => word(packet, 2).map(usize::from).filter(|len| *len >= 20),
+        6 => Some(40 + usize::from(word(packet, 4)?)),
+        _ => None,
+    }
 }
 
 pub(crate) fn word(bytes: &[u8], at: usize) -> Option<u16> {

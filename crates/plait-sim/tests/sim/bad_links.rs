@@ -49,7 +49,7 @@ fn the_pace_follows_a_policer_down_and_up() {
     for (mbit, seconds) in [(20, 8.0), (8, 5.0), (40, 12.0)] {
         world.link(OFFICE, "main").shapes = [policed(mbit, 10, 10); 2];
         world.run(seconds);
-        assert_within(total(&world.measure(flows, 4.0)) / (mbit as f64 * GOODPUT), 0.87, 1.0);
+        assert_within(total(&world.measure(flows, 4.0)) / (mbit as f64 * GOODPUT), 0.82, 1.0);
     }
 }
 

@@ -20,15 +20,19 @@ fn joined_segments_stay_in_batches() {
     let flow = world.send(OFFICE, CLOUD, Traffic { joined: true, ..Traffic::tcp(DATA) });
     world.run(0.1);
     assert_within(world.measure([flow], 0.2)[0].mbit(), 990.0 * GOODPUT, 1010.0 * GOODPUT);
-    assert_eq!(world.largest_batch, 44, "as many as one GSO send holds");
+    assert_eq!(world.largest_batch, 83, "a millisecond of the pace");
 }
 
 #[test]
 fn a_frame_of_tiny_segments_goes_in_bounded_turns() {
-    let mut world = started(linked(&[Shape::new().delay_ms(5)]), "");
-    let flow = world.send(OFFICE, CLOUD, Traffic { joined: true, size: 41, ..Traffic::tcp(DATA) });
-    assert!(world.measure([flow], 0.13)[0].packets > 5000);
-    assert_eq!(world.largest_batch, 128);
+    for (features, largest) in [(Features::default(), 176), (Features::supported(), 6)] {
+        let mut world = linked(&[Shape::new().delay_ms(5)]);
+        world.sites[CLOUD].features = features;
+        let mut world = started(world, "");
+        let flow = world.send(OFFICE, CLOUD, Traffic { joined: true, size: 41, ..Traffic::tcp(DATA) });
+        assert!(world.measure([flow], 0.13)[0].packets > 5000);
+        assert_eq!(world.largest_batch, largest);
+    }
 }
 
 #[test]
@@ -124,7 +128,8 @@ fn gso_that_fails_is_given_up_and_tried_again() {
         world.sites[OFFICE].gso = fault;
         world.until(2.0, goes_singly);
         world.run(3.0);
-        assert!(world.measure([flow], 1.0)[0].mbit() > 16.0, "{fault:?}");
+        let [stats] = world.measure([flow], 1.0);
+        assert!(stats.mbit() > 16.0, "{fault:?}: {stats:?}, {:?}", world.path(OFFICE, CLOUD, "main"));
         world.stop(flow);
         world.run(65.0);
         assert!(goes_singly(&mut world), "{fault:?}: a trial that fails changes nothing");

@@ -8,6 +8,7 @@ mod fleet;
 mod links;
 mod monitor;
 mod names;
+mod overhead;
 mod paths;
 mod priority;
 mod rate;

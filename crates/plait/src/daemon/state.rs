@@ -61,7 +61,8 @@ impl Daemon {
         let (site, settings) = (&config.site, settings::settings(&config));
         let worker = StoreWorker::new(folder.store(), settings::network(&config));
         let snapshot = worker.maintain(SystemTime::now()).map_err(|error| failure::classify(error.into()))?;
-        let tun = site.interface.as_deref().map(|name| create_tun(name, site.offload)).transpose()?;
+        let workers = site.workers.unwrap_or_else(|| auto_workers(engine.workers()));
+        let tun = site.interface.as_deref().map(|name| create_tun(name, site.offload, workers)).transpose()?;
         let mark = tun.is_some().then_some(netlink::MARK);
         let (learned, mut interface) = (Learned::load(&folder), None);
         if let Some((name, tun)) = site.interface.as_deref().zip(tun.as_deref()) {
@@ -70,7 +71,6 @@ impl Daemon {
 
         let listen = |at| plait_control::listen(at, mark).with_context(|| format!("cannot listen on {at}"));
         let listener = site.listen.map(listen).transpose()?;
-        let workers = site.workers.unwrap_or_else(|| auto_workers(engine.workers()));
         let (listen, offload) = (site.listen, site.offload);
         let setup = plait_data::Setup { tun, listen, workers, offload, mark, engine: engine.clone() };
         let (plane, events) = Plane::start(setup).context("cannot start the data plane")?;
@@ -141,14 +141,15 @@ impl Daemon {
     }
 }
 
-fn create_tun(name: &str, offload: bool) -> Result<Arc<Tun>> {
-    Tun::create(name, offload).map(Arc::new).map_err(|error| {
+fn create_tun(name: &str, offload: bool, queues: usize) -> Result<Arc<Tun>> {
+    Tun::create(name, offload, queues).map(Arc::new).map_err(|error| {
         let remedy = match error.kind() {
             ErrorKind::PermissionDenied => {
                 "; run as root or with CAP_NET_ADMIN, or set `interface = false` for forwards and copies alone"
             }
             ErrorKind::NotFound => "; load the tun module, or give the container /dev/net/tun",
             ErrorKind::ResourceBusy => "; another site uses it, so give this one an `interface` of its own",
+            ErrorKind::InvalidInput => "; if something else has that name, give this site an `interface` of its own",
             _ => "",
         };
         anyhow!("cannot make the interface {name}: {error}{remedy}")

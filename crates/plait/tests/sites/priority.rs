@@ -12,7 +12,12 @@ const LINK: Shape = Shape::new().mbit(10).delay_ms(5).buffer_ms(2000);
 #[test]
 #[ignore = "needs root"]
 fn ops_passes_a_flood_at_a_stated_rate() -> Result<()> {
+    [1, 16].into_iter().try_for_each(ops_passes_a_flood)
+}
+
+fn ops_passes_a_flood(workers: usize) -> Result<()> {
     let (mut pair, _link) = linked(LINK)?;
+    pair.set_both(&format!("workers = {workers}"))?;
     pair.office.set("peer.cloud.path.main", "rate = '9mbit'")?;
     pair.up()?;
     let _echo = Echo::start(&pair.cloud.host, DNS)?;

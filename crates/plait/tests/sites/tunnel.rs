@@ -196,14 +196,14 @@ fn a_site_without_offloads_works_with_one_that_has_them() -> Result<()> {
 fn several_workers_keep_each_flow_in_order() -> Result<()> {
     // The link has one thread, so unlike a veth pair it cannot reorder what different CPUs send.
     let (mut pair, _link) = linked(Shape::new())?;
-    pair.set_both("workers = 4")?;
+    pair.set_both("workers = 16")?;
     pair.cloud.set("channel.data", "lanes = 4")?;
     // Slow enough that no buffer overflows, so what is lost is the workers' fault.
     pair.office.set("peer.cloud.path.main", "rate = '50mbit'")?;
     pair.up()?;
     let _echo = Echo::start(&pair.cloud.host, ECHO)?;
     let start = |size| Probe::start_with(&pair.office.host, (CLOUD, ECHO), Duration::from_millis(4), size);
-    let probes = [start(64)?, start(500)?, start(1400)?];
+    let probes = [64, 500, 1400].repeat(4).into_iter().map(start).collect::<Result<Vec<_>>>()?;
     let bulk = upload(&pair, DATA, 4)?;
     bulk.wait_for(5 * MEGABYTE)?;
     bulk.finish()?;
@@ -212,4 +212,18 @@ fn several_workers_keep_each_flow_in_order() -> Result<()> {
         assert!(trips.lost <= trips.sent / 50 && trips.reordered + trips.duplicates + trips.corrupt == 0, "{trips:?}");
     }
     Ok(())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_second_site_with_workers_cannot_share_the_first_ones_interface() -> Result<()> {
+    let mut pair = cabled()?;
+    pair.set_both("workers = 2")?;
+    pair.up()?;
+    let second = Site::new(PLAIT, &pair.cloud.host)?;
+    second.init(&format!("{CLOUD_WAN}:{}", PORT + 1), "")?;
+    second.set("site", "workers = 2")?;
+    let refusal = refused(&second, "up", 1)?;
+    assert!(refusal.contains("plait0"), "{refusal}");
+    tunnel_carries(&pair)
 }

@@ -135,21 +135,7 @@ impl Ceiling {
             return;
         }
         let is_small = meter.packet_size() < SMALL_PACKETS;
-        let is_repairing =
-            self.busy_since.is_some() && !is_small && meter.is_lossy() && !self.is_congested(now) && !queues;
-        // Only loss that a trial has failed to stop can be another host's.
-        let is_repairing = is_repairing && !self.was_clean && meter.share() < 3.0 * self.floor.share();
-        let was_shared = self.is_shared();
-        self.sharing.advance(point, meter, is_repairing, self.floor.burst(), now);
-        if point.lost > before.lost && self.count_stray(point.sent_at) {
-            self.sharing.assume(meter, now);
-        }
-        if self.is_shared() && !was_shared {
-            (self.hold, self.earlier, self.no_trial_until) = (None, None, now + SHARED_RETRIAL);
-            self.floor.clear();
-        } else if was_shared && !self.is_shared() {
-            self.no_trial_until = now;
-        }
+        self.watch_sharing((before, point), meter, !is_small && !queues, now);
         if self.sharing.pace().is_some() {
             return self.forget_excess();
         }
@@ -186,8 +172,27 @@ impl Ceiling {
         // A loss that the pace went looking for needs less proof.
         let acute = point.share_lost(&calm);
         let usual = if self.is_probing() { acute.max(meter.share()) } else { meter.share() };
-        self.trial = Some(Trial::new(rate, onset, point, acute, usual, now));
+        self.trial = Some(Trial::new(rate, (calm, onset), point, acute, usual, now));
         self.forget_excess();
+    }
+
+    /// `is_plain` is whether the traffic is bulk, and the bottleneck shows no queue.
+    fn watch_sharing(&mut self, (before, point): (Point, Point), meter: &LossMeter, is_plain: bool, now: f64) {
+        // Only loss that a trial has failed to stop can be another host's.
+        let is_floor = !self.was_clean && meter.share() < 3.0 * self.floor.share();
+        let is_repairing =
+            is_plain && is_floor && self.busy_since.is_some() && meter.is_lossy() && !self.is_congested(now);
+        let was_shared = self.is_shared();
+        self.sharing.advance(point, meter, is_repairing, self.floor.burst(), now);
+        if point.lost > before.lost && self.count_stray(point.sent_at) {
+            self.sharing.assume(meter, now);
+        }
+        if self.is_shared() && !was_shared {
+            (self.hold, self.earlier, self.no_trial_until) = (None, None, now + SHARED_RETRIAL);
+            self.floor.clear();
+        } else if was_shared && !self.is_shared() {
+            self.no_trial_until = now;
+        }
     }
 
     /// Says whether there have now been too many.
@@ -218,6 +223,7 @@ impl Ceiling {
         let repeat =
             trial.repeat(point, now).filter(|_| trial.seen.share() > (1.5 * self.floor.share()).max(LEAST_REPEATED));
         match verdict {
+            Verdict::NoLoss => {}
             Verdict::HiddenQueue => {
                 self.note_congestion(now);
                 (self.hold, self.no_trial_until) = (None, self.congested_until);

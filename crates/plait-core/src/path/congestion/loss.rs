@@ -78,7 +78,9 @@ impl LossMeter {
         if confirmed.lost > self.confirmed && confirmed.queue < history.tolerance(history.send_rate()) {
             self.calm_lost += (confirmed.lost - self.confirmed).min(2.0);
         }
-        self.confirmed = self.confirmed.max(confirmed.lost);
+        // Packets that turn up after all were waiting for the peer's CPU.
+        self.calm_lost = (self.calm_lost - (self.confirmed - confirmed.lost).max(0.0)).max(0.0);
+        self.confirmed = confirmed.lost;
 
         let (before, point) = (self.settled.back().copied(), self.agreed(SETTLE)?);
         self.settled.drain(..self.settled.len().saturating_sub(KEPT));

@@ -122,7 +122,7 @@ impl RateFinder {
         let is_congested = overflows
             || self.delay.is_contested(self.now)
             || self.ceiling.is_congested(self.now) && !self.ceiling.is_probing();
-        if self.now < self.fast_until {
+        if self.now < self.fast_until || fastness(rate) >= 1.0 {
             Coverage::None
         } else if self.lending.repairs() {
             Coverage::All

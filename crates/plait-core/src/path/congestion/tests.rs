@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Feedback, RateFinder};
+use super::{Coverage, Feedback, RateFinder};
 
 #[test]
 fn no_feedback_panics_or_stops_the_path() {
@@ -37,5 +37,40 @@ fn no_feedback_panics_or_stops_the_path() {
             assert!(finder.rate().is_none_or(|rate| rate >= 100_000));
             assert!(finder.probe_interval() >= Duration::from_millis(10));
         }
+    }
+}
+
+#[test]
+fn packets_that_waited_for_the_peers_cpu_leave_no_pace_and_no_repair() {
+    let (mut finder, start) = (RateFinder::new(None), Instant::now());
+    let mut paced = 0;
+    for step in 0..400u32 {
+        // Every 10 ms, 100 packets. For 120 ms the peer reads only probes, and then it catches up.
+        let (time, received) = (Duration::from_millis(10) * step, if (200..212).contains(&step) { 200 } else { step });
+        let [sent_packets, received_packets] = [step, received].map(|steps| 100 * steps);
+        let [sent_bytes, received_bytes] = [sent_packets, received_packets].map(|packets| 1500 * u64::from(packets));
+        let (sent, received, held_back) = (start + time, time, false);
+        let feedback =
+            Feedback { sent, received, sent_bytes, received_bytes, sent_packets, received_packets, held_back };
+        finder.handle_feedback(feedback, sent);
+        paced += u32::from(finder.rate().is_some());
+        assert!(step < 225 || finder.rate().is_none() && !finder.is_lossy(), "at {step}");
+    }
+    assert!(paced > 0, "the stall looked like a policer at first");
+}
+
+#[test]
+fn a_fast_start_keeps_no_packets_though_the_peers_backlog_looks_like_loss() {
+    let (mut finder, start) = (RateFinder::new(None), Instant::now());
+    // Idle for ten seconds, and then 4.8 Gbit/s, of which the peer is always 500 packets behind.
+    let idle = (0..=10).map(|second| (1000 * second, 0));
+    for (millis, sent_packets) in idle.chain((1..50).map(|step| (10_000 + 10 * step, 4000 * step as u32))) {
+        let (time, received_packets) = (Duration::from_millis(millis), sent_packets.saturating_sub(500));
+        let [sent_bytes, received_bytes] = [sent_packets, received_packets].map(|packets| 1500 * u64::from(packets));
+        let (sent, received, held_back) = (start + time, time, false);
+        let feedback =
+            Feedback { sent, received, sent_bytes, received_bytes, sent_packets, received_packets, held_back };
+        finder.handle_feedback(feedback, sent);
+        assert_eq!(finder.coverage(Duration::from_micros(100)), Coverage::None, "at {millis} ms");
     }
 }

@@ -22,6 +22,8 @@ pub enum Verdict {
     NotOurs,
     /// The packets were waiting where probes do not: behind a cap on each flow, or for the peer's CPU.
     HiddenQueue,
+    /// Every packet that seemed lost has arrived after all.
+    NoLoss,
 }
 
 /// What a path lost in trials, which is what it loses whatever is sent.
@@ -66,6 +68,8 @@ pub struct Trial {
     pub rate: f64,
     onset: Option<Point>,
     pub last_loss: Point,
+    /// What had been lost before it.
+    lost_before: f64,
     /// The share lost in the episode, and over a longer time.
     acute: f64,
     usual: f64,
@@ -75,14 +79,24 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub fn new(rate: f64, onset: Point, last_loss: Point, acute: f64, usual: f64, now: f64) -> Self {
-        Self { rate, onset: Some(onset), last_loss, acute, usual, began: now, first: None, seen: Floor::default() }
+    pub fn new(rate: f64, (calm, onset): (Point, Point), last_loss: Point, acute: f64, usual: f64, now: f64) -> Self {
+        Self {
+            rate,
+            onset: Some(onset),
+            last_loss,
+            lost_before: calm.lost,
+            acute,
+            usual,
+            began: now,
+            first: None,
+            seen: Floor::default(),
+        }
     }
 
     /// The rate may have been measured while a bucket still had tokens. What arrived during this trial was not.
     pub fn repeat(&self, last: Point, now: f64) -> Option<Self> {
         let (share, first) = (self.seen.share(), self.first.filter(|_| self.onset.is_some())?);
-        Some(Self { onset: None, ..Self::new(last.delivery_rate(&first), first, last, share, share, now) })
+        Some(Self { onset: None, ..Self::new(last.delivery_rate(&first), (first, first), last, share, share, now) })
     }
 
     pub fn pace(&self) -> f64 {
@@ -90,6 +104,9 @@ impl Trial {
     }
 
     pub fn advance(&mut self, before: Point, point: Point) -> Option<Verdict> {
+        if point.lost <= self.lost_before {
+            return Some(Verdict::NoLoss);
+        }
         let lost = point.lost - before.lost;
         if before.sent_at <= self.began {
             // These left before the pace fell, so they still measure the policer.

@@ -19,6 +19,9 @@ use crate::{
 
 /// The memory that one queue may hold. Past it, the largest flow loses its oldest packets.
 pub const MAX_BYTES: usize = 8 << 20;
+/// The same on a path so short that no flow needs more to keep it full.
+const NEAR_BYTES: usize = 4 << 20;
+const NEAR: Duration = Duration::from_millis(2);
 /// Flows share a queue of their own only if their hashes agree in this many buckets.
 const BUCKETS: u32 = 4096;
 /// A table of no more flows than this is not worth shrinking.
@@ -75,6 +78,8 @@ pub struct Queue {
     footprint: usize,
     largest: usize,
     delay: Duration,
+    /// As of the last [`pop`](Self::pop).
+    is_near: bool,
 }
 
 #[derive(Default)]
@@ -133,7 +138,11 @@ impl Queue {
         if self.flows[index].footprint >= self.flows[self.largest].footprint {
             self.largest = index;
         }
-        while self.footprint > MAX_BYTES && self.shed(pool, drops) {}
+        while self.footprint > self.limit() && self.shed(pool, drops) {}
+    }
+
+    fn limit(&self) -> usize {
+        if self.is_near { NEAR_BYTES } else { MAX_BYTES }
     }
 
     /// Drops the largest flow's oldest packet. False if there is no packet.
@@ -190,7 +199,17 @@ impl Queue {
         std::mem::take(self).flows.into_iter().flat_map(|flow| flow.items).map(|(item, _)| item)
     }
 
+    /// The length of the segment that is next in turn, unless a stream is.
+    pub fn peek_len(&mut self, quantum: usize) -> Option<usize> {
+        let index = if self.is_empty() { None } else { self.next_flow(quantum) }?;
+        match self.flows[index].items.front()? {
+            (Item::Packet(packet), _) => Some(packet.segment_len(0)),
+            (Item::Credit(_), _) => None,
+        }
+    }
+
     pub fn pop(&mut self, budget: Budget, pool: &mut Pool, drops: &Drops) -> Option<Item> {
+        self.is_near = budget.rtt < NEAR;
         while !self.is_empty() {
             let index = self.next_flow(budget.quantum)?;
             let flow = &mut self.flows[index];

@@ -14,11 +14,13 @@ struct Bench {
     pool: Pool,
     drops: Drops,
     now: Instant,
+    rtt: Duration,
 }
 
 impl Bench {
     fn new() -> Self {
-        Self { queue: Queue::default(), pool: Pool::new(usize::MAX), drops: Drops::default(), now: Instant::now() }
+        let (now, rtt) = (Instant::now(), Duration::from_millis(10));
+        Self { queue: Queue::default(), pool: Pool::new(usize::MAX), drops: Drops::default(), now, rtt }
     }
 
     /// The flow is the source port.
@@ -36,7 +38,7 @@ impl Bench {
             segments: 128,
             quantum: 1500,
             mtu: 1438,
-            rtt: Duration::from_millis(10),
+            rtt: self.rtt,
             now: self.now,
         };
         self.queue.pop(budget, &mut self.pool, &self.drops)
@@ -114,6 +116,16 @@ fn a_flood_pays_for_itself_in_bounded_memory() {
     assert_eq!(bench.pop(1500).unwrap().0.ports.0, 2);
     bench.now += 2 * STALE;
     assert!(std::iter::from_fn(|| bench.pop(1500)).count() <= 2, "stale packets are not sent");
+}
+
+#[test]
+fn a_queue_for_a_short_path_holds_half_as_much() {
+    for (micros, most) in [(300, 4 << 20), (10_000, 8 << 20)] {
+        let mut bench = Bench { rtt: Duration::from_micros(micros), ..Bench::new() };
+        bench.pop(1500);
+        (0..6000).for_each(|_| bench.push(Sample::udp(1, 9).payload(1200), 0));
+        assert_eq!(bench.queue.footprint(), most);
+    }
 }
 
 impl Stream for AtomicUsize {

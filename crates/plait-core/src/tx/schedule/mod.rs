@@ -4,13 +4,13 @@
 //! equals, and traffic above `priority_rate` last. `max_rate` always wins. A path with no pace has no rate to take a
 //! share of, so there a share is counted on the bytes sent: priority then holds when the CPU is the bottleneck too.
 
-mod contest;
 mod pacer;
+mod yielding;
 
 use std::time::{Duration, Instant};
 
-use self::contest::{Claim, Contest};
 pub use self::pacer::Pacer;
+use self::yielding::{Claim, Yielding};
 use crate::{
     api::{Limit, Pacing},
     policy::table::{Channel, PRIORITIES},
@@ -18,8 +18,8 @@ use crate::{
 };
 
 pub const FLOOR: f64 = 0.02;
-/// A turn when nothing limits the rate: one full UDP GSO send, with the outer headers of its packets.
-pub const MAX_TURN: usize = 44 * 1500;
+/// A turn when nothing limits the rate: four full UDP GSO sends, with the outer headers of their packets.
+pub const MAX_TURN: usize = 4 * 44 * 1500;
 const PACKET: f64 = 1500.0;
 /// Under `duplicate`, a path that is this far behind its pace gets no copy.
 const COPY_BACKLOG: Duration = Duration::from_millis(20);
@@ -107,7 +107,7 @@ struct PathState {
     /// Start-time fair queueing: each rank's virtual time.
     clocks: [f64; RANKS],
     held_back: bool,
-    contest: Option<Contest>,
+    yielding: Option<Yielding>,
 }
 
 /// One channel on one path.
@@ -140,7 +140,7 @@ impl Scheduler {
             earned_at: now,
             clocks: [0.0; RANKS],
             held_back: false,
-            contest: None,
+            yielding: None,
         };
         let rest = channels.iter().find(|channel| channel.rules.is_empty());
         let mut scheduler = Self {
@@ -178,7 +178,7 @@ impl Scheduler {
 
     fn contested_pace(&mut self, path: usize, pacing: Pacing, now: Instant) -> Option<u64> {
         if pacing != Pacing::Contested {
-            self.paths[path].contest = None;
+            self.paths[path].yielding = None;
             return None;
         }
         let claim = |(index, (slot, Class { channel, .. })): (usize, (&Slot, &Class))| Claim {
@@ -188,8 +188,8 @@ impl Scheduler {
             is_capped: self.limited_by(index, now) == Some(Limit::MaxRate),
         };
         let claims: Vec<_> = self.paths[path].slots.iter().zip(&self.classes).enumerate().map(claim).collect();
-        let contest = self.paths[path].contest.get_or_insert_with(|| Contest::new(&claims, now));
-        contest.pace(&claims, now).map(|pace| pace as u64)
+        let yielding = self.paths[path].yielding.get_or_insert_with(|| Yielding::new(&claims, now));
+        yielding.pace(&claims, now).map(|pace| pace as u64)
     }
 
     /// In bits per second.
@@ -199,7 +199,7 @@ impl Scheduler {
 
     /// Whether some channels are held back on a contested path, for the sake of another.
     pub fn yields(&self, path: usize) -> bool {
-        self.paths[path].contest.as_ref().is_some_and(Contest::is_pacing)
+        self.paths[path].yielding.as_ref().is_some_and(Yielding::is_pacing)
     }
 
     /// Says whether all that a channel has waiting for a path is of demoted flows.

@@ -31,7 +31,7 @@ pub struct Claim {
     pub is_capped: bool,
 }
 
-pub struct Contest {
+pub struct Yielding {
     began: Instant,
     updated: Instant,
     rates: Vec<Rates>,
@@ -47,7 +47,7 @@ struct Rates {
     moved: Instant,
 }
 
-impl Contest {
+impl Yielding {
     pub fn new(claims: &[Claim], now: Instant) -> Self {
         let rates = claims.iter().map(|claim| Rates { sent: claim.sent, present: 0.0, usual: 0.0, moved: now });
         Self { began: now, updated: now, rates: rates.collect(), unpaced: 0.0, pace: None }
