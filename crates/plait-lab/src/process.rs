@@ -1,5 +1,6 @@
 //! A program that runs on a host.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
@@ -149,6 +150,20 @@ impl Process {
     pub fn finish(self, timeout: Duration) -> Result<Output> {
         let status = self.wait(timeout).with_context(|| self.stderr())?;
         Ok(Output { status, stdout: contents(&self.stdout), stderr: contents(&self.stderr) })
+    }
+
+    /// The CPU time of the program's living threads, by their names without any number at the end. It is the
+    /// scheduler's own count, and so exact for a program that is nearly idle too.
+    pub fn cpu_by_thread(&self) -> Result<BTreeMap<String, Duration>> {
+        let mut times = BTreeMap::<_, Duration>::new();
+        for thread in fs::read_dir(format!("/proc/{}/task", self.id()))?.flatten() {
+            let read = |name| fs::read_to_string(thread.path().join(name));
+            let (Ok(name), Ok(counters)) = (read("comm"), read("schedstat")) else { continue };
+            let name = name.trim_end_matches(|letter: char| !letter.is_alphabetic()).to_owned();
+            *times.entry(name).or_default() +=
+                Duration::from_nanos(counters.split(' ').next().unwrap_or_default().parse()?);
+        }
+        Ok(times)
     }
 
     pub fn usage(&self) -> Result<Usage> {

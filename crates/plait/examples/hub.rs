@@ -1,31 +1,43 @@
 //! What a hub's peers cost it: `cargo build --release && cargo run --release --example hub -- 5 50 500`, as root.
 //!
 //! The hub is the real program, in a network namespace. Its peers are real control and data planes with no interface,
-//! all in this process. For each number of peers, it prints the hub's memory and idle CPU time, and its CPU time for each
-//! packet that it sends: to one peer while the others idle, and to all in turn.
+//! all in this process. For each number of peers, it prints the hub's memory and idle CPU time; its CPU time for each
+//! packet that it sends, to one peer while the others idle and to all in turn; and that for a peer's renewal, with the
+//! new link and keys that follow.
 
 use std::{
     collections::BTreeMap,
-    env, fs,
+    env,
     net::{Ipv4Addr, UdpSocket},
     thread,
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use base64::{Engine as _, prelude::BASE64_STANDARD};
 use plait_control::{
     Control,
     settings::{PathSettings, PeerSettings, Settings},
     store::StoreWorker,
 };
+use plait_core::api::ChannelSnapshot;
 use plait_crypto::{Cipher, Engine};
 use plait_data::Plane;
-use plait_lab::{CLOUD_WAN, Host, OFFICE_WAN, PORT, Site, cable};
-use plait_pki::{Invitation, Store};
-use tokio::runtime::{Builder, Runtime};
+use plait_lab::{CLOUD_WAN, Host, OFFICE_WAN, PORT, Site, cable, eventually};
+use plait_pki::{Caller, Grant, Invitation, Store};
+use tokio::runtime::{Builder, Handle, Runtime};
 
-const WARM_UP: Duration = Duration::from_secs(2);
+const WARM_UP: Duration = Duration::from_secs(5);
 const SAMPLE_TIME: Duration = Duration::from_secs(3);
+/// Long enough for every kind of probe to have its share.
+const IDLE_TIME: Duration = Duration::from_secs(20);
+/// Each takes about ten of this process's descriptors. Any more are enrolled and in the hub's file, but do not run.
+const MAX_RUNNING: usize = 1000;
+const RENEWALS: usize = 50;
+const RELINK_TIME: Duration = Duration::from_millis(50);
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const CHANNELS: [&str; 3] = ["ops", "sync", "data"];
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(300);
 /// Packets leave in bursts of this many, one burst each millisecond.
 const BURST: usize = 10;
 const PAYLOAD: usize = 100;
@@ -33,56 +45,87 @@ const HEADERS: usize = 28;
 
 fn main() -> Result<()> {
     let counts = env::args().skip(1).map(|count| count.parse()).collect::<Result<Vec<usize>, _>>()?;
-    ensure!(!counts.is_empty() && counts.is_sorted() && counts[0] > 0, "give the numbers of peers, rising");
+    ensure!(!counts.is_empty() && !counts.contains(&0), "give the numbers of peers");
     plait_sys::privileges::raise_descriptor_limit();
+    println!("peers    MiB  KiB/peer  idle % of a core  µs/packet to one  µs/packet to all  ms/renewal");
+    counts.into_iter().try_for_each(measure)
+}
+
+fn measure(count: usize) -> Result<()> {
     let program = env::current_exe()?.parent().context("the example has no folder")?.with_file_name("plait");
     let (mut hub, branches) = (Site::new(program, &Host::new("hub")?)?, Host::new("branches")?);
     cable("wan0", (&hub.host, &format!("{CLOUD_WAN}/24")), (&branches, &format!("{OFFICE_WAN}/24")))?;
     hub.init(&format!("{CLOUD_WAN}:{PORT}"), "")?;
     hub.up()?;
-    let runtime = branches.enter(|| Ok(Builder::new_multi_thread().enable_all().build()?))?;
-    let (folders, alone, mut joined) = (tempfile::tempdir()?, hub.daemon()?.usage()?.resident_bytes, 0);
+    let alone = hub.daemon()?.usage()?.resident_bytes;
+    hub.stop()?;
+    let (runtime, folders) =
+        (branches.enter(|| Ok(Builder::new_multi_thread().enable_all().build()?))?, tempfile::tempdir()?);
+    let stores: Vec<_> = (0..count).map(|number| Store::new(folders.path().join(number.to_string()))).collect();
+    let tables = stores.iter().enumerate().map(|(number, store)| enrol(&hub, number, store));
+    hub.append(&tables.collect::<Result<String>>()?)?;
+    let grants = stores.iter().take(RENEWALS).map(|store| stale_grant(&hub, store)).collect::<Result<Vec<_>>>()?;
+    hub.up()?;
+    let peers = stores.into_iter().take(MAX_RUNNING).enumerate().map(|(number, store)| start(number, store, &runtime));
+    let peers = branches.enter(|| peers.collect::<Result<Vec<_>>>())?;
+    until_keyed(&peers)?;
 
-    println!("peers    MiB  KiB/peer  idle % of a core  idle µs/s/peer  µs/packet to one  µs/packet to all");
-    for count in counts {
-        let stores: Vec<_> =
-            (joined..count).map(|number| Store::new(folders.path().join(number.to_string()))).collect();
-        (joined..).zip(&stores).try_for_each(|(number, store)| enrol(&hub, number, store))?;
-        hub.run("reload")?;
-        branches.enter(|| (joined..).zip(stores).try_for_each(|(number, store)| start(number, store, &runtime)))?;
-        joined = count;
-        hub.wait()?;
-        thread::sleep(WARM_UP);
-
-        let before = cpu(&hub)?;
-        thread::sleep(SAMPLE_TIME);
-        let idle = (cpu(&hub)? - before).div_duration_f64(SAMPLE_TIME);
-        let resident = hub.daemon()?.usage()?.resident_bytes;
-        let [one, all] = [per_packet(&hub, 1, idle)?, per_packet(&hub, count, idle)?].map(|seconds| seconds * 1e6);
-        let (mib, each) = (resident as f64 / f64::from(1 << 20), resident.saturating_sub(alone) / 1024 / count as u64);
-        let (share, idle_each) = (idle * 100.0, idle * 1e6 / count as f64);
-        println!("{count:5} {mib:6.1} {each:9} {share:17.2} {idle_each:15.1} {one:17.2} {all:17.2}");
-    }
+    let before = cpu(&hub)?;
+    thread::sleep(IDLE_TIME);
+    let idle = (cpu(&hub)? - before).div_duration_f64(IDLE_TIME);
+    let resident = hub.daemon()?.usage()?.resident_bytes;
+    let renewal = per_renewal(&hub, peers.iter().zip(grants).collect(), idle)? * 1e3;
+    let [one, all] = [per_packet(&hub, 1, idle)?, per_packet(&hub, peers.len(), idle)?].map(|seconds| seconds * 1e6);
+    let (mib, each) =
+        (resident as f64 / f64::from(1 << 20), resident.saturating_sub(alone) / 1024 / peers.len() as u64);
+    println!("{count:5} {mib:6.1} {each:9} {:17.2} {one:17.2} {all:17.2} {renewal:11.2}", idle * 100.0);
+    peers.iter().for_each(|peer| peer.plane.stop());
     hub.stop()
+}
+
+struct Peer {
+    store: Store,
+    control: Control,
+    plane: Plane,
+    runtime: Handle,
+}
+
+/// Asks the peers, since the hub's answers would count among its costs.
+fn until_keyed(peers: &[Peer]) -> Result<()> {
+    let deadline = Instant::now() + SETTLE_TIMEOUT;
+    for Peer { plane, runtime, .. } in peers {
+        let is_keyed = || {
+            let hub = runtime.block_on(plane.snapshot()).peers.into_values().next();
+            let is_up = |found: &ChannelSnapshot| found.keyed && !found.active_paths.is_empty();
+            hub.is_some_and(|hub| hub.channels.iter().filter(|found| is_up(found)).count() == CHANNELS.len())
+        };
+        while !is_keyed() {
+            ensure!(Instant::now() < deadline, "a peer has no keys");
+            thread::sleep(Duration::from_millis(50));
+        }
+    }
+    thread::sleep(WARM_UP);
+    Ok(())
 }
 
 fn address(number: usize) -> Ipv4Addr {
     Ipv4Addr::from_bits(Ipv4Addr::new(10, 213, 1, 0).to_bits() + number as u32)
 }
 
-/// What `invite` and `join` do, without two processes for each peer.
-fn enrol(hub: &Site, number: usize, store: &Store) -> Result<()> {
+/// What `invite` and `join` do, without two processes for each peer. Returns its table for the hub's file.
+fn enrol(hub: &Site, number: usize, store: &Store) -> Result<String> {
     let (authority, now, site) = (Store::new(hub.folder().join("pki")), SystemTime::now(), format!("branch{number}"));
     let (endpoint, valid_for) = (format!("{CLOUD_WAN}:{PORT}"), Duration::from_secs(600));
     let invitation =
         Invitation { site: site.parse()?, endpoint, valid_for, replace: false, welcome: Default::default() };
     let token = authority.authority().invite(&invitation, now)?;
-    let request = store.join_request(&token, &["ops".parse()?, "sync".parse()?, "data".parse()?])?;
+    let request =
+        store.join_request(&token, &CHANNELS.iter().map(|name| name.parse()).collect::<Result<Vec<_>, _>>()?)?;
     store.finish_join(&token, &authority.authority().enrol(&request, now)?.1, now)?;
-    hub.append(&format!("[[peer]]\nname = '{site}'\nroutes = ['{}/32']", address(number)))
+    Ok(format!("[[peer]]\nname = '{site}'\nroutes = ['{}/32']\n", address(number)))
 }
 
-fn start(number: usize, store: Store, runtime: &Runtime) -> Result<()> {
+fn start(number: usize, store: Store, runtime: &Runtime) -> Result<Peer> {
     let _inside = runtime.enter();
     let engine = Engine::software();
     let (plane, mut events) =
@@ -105,17 +148,26 @@ fn start(number: usize, store: Store, runtime: &Runtime) -> Result<()> {
             ..Default::default()
         }],
     };
-    let (worker, learned) = (StoreWorker::new(store, None), BTreeMap::new());
+    let (worker, learned) = (StoreWorker::new(store.clone(), None), BTreeMap::new());
     let snapshot = worker.maintain(SystemTime::now())?;
-    let setup =
-        plait_control::Setup { settings, worker, snapshot, learned, plane, listener: None, mark: None, key_log: None };
+    let setup = plait_control::Setup {
+        settings,
+        worker,
+        snapshot,
+        learned,
+        plane: plane.clone(),
+        listener: None,
+        mark: None,
+        key_log: None,
+    };
     let (control, _) = Control::start(setup);
+    let peer = Peer { store, control: control.clone(), plane, runtime: runtime.handle().clone() };
     runtime.spawn(async move {
         while let Some(event) = events.recv().await {
             control.handle_event(event);
         }
     });
-    Ok(())
+    Ok(peer)
 }
 
 /// The hub's CPU seconds for each packet, less what it spends when `idle`, while it sends to so many peers in turn.
@@ -137,11 +189,28 @@ fn per_packet(hub: &Site, peers: usize, idle: f64) -> Result<f64> {
     Ok(spent / (sent()? - packets))
 }
 
-/// From the scheduler's own count, since the ticks in /proc/PID/stat are too coarse for an idle process.
+/// A grant that leaves a peer's channels with certificates of yesterday, which are due for renewal.
+fn stale_grant(hub: &Site, store: &Store) -> Result<Grant> {
+    let (authority, now) = (Store::new(hub.folder().join("pki")), SystemTime::now());
+    let chain = [store.load()?.certificate().der().clone()];
+    let Caller::Member(member) = authority.load()?.identify(Some(&chain), now)? else { bail!("a peer has lapsed") };
+    let grant = authority.authority().renew(&member.proof(), &store.request(CHANNELS)?, now - DAY)?;
+    let mut grant = serde_json::to_value(grant)?;
+    grant["site"] = BASE64_STANDARD.encode(&chain[0]).into();
+    Ok(serde_json::from_value(grant)?)
+}
+
+fn per_renewal(hub: &Site, due: Vec<(&Peer, Grant)>, idle: f64) -> Result<f64> {
+    let (before, start) = (cpu(hub)?, Instant::now());
+    for (Peer { store, control, runtime, .. }, grant) in &due {
+        let old = store.install(grant, SystemTime::now())?.certificate().clone();
+        runtime.block_on(control.refresh())?;
+        eventually("a peer renews", || Ok(*control.report().credentials.certificate() != old))?;
+        thread::sleep(RELINK_TIME);
+    }
+    Ok(((cpu(hub)? - before).as_secs_f64() - idle * start.elapsed().as_secs_f64()) / due.len() as f64)
+}
+
 fn cpu(hub: &Site) -> Result<Duration> {
-    let of_thread = |thread: std::io::Result<fs::DirEntry>| {
-        let counters = fs::read_to_string(thread?.path().join("schedstat"))?;
-        Ok(Duration::from_nanos(counters.split(' ').next().unwrap_or_default().parse()?))
-    };
-    fs::read_dir(format!("/proc/{}/task", hub.daemon()?.id()))?.map(of_thread).sum()
+    Ok(hub.daemon()?.usage()?.cpu)
 }
