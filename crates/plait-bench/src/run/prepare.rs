@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 use super::version;
 use crate::axis::Kind;
 use crate::host::{Command, Host, command};
+use crate::message::skip;
 use crate::plan::matrix::Case;
 use crate::store::Machine;
 use crate::testbed::{LinkShape, Side, Testbed};
@@ -59,7 +60,7 @@ pub struct Missing {
 }
 
 pub fn missing(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<Missing>> {
-    let mut missing = missing_programs(testbed, cases)?;
+    let mut missing = missing_programs(testbed, needs(cases).into_iter().filter(|need| !need.is_optional))?;
     let mut packages = indexmap::IndexSet::new();
     for case in cases {
         if let Tool::Own(own) = case.tool {
@@ -97,13 +98,18 @@ pub fn unknown_suites(testbed: &Testbed, cases: &[&Case]) -> Result<Vec<String>>
 
 /// The programs that are too old for the plan.
 pub fn outdated(testbed: &Testbed, cases: &[&Case], trust: Trust) -> Result<Vec<String>> {
+    too_old(testbed, runnable_needs(cases, trust).into_iter().filter(|need| !need.is_optional))
+}
+
+fn too_old(testbed: &Testbed, needs: impl Iterator<Item = Need>) -> Result<Vec<String>> {
     let mut faults = indexmap::IndexSet::new();
-    for need in runnable_needs(cases, trust) {
+    for need in needs {
         let Some(oldest) = need.oldest else { continue };
         let host = testbed.host(need.side)?;
         let checked = host.once(&format!("{need:?}"), || match version::ask(&host, &need) {
             Some(found) if version::is_older(&found, oldest) => {
-                bail!("the {} needs {} {oldest} or later, and has {found:?}", host.role(), need.program)
+                let cure = if let Source::Advice(advice) = need.source { format!(": {advice}") } else { String::new() };
+                bail!("the {} needs {} {oldest} or later, and has {found:?}{cure}", host.role(), need.program)
             }
             _ => Ok(()),
         });
@@ -112,21 +118,30 @@ pub fn outdated(testbed: &Testbed, cases: &[&Case], trust: Trust) -> Result<Vec<
     Ok(faults.into_iter().collect())
 }
 
-/// Fails, naming the cure, if a program that `case` needs is missing or too old.
+/// Fails, naming the cure, if a program that `case` needs is missing or too old. For an optional one, it skips the case.
 pub fn require(testbed: &Testbed, case: &Case) -> Result<()> {
-    if let Some((_, missing)) = missing_programs(testbed, &[case])?.first() {
-        bail!("{missing}");
+    for need in needs(&[case]) {
+        let missing = missing_programs(testbed, [need.clone()].into_iter())?.into_values().next();
+        let fault = match missing {
+            Some(missing) => Some(missing.to_string()),
+            None => too_old(testbed, [need.clone()].into_iter())?.pop(),
+        };
+        match fault {
+            Some(fault) if need.is_optional => return skip(fault),
+            Some(fault) => bail!("{fault}"),
+            None => {}
+        }
     }
-    match outdated(testbed, &[case], Trust::Plan)?.first() {
-        Some(fault) => bail!("{fault}"),
-        None => Ok(()),
-    }
+    Ok(())
 }
 
 /// By the host's role and the program, since both sides may be one machine.
-fn missing_programs(testbed: &Testbed, cases: &[&Case]) -> Result<IndexMap<(String, String), Missing>> {
+fn missing_programs(
+    testbed: &Testbed,
+    needs: impl Iterator<Item = Need>,
+) -> Result<IndexMap<(String, String), Missing>> {
     let mut missing = IndexMap::new();
-    for need in needs(cases) {
+    for need in needs {
         let host = testbed.host(need.side)?;
         if !host.has(need.command())? {
             let key = (host.role().to_owned(), need.program.clone());

@@ -7,6 +7,7 @@ use crate::testbed::Side;
 
 const GET_WIREGUARD: &str = "run `go install golang.zx2c4.com/wireguard@latest`, and put the result on the PATH \
                                   as wireguard-go; Debian 12's package predates the offloads that make it fast";
+const GET_NEBULA: &str = "put nebula and nebula-cert on the PATH; they have offloads from 1.12 on";
 
 /// A program that a case needs on one side.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +18,8 @@ pub struct Need {
     pub version_flag: Option<&'static str>,
     /// The oldest version that will do.
     pub oldest: Option<&'static str>,
+    /// Whether a case is skipped, and the plan still runs, if the program is missing or too old.
+    pub is_optional: bool,
     path: Option<String>,
 }
 
@@ -33,6 +36,8 @@ impl Need {
         let (source, version_flag) = match program {
             "plait" => (Source::Advice("put it beside plait-bench, or on the PATH"), Some("--version")),
             "wireguard-go" => (Source::Advice(GET_WIREGUARD), Some("--version")),
+            "nebula" => (Source::Advice(GET_NEBULA), Some("-version")),
+            "nebula-cert" => (Source::Advice(GET_NEBULA), None),
             "age" => (package("age"), Some("--version")),
             "age-keygen" => (package("age"), None),
             "haproxy" => (package("haproxy"), Some("-v")),
@@ -50,6 +55,8 @@ impl Need {
             _ => return Self::own(side, program),
         };
         let oldest = match program {
+            // For its offloads.
+            "nebula" => Some("1.12"),
             // For `-e`.
             "nginx" => Some("1.19.5"),
             // For `--peer-fingerprint`.
@@ -58,7 +65,8 @@ impl Need {
             "ssh" => Some("8.7"),
             _ => None,
         };
-        Self { side, program: program.to_owned(), source, version_flag, oldest, path: None }
+        let is_optional = program.starts_with("nebula");
+        Self { side, program: program.to_owned(), source, version_flag, oldest, is_optional, path: None }
     }
 
     pub fn on_both(programs: &[&str]) -> Vec<Self> {
@@ -71,7 +79,15 @@ impl Need {
     /// A program that the plan names.
     pub fn own(side: Side, program: &str) -> Self {
         let source = Source::Advice("it is not on the PATH; --install adds what the tool's `packages` names");
-        Self { side, program: program.to_owned(), source, version_flag: None, oldest: None, path: None }
+        Self {
+            side,
+            program: program.to_owned(),
+            source,
+            version_flag: None,
+            oldest: None,
+            is_optional: false,
+            path: None,
+        }
     }
 
     /// Looks on a setup's own PATH, if it has one. That holds for the server's side.

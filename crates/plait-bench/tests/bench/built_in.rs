@@ -142,6 +142,20 @@ fn a_program_that_is_too_old_is_named() -> Result<()> {
 }
 
 #[test]
+fn a_rival_that_is_missing_or_too_old_for_offloads_is_named_and_fails_nothing() -> Result<()> {
+    let old = [("iperf3", ""), ("nebula", "echo Version: 1.9.5"), ("nebula-cert", ""), ("ip", "")];
+    for (programs, reason) in [(&old[..1], "lacks nebula"), (&old, "needs nebula 1.12 or later")] {
+        let dir = with_plan("", &[("tunnel", "vpn = 'nebula', ends = 'gateway-to-gateway'")])?;
+        dir.programs(&[programs, &old[3..]].concat())?;
+        let text = printed(0, dir.command("run plan.toml --out out").env("PATH", dir.path("bin")).output()?)?;
+        assert_says(&text, "1 case skipped: the ");
+        assert_says(&text, reason);
+        assert_says(&text, "they have offloads from 1.12 on");
+    }
+    Ok(())
+}
+
+#[test]
 #[cfg(target_arch = "x86_64")]
 #[ignore = "needs openssl"]
 fn the_built_in_plans_hide_only_the_aes_and_carry_less_instructions() -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod iperf;
 pub mod links;
+mod nebula;
 mod openvpn;
 pub mod plait;
 pub mod topology;
@@ -25,12 +26,17 @@ use crate::metric::{Metric, Sample};
 use crate::workloads::Workload;
 use crate::workloads::traffic::Delays;
 use topology::{PACE, Tunnel};
+use wireguard::Implementation;
 
 /// DNS, which Plait's default channels count as `ops`.
 const PROBE_PORT: u16 = 53;
 
-const VPN: Axis =
-    Axis::new("vpn", Kind::Choice(&["plait", "wireguard-go", "openvpn", "none"]), "plait", "none: the bare link");
+const VPN: Axis = Axis::new(
+    "vpn",
+    Kind::Choice(&["plait", "wireguard-go", "wireguard", "nebula", "openvpn", "none"]),
+    "plait",
+    "wireguard: the kernel's; none: the bare link",
+);
 
 pub static TOOL: BuiltIn = BuiltIn {
     name: "tunnel",
@@ -75,6 +81,8 @@ fn needs(settings: &Settings) -> Vec<Need> {
     let vpn: &[&str] = match settings.text("vpn") {
         "plait" => &["plait"],
         "wireguard-go" => &["wireguard-go", "wg", "ip"],
+        "wireguard" => &["wg", "ip"],
+        "nebula" => &["nebula", "nebula-cert", "ip"],
         "openvpn" => &["openvpn", "openssl"],
         _ => &[],
     };
@@ -94,11 +102,13 @@ fn start(context: &Context) -> Result<(Tunnel, Option<f64>)> {
     let without_repair = settings.get("repair") == Some("off");
     let tunnel = match settings.text("vpn") {
         "plait" => plait::start(context, pair, &plait::Changes { cipher, without_repair, ..Default::default() })?.0,
-        "wireguard-go" => wireguard::start(context, pair, cipher)?,
+        "wireguard-go" => wireguard::start(context, pair, cipher, Implementation::Go)?,
+        "wireguard" => wireguard::start(context, pair, cipher, Implementation::Kernel)?,
+        "nebula" => nebula::start(context, pair, cipher)?,
         "openvpn" => openvpn::start(context, pair, cipher)?,
         _ => Tunnel::bare(context, pair)?,
     };
-    tunnel.check(!tunnel.daemons.is_empty() && cipher != Some(Cipher::IntegrityOnly))?;
+    tunnel.check(settings.text("vpn") != "none" && cipher != Some(Cipher::IntegrityOnly))?;
 
     let echo = SocketAddr::new(tunnel.address, PROBE_PORT);
     let _server = tunnel.respond(Vec::new(), Some(echo))?;

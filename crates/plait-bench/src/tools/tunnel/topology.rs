@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 
+use super::wireguard::KernelInterface;
 use crate::axis::{Axis, ENDS, Kind, LAN_TO_LAN, Settings};
 use crate::host::{COMMAND_TIMEOUT, Host, Process, command};
 use crate::message::skip;
@@ -29,8 +30,9 @@ pub struct Tunnel {
     pub server: Host,
     /// The address at which `client` reaches `server`.
     pub address: IpAddr,
-    /// Empty on the bare link.
+    /// Empty on the bare link, and where the kernel does the work.
     pub daemons: Vec<Process>,
+    pub _interfaces: Vec<KernelInterface>,
 }
 
 /// What a tunnel's daemons used during some work.
@@ -69,8 +71,7 @@ pub fn require_root(pair: &HostPair) -> Result<()> {
 impl Tunnel {
     /// Takes over a VPN that is up, and that routes each of the LANs in `addressing` to the other gateway.
     pub fn new(context: &Context, pair: Rc<HostPair>, addressing: &Addressing, daemons: Vec<Process>) -> Result<Self> {
-        let (client, server) = (pair.client.clone(), pair.server.clone());
-        let tunnel = Self { pair, client, server, address: addressing.address(Side::Server).into(), daemons };
+        let tunnel = Self { address: addressing.address(Side::Server).into(), daemons, ..Self::between_gateways(pair) };
         let uplinks = [Side::Server, Side::Client].map(|side| addressing.at(side));
         if addressing.has_lans { tunnel.add_lans(context, addressing, uplinks) } else { Ok(tunnel) }
     }
@@ -99,6 +100,7 @@ impl Tunnel {
             address: pair.address,
             pair,
             daemons: Vec::new(),
+            _interfaces: Vec::new(),
         }
     }
 

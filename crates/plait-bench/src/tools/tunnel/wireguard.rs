@@ -1,4 +1,4 @@
-//! wireguard-go between two gateways.
+//! WireGuard between two gateways: wireguard-go, or the kernel's.
 
 use std::rc::Rc;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use plait_crypto::Cipher;
 
 use super::topology::{Addressing, Tunnel, require_root};
-use crate::host::command;
+use crate::host::{Host, command};
 use crate::message::skip;
 use crate::testbed::{HostPair, Side};
 use crate::tools::interface::Context;
@@ -14,12 +14,18 @@ use crate::tools::interface::Context;
 /// What wg-quick takes off the link's MTU.
 const OVERHEAD: u64 = 80;
 
-pub fn start(context: &Context, pair: Rc<HostPair>, cipher: Option<Cipher>) -> Result<Tunnel> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Implementation {
+    Go,
+    Kernel,
+}
+
+pub fn start(context: &Context, pair: Rc<HostPair>, cipher: Option<Cipher>, which: Implementation) -> Result<Tunnel> {
     if cipher.is_some_and(|cipher| cipher != Cipher::ChaCha20Poly1305) {
         return skip("WireGuard has only chacha20-poly1305");
     }
     require_root(&pair)?;
-    if pair.server.facts().confined {
+    if which == Implementation::Go && pair.server.facts().confined {
         return skip("wireguard-go needs root, for /var/run/wireguard");
     }
     let addressing = Addressing::new(context, &pair)?;
@@ -30,11 +36,16 @@ pub fn start(context: &Context, pair: Rc<HostPair>, cipher: Option<Cipher>) -> R
         let public = host.run(command!["wg", "pubkey"].input(&private))?.trim().to_owned();
         keys.push((host.write(&format!("{}.key", addressing.at(side)), private)?, public));
     }
-    let mut daemons = Vec::new();
+    let (mut daemons, mut interfaces) = (Vec::new(), Vec::new());
     for (side, host) in pair.sides() {
         let (name, own, other) = (addressing.at(side), side as usize, 1 - side as usize);
-        let daemon = host.spawn(command!["wireguard-go", "--foreground", name].env(&context.env))?;
-        daemon.until("start", || Ok(host.run(command!["wg", "show", name]).is_ok()))?;
+        if which == Implementation::Go {
+            let daemon = host.spawn(command!["wireguard-go", "--foreground", name].env(&context.env))?;
+            daemon.until("start", || Ok(host.run(command!["wg", "show", name]).is_ok()))?;
+            daemons.push(daemon);
+        } else {
+            interfaces.push(KernelInterface::add(host, &name)?);
+        }
         let set = command!["wg", "set", name, "private-key", keys[own].0];
         let allowed: Vec<_> =
             [addressing.address(side.other()).to_string()].into_iter().chain(addressing.lan(side.other())).collect();
@@ -46,7 +57,33 @@ pub fn start(context: &Context, pair: Rc<HostPair>, cipher: Option<Cipher>) -> R
         host.run(command!["ip", "address", "add", format!("{}/24", addressing.address(side)), "dev", name])?;
         host.run(command!["ip", "link", "set", name, "mtu", mtu, "up"])?;
         addressing.add_route(side, host)?;
-        daemons.push(daemon);
     }
-    Tunnel::new(context, pair, &addressing, daemons)
+    Ok(Tunnel { _interfaces: interfaces, ..Tunnel::new(context, pair, &addressing, daemons)? })
+}
+
+/// It belongs to no process, so it is removed when this is dropped.
+pub struct KernelInterface {
+    host: Host,
+    name: String,
+}
+
+impl KernelInterface {
+    fn add(host: &Host, name: &str) -> Result<Self> {
+        match host.run(command!["ip", "link", "add", name, "type", "wireguard"]) {
+            Ok(_) => Ok(Self { host: host.clone(), name: name.to_owned() }),
+            Err(error)
+                if ["Unknown device type", "not supported"].iter().any(|it| format!("{error:#}").contains(it)) =>
+            {
+                skip(format!("the {}'s kernel has no WireGuard", host.role()))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl Drop for KernelInterface {
+    fn drop(&mut self) {
+        // A namespace that has gone has taken it along.
+        let _ = self.host.run(command!["ip", "link", "delete", self.name]);
+    }
 }
