@@ -13,6 +13,8 @@ use crate::tools::interface::Context;
 
 /// What wg-quick takes off the link's MTU.
 const OVERHEAD: u64 = 80;
+/// The flags of a listening socket in /proc/net/unix.
+const LISTENING: &str = " 00010000 ";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Implementation {
@@ -41,7 +43,9 @@ pub fn start(context: &Context, pair: Rc<HostPair>, cipher: Option<Cipher>, whic
         let (name, own, other) = (addressing.at(side), side as usize, 1 - side as usize);
         if which == Implementation::Go {
             let daemon = host.spawn(command!["wireguard-go", "--foreground", name].env(&context.env))?;
-            daemon.until("start", || Ok(host.run(command!["wg", "show", name]).is_ok()))?;
+            // Not by asking `wg`, which deletes a socket that is bound and does not listen yet.
+            let listens = |line: &str| line.contains(LISTENING) && line.ends_with(&format!("/{name}.sock"));
+            daemon.until("start", || Ok(host.run(command!["cat", "/proc/net/unix"])?.lines().any(listens)))?;
             daemons.push(daemon);
         } else {
             interfaces.push(KernelInterface::add(host, &name)?);
