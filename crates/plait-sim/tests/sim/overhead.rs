@@ -87,3 +87,17 @@ fn a_large_hubs_idle_members_probe_less_often_and_it_still_notices_one_go() {
     world.run(4.8);
     assert!(!world.path(CLOUD, 1, "main").up && world.path(CLOUD, 2, "main").up);
 }
+
+#[test]
+fn a_hub_that_has_renewed_does_not_have_all_its_members_dial_at_once() {
+    let names: Vec<_> = (0..20).map(|member| format!("branch{member}")).collect();
+    let mut world = World::new(&names.iter().map(String::as_str).collect::<Vec<_>>()).running();
+    world.run(2.0);
+    let before = world.dials.len();
+    // It reissues certificates of its own that outlast the lifetime.
+    world.reload(CLOUD, |cloud| cloud.network.as_mut().unwrap().policy.cert_lifetime /= 2);
+    world.run(2.0);
+    assert_within((world.dials.len() - before) as f64, 0.0, 7.0);
+    world.run(20.0);
+    assert_eq!(world.dials.len() - before, 20);
+}
