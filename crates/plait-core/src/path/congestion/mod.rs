@@ -42,6 +42,8 @@ const MOST_REPAIRED: f64 = 0.12;
 const OVERFLOWING: f64 = 3.0;
 /// From this round trip on, a first loss costs TCP so much that packets are kept before any was lost.
 const DISTANT: Duration = Duration::from_millis(3);
+/// Under this one, TCP mends its own losses at little cost.
+const LOCAL: Duration = Duration::from_millis(1);
 
 /// The packets whose loss on a path is repaired.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -122,11 +124,13 @@ impl RateFinder {
         let is_congested = overflows
             || self.delay.is_contested(self.now)
             || self.ceiling.is_congested(self.now) && !self.ceiling.is_probing();
+        // Its next burst would be kept before any probe showed how fast it is.
+        let is_fast_and_local = self.fast_until > 0.0 && base_rtt < LOCAL;
         if self.now < self.fast_until || fastness(rate) >= 1.0 {
             Coverage::None
         } else if self.lending.repairs() {
             Coverage::All
-        } else if is_congested || self.ceiling.floor().min(self.meter.share()) > MOST_REPAIRED {
+        } else if is_congested || is_fast_and_local || self.ceiling.floor().min(self.meter.share()) > MOST_REPAIRED {
             if self.is_losing() { Coverage::Small } else { Coverage::None }
         } else if is_lossy || fastness(rate) == 0.0 && base_rtt >= DISTANT {
             Coverage::All

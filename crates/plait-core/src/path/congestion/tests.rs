@@ -74,3 +74,20 @@ fn a_fast_start_keeps_no_packets_though_the_peers_backlog_looks_like_loss() {
         assert_eq!(finder.coverage(Duration::from_micros(100)), Coverage::None, "at {millis} ms");
     }
 }
+
+#[test]
+fn a_local_path_that_has_been_fast_keeps_no_bulk_after_a_lull() {
+    let (mut finder, start) = (RateFinder::new(None), Instant::now());
+    // A second at 4.8 Gbit/s, whose last packets are lost, and then fifteen idle ones.
+    let burst = (0..100).map(|step| (10 * step, 4000 * step as u32, 0));
+    for (millis, sent_packets, lost) in burst.chain((1..=15).map(|second| (1000 * second, 400_000, 2))) {
+        let (time, received_packets) = (Duration::from_millis(millis), sent_packets - lost);
+        let [sent_bytes, received_bytes] = [sent_packets, received_packets].map(|packets| 1500 * u64::from(packets));
+        let (sent, received, held_back) = (start + time, time, false);
+        let feedback =
+            Feedback { sent, received, sent_bytes, received_bytes, sent_packets, received_packets, held_back };
+        finder.handle_feedback(feedback, sent);
+    }
+    let coverage = [100, 20_000].map(|micros| finder.coverage(Duration::from_micros(micros)));
+    assert_eq!(coverage, [Coverage::Small, Coverage::All]);
+}
