@@ -13,7 +13,7 @@ const MAX_PACKETS: usize = 256;
 const MAX_BYTES: usize = 256 << 10;
 
 /// It goes back and forth between a reader and [`Tunnel::handle_frames`](crate::Tunnel::handle_frames), which gives it
-/// an empty buffer for each that it takes. So the tunnel's thread copies no packet.
+/// an empty buffer for each that it takes. So handing packets over copies none.
 pub struct FrameBatch {
     shared: Arc<Shared>,
     frame: Box<[u8]>,

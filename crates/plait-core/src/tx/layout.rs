@@ -162,9 +162,7 @@ impl Layout {
 
     /// This segment, and all that follow it.
     pub fn segments_from(&self, first: Segment<'_>) -> impl Iterator<Item = (&Packet, usize)> {
-        let all =
-            self.packets[first.place..].iter().flat_map(|packet| (0..packet.segments()).map(move |at| (packet, at)));
-        all.skip(first.index)
+        segments_of(&self.packets[first.place..]).skip(first.index)
     }
 
     fn content(&self, payload: &Payload) -> Content<'_> {
@@ -198,4 +196,9 @@ impl Payload {
             Form::Pack { segments } => Some((self.len as usize, segments)),
         }
     }
+}
+
+/// Each segment of these packets, as its packet and its index there.
+pub(super) fn segments_of(packets: &[Packet]) -> impl Iterator<Item = (&Packet, usize)> {
+    packets.iter().flat_map(|packet| (0..packet.segments()).map(move |index| (packet, index)))
 }

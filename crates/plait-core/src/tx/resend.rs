@@ -12,7 +12,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{layout::Layout, pool::Pool, segment::Packet};
+use super::{
+    layout::{Layout, segments_of},
+    pool::Pool,
+    segment::Packet,
+};
 use crate::wire::{esp::order_after, frame::Gap};
 
 /// The memory of the packets that are kept for one peer, and for all. Past either, the oldest go.
@@ -78,8 +82,7 @@ impl Resender {
 
     /// Keeps a batch that is numbered from `first` and goes on `path`. With `copy`, second copies follow it.
     pub fn keep(&mut self, layout: &Layout, first: u32, path: usize, copy: bool, now: Instant) {
-        let segments = layout.packets().iter().flat_map(|packet| (0..packet.segments()).map(move |at| (packet, at)));
-        for (position, (packet, index)) in segments.enumerate() {
+        for (position, (packet, index)) in segments_of(layout.packets()).enumerate() {
             let (order, mut bytes) = (order_after(first, position), Box::from(vec![0; packet.segment_len(index)]));
             packet.write_segment(index, &mut bytes);
             let kept = Kept {

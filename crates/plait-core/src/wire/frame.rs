@@ -300,7 +300,7 @@ impl Part {
     }
 }
 
-/// Whole inner packets that share one ESP packet, each as long as its IP header says (RFC 9347 section 2.2.1).
+/// Whole inner packets that share one ESP packet, each as long as its IP header says.
 pub struct Pack;
 
 impl Pack {

@@ -40,6 +40,15 @@ fn no_feedback_panics_or_stops_the_path() {
     }
 }
 
+/// Answers, with no delay, a probe that left `time` after `start`, when so many full packets were sent and received.
+fn echo(finder: &mut RateFinder, start: Instant, time: Duration, packets: [u32; 2]) {
+    let [sent_packets, received_packets] = packets;
+    let [sent_bytes, received_bytes] = packets.map(|packets| 1500 * u64::from(packets));
+    let (sent, received, held_back) = (start + time, time, false);
+    let feedback = Feedback { sent, received, sent_bytes, received_bytes, sent_packets, received_packets, held_back };
+    finder.handle_feedback(feedback, sent);
+}
+
 #[test]
 fn packets_that_waited_for_the_peers_cpu_leave_no_pace_and_no_repair() {
     let (mut finder, start) = (RateFinder::new(None), Instant::now());
@@ -48,11 +57,7 @@ fn packets_that_waited_for_the_peers_cpu_leave_no_pace_and_no_repair() {
         // Every 10 ms, 100 packets. For 120 ms the peer reads only probes, and then it catches up.
         let (time, received) = (Duration::from_millis(10) * step, if (200..212).contains(&step) { 200 } else { step });
         let [sent_packets, received_packets] = [step, received].map(|steps| 100 * steps);
-        let [sent_bytes, received_bytes] = [sent_packets, received_packets].map(|packets| 1500 * u64::from(packets));
-        let (sent, received, held_back) = (start + time, time, false);
-        let feedback =
-            Feedback { sent, received, sent_bytes, received_bytes, sent_packets, received_packets, held_back };
-        finder.handle_feedback(feedback, sent);
+        echo(&mut finder, start, time, [sent_packets, received_packets]);
         paced += u32::from(finder.rate().is_some());
         assert!(step < 225 || finder.rate().is_none() && !finder.is_lossy(), "at {step}");
     }
@@ -66,11 +71,7 @@ fn a_fast_start_keeps_no_packets_though_the_peers_backlog_looks_like_loss() {
     let idle = (0..=10).map(|second| (1000 * second, 0));
     for (millis, sent_packets) in idle.chain((1..50).map(|step| (10_000 + 10 * step, 4000 * step as u32))) {
         let (time, received_packets) = (Duration::from_millis(millis), sent_packets.saturating_sub(500));
-        let [sent_bytes, received_bytes] = [sent_packets, received_packets].map(|packets| 1500 * u64::from(packets));
-        let (sent, received, held_back) = (start + time, time, false);
-        let feedback =
-            Feedback { sent, received, sent_bytes, received_bytes, sent_packets, received_packets, held_back };
-        finder.handle_feedback(feedback, sent);
+        echo(&mut finder, start, time, [sent_packets, received_packets]);
         assert_eq!(finder.coverage(Duration::from_micros(100)), Coverage::None, "at {millis} ms");
     }
 }
@@ -82,11 +83,7 @@ fn a_local_path_that_has_been_fast_keeps_no_bulk_after_a_lull() {
     let burst = (0..100).map(|step| (10 * step, 4000 * step as u32, 0));
     for (millis, sent_packets, lost) in burst.chain((1..=15).map(|second| (1000 * second, 400_000, 2))) {
         let (time, received_packets) = (Duration::from_millis(millis), sent_packets - lost);
-        let [sent_bytes, received_bytes] = [sent_packets, received_packets].map(|packets| 1500 * u64::from(packets));
-        let (sent, received, held_back) = (start + time, time, false);
-        let feedback =
-            Feedback { sent, received, sent_bytes, received_bytes, sent_packets, received_packets, held_back };
-        finder.handle_feedback(feedback, sent);
+        echo(&mut finder, start, time, [sent_packets, received_packets]);
     }
     let coverage = [100, 20_000].map(|micros| finder.coverage(Duration::from_micros(micros)));
     assert_eq!(coverage, [Coverage::Small, Coverage::All]);
