@@ -1,6 +1,6 @@
 //! The control plane's work on the store. Requests block, and run one at a time, so that snapshots come in order.
 
-use std::{collections::BTreeSet, time::SystemTime};
+use std::{collections::BTreeSet, net::IpAddr, time::SystemTime};
 
 use plait_core::{api::Features, policy::table::Table};
 use plait_pki::{
@@ -42,7 +42,8 @@ pub enum StoreRequest {
     PrepareRenewal(Vec<String>),
     Install(Grant),
     Renew(Proof, Request),
-    Enrol(JoinRequest),
+    /// With the address that it came from.
+    Enrol(JoinRequest, IpAddr),
     /// On the authority: a member has shown this certificate on a link, and listed these features.
     RecordMember(Proof, Features),
 }
@@ -104,10 +105,10 @@ impl StoreWorker {
                 response.grant = Some(store.authority().renew(&proof, &request, now)?);
                 store.revision() != before
             }
-            StoreRequest::Enrol(request) => {
+            StoreRequest::Enrol(request, address) => {
                 let (site, grant) = store.authority().enrol(&request, now)?;
                 if grant.is_complete() {
-                    tracing::info!(%site, "a site has joined");
+                    tracing::info!(event = "joined", %site, %address, "a site has joined");
                 }
                 response.grant = Some(grant);
                 true

@@ -256,7 +256,7 @@ impl<'a> Disk<'a> {
     }
 }
 
-fn to_json(contents: &impl Serialize) -> String {
+pub(crate) fn to_json(contents: &impl Serialize) -> String {
     serde_json::to_string_pretty(&Versioned { version: VERSION, contents }).expect("it is plain data") + "\n"
 }
 

@@ -152,6 +152,22 @@ impl Folder {
         fs::read_dir(self.path.join(name)).into_iter().flatten().flatten().map(|entry| entry.path())
     }
 
+    /// Every file, by its path inside the folder.
+    pub fn read_all(&self) -> Result<BTreeMap<PathBuf, Zeroizing<Vec<u8>>>, Error> {
+        let (mut files, mut folders) = (BTreeMap::new(), vec![PathBuf::new()]);
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(self.path.join(&folder)).map_err(io_error(&self.path.join(&folder)))? {
+                let name = folder.join(entry.map_err(io_error(&self.path))?.file_name());
+                let path = self.path.join(&name);
+                match path.is_dir() {
+                    true => folders.push(name),
+                    false => drop(files.insert(name, read_at_most(&path, u64::MAX).map_err(io_error(&path))?)),
+                }
+            }
+        }
+        Ok(files)
+    }
+
     /// Tells an authority's folder from its copies: when the file of the CA's key was made, which no archive restores,
     /// or its inode where the file system does not say.
     pub fn copy_id(&self) -> Result<u64, Error> {

@@ -22,6 +22,7 @@ mod document;
 mod encoding;
 mod enrolment;
 mod error;
+mod export;
 pub mod features;
 pub mod files;
 mod folder;

@@ -21,7 +21,7 @@ use crate::{
 /// Each call locks the folder, reads it and writes it, so commands and a daemon can share it. Calls block.
 #[derive(Clone, Debug)]
 pub struct Store {
-    folder: Folder,
+    pub(crate) folder: Folder,
 }
 
 impl Store {

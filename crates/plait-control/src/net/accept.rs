@@ -105,7 +105,8 @@ impl Control {
         let Message::Join { request } = Message::read(&mut tls, MAX_FIRST_MESSAGE).await? else {
             return Err(invalid("it did not ask to join"));
         };
-        let response = self.run_on_store(StoreRequest::Enrol(request)).await;
+        let source = tls.get_ref().0.peer_addr()?.ip().to_canonical();
+        let response = self.run_on_store(StoreRequest::Enrol(request, source)).await;
         let (answer, outcome) = match response.map(|response| response.grant) {
             Ok(grant) => (Message::Granted { grant: grant.expect("enrolment ends in a grant") }, Ok(())),
             Err(error) => {

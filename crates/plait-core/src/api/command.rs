@@ -6,11 +6,13 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use super::config::{PeerConfig, SiteConfig};
-use crate::policy::{route::PeerId, table::Table};
+use crate::policy::{access::AccessPolicy, route::PeerId, table::Table};
 
 /// Commands take effect in the order given. One that names an unknown peer or path does nothing.
 pub enum Command {
     SetSite(SiteConfig),
+    /// With `None`, every connection is allowed.
+    SetAccess(Option<Arc<AccessPolicy>>),
     /// Adds a peer or changes it. Paths that keep their name keep their keys; a new path needs a new handshake.
     SetPeer(PeerId, PeerConfig),
     RemovePeer(PeerId),

@@ -18,6 +18,10 @@ pub enum Feature {
     Repair,
     /// Small packets that wait together share one ESP packet.
     Pack,
+    /// It takes and passes on the directory, the access rules and the CA bundle, and can follow a change of CA.
+    Directory,
+    /// It enforces the access rules.
+    Access,
 }
 
 /// Features by their names on the wire, those of later releases included.

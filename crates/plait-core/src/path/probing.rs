@@ -230,9 +230,15 @@ impl Path {
         let (peer, path) = (&self.peer.name, &self.config.name);
         let Some(left) = self.log.allow(now) else { return };
         if self.is_up() {
-            tracing::info!(peer, path, "path is up, over {}", if self.over_tcp() { "TCP" } else { "UDP" });
+            tracing::info!(
+                event = "path_up",
+                peer,
+                path,
+                "path is up, over {}",
+                if self.over_tcp() { "TCP" } else { "UDP" }
+            );
         } else {
-            tracing::warn!(peer, path, "path is down");
+            tracing::warn!(event = "path_down", peer, path, "path is down");
         }
         if left == 0 {
             tracing::warn!(peer, path, "path keeps changing state; no more of that is logged this minute");

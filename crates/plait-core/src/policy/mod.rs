@@ -1,5 +1,6 @@
 //! Which peer and channel a packet belongs to, and whether it may pass.
 
+pub mod access;
 pub mod classify;
 pub mod filter;
 pub mod fragments;

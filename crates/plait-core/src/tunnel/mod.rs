@@ -91,6 +91,7 @@ impl Tunnel {
     pub fn handle_command(&mut self, command: Command, now: Instant) {
         match command {
             Command::SetSite(site) => self.set_site(site, now),
+            Command::SetAccess(_) => {}
             Command::SetPeer(id, config) => {
                 let new = || Entry { peer: Peer::new(id, &self.cx, now), changed: false, listed: None, timer: None };
                 self.peers.entry(id).or_insert_with(new);

@@ -247,9 +247,9 @@ impl Peer {
         site.output(Output::Routing);
         if up {
             self.warnings = Default::default();
-            tracing::info!(peer = self.name(), "the peer is up");
+            tracing::info!(event = "peer_up", peer = self.name(), "the peer is up");
         } else {
-            tracing::warn!(peer = self.name(), "the peer is down");
+            tracing::warn!(event = "peer_down", peer = self.name(), "the peer is down");
         }
     }
 
