@@ -12,12 +12,14 @@
 
 pub mod endpoints;
 pub mod failure;
+mod follow;
 mod key_log;
 pub mod message;
 mod net;
 pub mod node;
 pub mod routing;
 pub mod settings;
+mod side_file;
 pub mod store;
 pub mod zone;
 

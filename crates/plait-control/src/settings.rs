@@ -12,10 +12,16 @@ use url::Url;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
+    /// Whether the site [follows](Settings::follow) the directory.
+    pub managed: bool,
+    /// Inside the tunnel, each with its network's length.
+    pub addresses: Vec<IpNet>,
     /// The site's own addresses, each as a host route, and the networks behind it.
     pub local: Vec<IpNet>,
     /// Networks that never go through the tunnel; `None` if the file does not say.
     pub outside: Option<Vec<IpNet>>,
+    /// Networks that the directory gives to the tunnel, and that the site has taken back.
+    pub withdrawn: Vec<IpNet>,
     pub transit: bool,
     pub rate: Option<Rate>,
     pub failback_after: Duration,
@@ -39,6 +45,10 @@ pub struct PathSettings {
     pub name: String,
     /// `HOST:PORT`.
     pub endpoint: String,
+    /// Further endpoints that the directory lists for the peer.
+    pub alternates: Vec<String>,
+    /// Those that it no longer lists, which serve only while no listed one answers.
+    pub fallbacks: Vec<String>,
     pub bind: Option<Bind>,
     pub proxy: Option<Proxy>,
     pub transport: Transport,

@@ -4,15 +4,26 @@ use std::{collections::BTreeSet, net::IpAddr, time::SystemTime};
 
 use plait_core::{api::Features, policy::table::Table};
 use plait_pki::{
-    Credentials, Document, Error, Grant, JoinRequest, MemberState, Policy, Proof, Request, Revision, Store,
+    Credentials, Declared, Directory, Document, Error, Grant, JoinRequest, MemberState, Name, Policy, Proof, Request,
+    Revision, Store, Updates,
 };
+use serde::{Deserialize, Serialize};
 
-use crate::endpoints::{EndpointFile, KnownEndpoint};
+use crate::{
+    endpoints::{KnownEndpoint, KnownEndpoints},
+    side_file::SideFile,
+};
 
 pub struct StoreWorker {
     store: Store,
     network: Option<NetworkConfig>,
-    endpoints: EndpointFile,
+    endpoints: SideFile<KnownEndpoints>,
+    confirmed: SideFile<Confirmed>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Confirmed {
+    sites: Directory,
 }
 
 /// What the authority's file lays down for the whole network.
@@ -22,6 +33,7 @@ pub struct NetworkConfig {
     pub table: Table,
     /// What a member needs in order to obey `table`.
     pub requires: Features,
+    pub declared: Declared,
 }
 
 #[derive(Debug)]
@@ -33,11 +45,13 @@ pub enum StoreRequest {
     /// Saves what is unsaved, and reads the store again if it has changed since `known`.
     Poll {
         known: Box<Revision>,
-        /// If they have changed.
+        /// Each of these if it has changed.
         endpoints: Option<Vec<KnownEndpoint>>,
+        confirmed: Option<Directory>,
     },
     AcceptTable(Document),
     AcceptRevocations(Vec<Document>),
+    AcceptDocuments(Updates),
     /// Prepares a request for these channels' certificates.
     PrepareRenewal(Vec<String>),
     Install(Grant),
@@ -46,6 +60,10 @@ pub enum StoreRequest {
     Enrol(JoinRequest, IpAddr),
     /// On the authority: a member has shown this certificate on a link, and listed these features.
     RecordMember(Proof, Features),
+    /// There too: a member that has stored the bundle has shown this certificate.
+    RecordMove(Proof),
+    /// There too: these ephemeral sites have been away for their time.
+    RemoveAbsent(Vec<Name>),
 }
 
 #[derive(Debug, Default)]
@@ -67,11 +85,18 @@ pub struct StoreSnapshot {
 impl StoreWorker {
     /// `network` is `None` on every site but the authority.
     pub fn new(store: Store, network: Option<NetworkConfig>) -> Self {
-        Self { endpoints: EndpointFile::new(store.folder()), store: store.with_write_back(), network }
+        let endpoints = SideFile::new(store.folder().join("endpoints.json"));
+        let confirmed = SideFile::new(store.folder().join("confirmed.json"));
+        Self { endpoints, confirmed, store: store.with_write_back(), network }
     }
 
     pub fn endpoints(&self) -> Vec<KnownEndpoint> {
-        self.endpoints.load()
+        self.endpoints.load().map(|known| known.endpoints).unwrap_or_default()
+    }
+
+    /// The last change of the directory that left the authority in reach.
+    pub fn confirmed(&self) -> Option<Directory> {
+        self.confirmed.load().map(|confirmed| confirmed.sites)
     }
 
     pub fn run(&mut self, request: StoreRequest, now: SystemTime) -> Result<StoreResponse, Error> {
@@ -83,10 +108,9 @@ impl StoreWorker {
                 self.network = network.map(|network| *network);
                 return Ok(response);
             }
-            StoreRequest::Poll { known, endpoints } => {
-                if let Err(error) = self.endpoints.save(endpoints) {
-                    tracing::warn!("cannot store the endpoints' addresses for now: {error}");
-                }
+            StoreRequest::Poll { known, endpoints, confirmed } => {
+                self.endpoints.save(endpoints.map(|endpoints| KnownEndpoints { endpoints }));
+                self.confirmed.save(confirmed.map(|sites| Confirmed { sites }));
                 if store.revision() != *known {
                     // A revocation is enforced even if the authority's own work fails.
                     response.snapshot = Some(self.maintain(now).or_else(|_| self.snapshot(now))?);
@@ -94,7 +118,11 @@ impl StoreWorker {
                 return Ok(response);
             }
             StoreRequest::AcceptTable(document) => store.accept_table(&document, now)?,
-            StoreRequest::AcceptRevocations(documents) => store.accept_revocations(&documents, now)?,
+            StoreRequest::AcceptRevocations(documents) => {
+                let changed = store.accept_revocations(&documents, now)?;
+                self.publish_if(changed, now)
+            }
+            StoreRequest::AcceptDocuments(updates) => store.accept_documents(updates, now)?,
             StoreRequest::PrepareRenewal(channels) => {
                 response.request = Some(store.request(channels)?);
                 false
@@ -106,12 +134,16 @@ impl StoreWorker {
                 store.revision() != before
             }
             StoreRequest::Enrol(request, address) => {
-                let (site, grant) = store.authority().enrol(&request, now)?;
-                if grant.is_complete() {
-                    tracing::info!(event = "joined", %site, %address, "a site has joined");
-                }
-                response.grant = Some(grant);
+                response.grant = Some(self.enrol(&request, address, now)?);
                 true
+            }
+            StoreRequest::RecordMove(proof) => store.authority().record_move(&proof, now)?,
+            StoreRequest::RemoveAbsent(sites) => {
+                let removed = store.authority().remove_ephemeral(&sites, now)?;
+                for site in &removed {
+                    tracing::info!(event = "removed", %site, "an ephemeral site has been away for its time, and is removed");
+                }
+                self.publish_if(!removed.is_empty(), now)
             }
             StoreRequest::RecordMember(proof, features) => {
                 let (authority, site) = (store.authority(), &proof.certificate().identity().site);
@@ -121,14 +153,40 @@ impl StoreWorker {
         Ok(StoreResponse { snapshot: changed.then(|| self.snapshot(now)).transpose()?, ..response })
     }
 
+    fn enrol(&self, request: &JoinRequest, address: IpAddr, now: SystemTime) -> Result<Grant, Error> {
+        let (authority, token) = (self.store.authority(), request.token_id());
+        let (site, is_new, grant) = match (&request.claim, &self.network) {
+            (Some(claim), Some(network)) => {
+                let (is_new, grant) = authority.enrol_claim(request, claim, &network.declared, now)?;
+                (claim.site.clone(), is_new, grant)
+            }
+            _ => authority.enrol(request, now).map(|(site, grant)| (site, grant.is_complete(), grant))?,
+        };
+        if is_new {
+            tracing::info!(event = "joined", %site, %address, token_id = token, "a site has joined");
+        }
+        Ok(grant)
+    }
+
+    /// Returns `changed`. A revocation is enforced even if the directory cannot follow until the next upkeep.
+    fn publish_if(&self, changed: bool, now: SystemTime) -> bool {
+        if let Some(network) = self.network.as_ref().filter(|_| changed)
+            && let Err(error) = self.store.authority().publish(&network.declared, now)
+        {
+            tracing::warn!("cannot sign the directory for now: {error}");
+        }
+        changed
+    }
+
     pub fn maintain(&self, now: SystemTime) -> Result<StoreSnapshot, Error> {
         self.maintain_under(self.network.as_ref(), now)
     }
 
     fn maintain_under(&self, network: Option<&NetworkConfig>, now: SystemTime) -> Result<StoreSnapshot, Error> {
-        if let Some(NetworkConfig { policy, table, requires }) = network {
+        if let Some(NetworkConfig { policy, table, requires, declared }) = network {
             let payload = serde_json::to_vec(table).expect("a table is plain data");
             self.store.authority().maintain(policy, &payload, requires, now)?;
+            self.store.authority().publish(declared, now)?;
         }
         self.snapshot(now)
     }

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
 use rustls_pki_types::{CertificateDer, TrustAnchor};
-use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
+use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509Certificate};
 
 use crate::encoding::{Digest, time};
 use crate::error::Refusal;
@@ -23,6 +24,8 @@ pub struct Certificate {
     pub(crate) key: Digest,
     /// The key of the site that holds it, from the subject's organisational unit. Revocation goes by this.
     pub(crate) site_key: Digest,
+    /// The [`Root::id`] of the CA that it names as its issuer.
+    pub(crate) issuer: Option<Digest>,
     pub(crate) not_before: u64,
     pub(crate) not_after: u64,
 }
@@ -39,6 +42,10 @@ impl Certificate {
             identity: Identity::from_uri(only_uri(&parsed)?)?,
             key: Digest::of(&parsed.public_key().subject_public_key.data),
             site_key: Digest(hex::FromHex::from_hex(site_key).ok()?),
+            issuer: parsed.extensions().iter().find_map(|extension| match extension.parsed_extension() {
+                ParsedExtension::AuthorityKeyIdentifier(issuer) => Some(Digest::of(issuer.key_identifier.as_ref()?.0)),
+                _ => None,
+            }),
             not_before: parsed.validity().not_before.timestamp().try_into().ok()?,
             not_after: parsed.validity().not_after.timestamp().try_into().ok()?,
             der: der.to_vec().into(),
@@ -102,6 +109,8 @@ pub(crate) struct Root {
     pub anchor: TrustAnchor<'static>,
     pub network: Name,
     pub public_key: Vec<u8>,
+    /// A hash of its key identifier.
+    pub id: Digest,
     pub not_before: u64,
     pub not_after: u64,
 }
@@ -118,6 +127,10 @@ impl Root {
             anchor: webpki::anchor_from_trusted_cert(&der).ok()?.to_owned(),
             network: only_uri(&parsed)?.strip_prefix(Identity::SCHEME)?.parse().ok()?,
             public_key: parsed.public_key().subject_public_key.data.to_vec(),
+            id: parsed.extensions().iter().find_map(|extension| match extension.parsed_extension() {
+                ParsedExtension::SubjectKeyIdentifier(own) => Some(Digest::of(own.0)),
+                _ => None,
+            })?,
             not_before: parsed.validity().not_before.timestamp().try_into().ok()?,
             not_after: parsed.validity().not_after.timestamp().try_into().ok()?,
             der,
@@ -126,6 +139,10 @@ impl Root {
 
     pub fn hash(&self) -> Digest {
         Digest::of(&self.der)
+    }
+
+    pub fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
+        UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, &self.public_key).verify(message, signature).is_ok()
     }
 }
 

@@ -8,9 +8,9 @@ use plait_core::api::Features;
 use rustls::sign::CertifiedKey;
 use rustls_pki_types::CertificateDer;
 
-use crate::Digest;
 use crate::certificate::Certificate;
 use crate::document::{Document, SignedTable};
+use crate::documents::BUNDLE;
 use crate::encoding::{seconds, time};
 use crate::error::Refusal;
 use crate::name::{Identity, Name};
@@ -18,6 +18,7 @@ use crate::registry::Registry;
 use crate::revocation::{Revocations, STALE_AFTER};
 use crate::token::Token;
 use crate::trust::{Trust, check_time};
+use crate::{Digest, Directory, Documents, Site, Versions};
 
 /// Cheap to clone, and never changes: load it again after anything has written to the store.
 #[derive(Clone, Debug)]
@@ -26,13 +27,17 @@ pub struct Credentials(pub(crate) Arc<Snapshot>);
 #[derive(Debug)]
 pub(crate) struct Snapshot {
     pub authority: Name,
-    /// The hash of the secret that this site joined with.
+    /// Names this site's keys.
     pub token: Option<Digest>,
     pub trust: Trust,
     pub site: OwnCertificate,
     pub channels: BTreeMap<Name, OwnCertificate>,
     pub revocations: Revocations,
     pub tables: Vec<SignedTable>,
+    pub documents: Documents,
+    pub directory: Arc<Directory>,
+    /// Whether the signed bundle names the newest CA. An authority of the first release signs none.
+    pub has_bundle: bool,
     /// On the authority only.
     pub registry: Option<Registry>,
 }
@@ -92,6 +97,11 @@ impl Credentials {
         &self.0.site.certificate
     }
 
+    /// What this site shows in a handshake under [`Self::certificate`].
+    pub fn chain(&self) -> &[CertificateDer<'static>] {
+        &self.0.site.tls.cert
+    }
+
     pub fn channel_certificate(&self, channel: &str) -> Option<&Certificate> {
         self.0.channels.get(channel).map(|held| &held.certificate)
     }
@@ -126,6 +136,27 @@ impl Credentials {
         self.0.registry.as_ref()?.members.get(site)?.key
     }
 
+    /// On the authority: whether [`crate::Authority::record_move`] is due for a member that has stored these versions.
+    pub fn has_just_moved(&self, member: &Proof, stored: &Versions) -> bool {
+        let record = self.0.registry.as_ref().and_then(|registry| registry.members.get(&member.0.identity.site));
+        record.is_some_and(|record| record.is_moved_by(&member.0, &self.0.trust))
+            && self.0.has_bundle
+            && stored.get(BUNDLE) == self.0.documents.versions().get(BUNDLE)
+    }
+
+    /// On the authority: the sites that joined with a reusable token, of which its file says nothing.
+    pub fn self_enrolled(&self) -> impl Iterator<Item = (&Name, &Site)> {
+        self.0.registry.iter().flat_map(Registry::self_enrolled)
+    }
+
+    pub fn documents(&self) -> &Documents {
+        &self.0.documents
+    }
+
+    pub fn directory(&self) -> &Arc<Directory> {
+        &self.0.directory
+    }
+
     /// On the authority: the latest date on a certificate that it has issued to a present member.
     pub fn last_renewal(&self) -> Option<SystemTime> {
         let members = self.0.registry.as_ref()?.members.values();
@@ -147,16 +178,24 @@ impl Credentials {
     }
 
     pub fn joined_with(&self, token: &Token) -> bool {
-        self.0.token == Some(token.secret.hash())
+        self.0.token == Some(token.key_set)
     }
 
-    /// When to ask for new certificates: no later than `now` if one of the table's `channels` lacks one and may have it.
+    /// Whether the token is one of this network's.
+    pub fn shares_network_with(&self, token: &Token) -> bool {
+        token.is_of(&self.0.trust)
+    }
+
+    /// When to ask for new certificates: no later than `now` if one of the table's `channels` lacks one and may have it,
+    /// or if there is a new CA.
     ///
     /// The answer rests on the authority's clock, so leave a pause between attempts.
     pub fn renew_at(&self, channels: impl IntoIterator<Item = impl AsRef<str>>, now: SystemTime) -> SystemTime {
-        let due = |channel: &str| self.channel_certificate(channel).map_or(now, |held| held.renew_at(now));
+        let is_outdated = |held: &Certificate| self.0.has_bundle && held.issuer != Some(self.0.trust.newest().id);
+        let renew_at = |held| if is_outdated(held) { now } else { held.renew_at(now) };
+        let due = |channel: &str| self.channel_certificate(channel).map_or(now, renew_at);
         let wanted = channels.into_iter().filter(|channel| !self.is_revoked(self.certificate(), channel.as_ref()));
-        wanted.map(|channel| due(channel.as_ref())).fold(self.certificate().renew_at(now), SystemTime::min)
+        wanted.map(|channel| due(channel.as_ref())).fold(renew_at(self.certificate()), SystemTime::min)
     }
 
     /// Whether the site that holds `certificate`, which may be this one, is shut out of `channel`.
@@ -175,10 +214,10 @@ impl Credentials {
 
     /// Sorts the other end of a finished [`crate::Tls::dial`] or `listen` handshake by its `peer_certificates()`.
     pub fn identify(&self, chain: Option<&[CertificateDer<'_>]>, now: SystemTime) -> Result<Caller, Refusal> {
-        let Some(der) = chain.and_then(<[_]>::first) else {
+        let Some(chain) = chain.filter(|chain| !chain.is_empty()) else {
             return if self.is_authority() { Ok(Caller::Stranger) } else { Err(Refusal::Malformed("certificate")) };
         };
-        let certificate = self.genuine(der)?;
+        let certificate = self.genuine(chain)?;
         if certificate.identity.channel.is_some() {
             return Err(Refusal::WrongName { expected: "a site".into(), found: certificate.identity.to_string() });
         }
@@ -200,15 +239,16 @@ impl Credentials {
         channel: Option<&str>,
         now: SystemTime,
     ) -> Result<Verified, Refusal> {
-        let certificate = self.genuine(chain.and_then(<[_]>::first).ok_or(Refusal::Malformed("certificate"))?)?;
+        let certificate = self.genuine(chain.unwrap_or_default())?;
         check_name(&certificate.identity, site, channel)?;
         check_time(&certificate, seconds(now))?;
         Ok(Verified(certificate))
     }
 
-    fn genuine(&self, der: &[u8]) -> Result<Certificate, Refusal> {
+    fn genuine(&self, chain: &[CertificateDer<'_>]) -> Result<Certificate, Refusal> {
+        let (der, others) = chain.split_first().ok_or(Refusal::Malformed("certificate"))?;
         let certificate = Certificate::from_der(der)?;
-        self.0.trust.check_issuer(&certificate)?;
+        self.0.trust.check_issuer(&certificate, others)?;
         self.check_revocation(&certificate)?;
         Ok(certificate)
     }

@@ -3,10 +3,12 @@
 //! ```text
 //! site.json                    names and certificates; written last, so a folder without it is not enrolled
 //! trust.pem                    the CA bundle
-//! table.json, revoked.json     the signed documents
+//! retired.pem                  CAs that have left it, and may have signed the documents here
+//! table.json, revoked.json     the channel table and the revocation lists
+//! documents.json               the signed maps: the directory, the access rules and the bundle
 //! keys/SET/site.key            a set per enrolment, so that no key is ever overwritten
 //! keys/SET/channel-NAME.key
-//! keys/ca.key, members.json    on the authority
+//! keys/ca.key, members.json    on the authority; a later CA's key is keys/ca-ID.key
 //! renewals/SITE.json           there too: the dates of renewals since members.json was written
 //! ```
 
@@ -19,16 +21,18 @@ use rustls_pki_types::CertificateDer;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::certificate::Root;
 use crate::credentials::{Credentials, OwnCertificate, Snapshot};
+use crate::directory::is_default;
 use crate::encoding::{Bytes, Digest};
 use crate::files::Lock;
-use crate::folder::{CA_KEY, Folder, MEMBERS, RENEWALS, REVOKED, SITE, TABLE, TRUST};
+use crate::folder::{CA_KEY, DOCUMENTS, Folder, KEYS, MEMBERS, RENEWALS, RETIRED, REVOKED, SITE, TABLE, TRUST};
 use crate::key::Key;
 use crate::registry::Registry;
 use crate::renewals::Renewal;
 use crate::revocation::Revocations;
 use crate::trust::Trust;
-use crate::{Certificate, Document, Error, Name, SignedTable, pem};
+use crate::{Certificate, Document, Documents, Error, Name, SignedTable, Updates, Versions, pem};
 
 const VERSION: u32 = 1;
 const MAX_JSON_SIZE: u64 = 256 << 20;
@@ -38,19 +42,30 @@ pub(crate) struct Disk<'a> {
     _lock: Lock,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SiteFile {
     pub site: Name,
     pub authority: Name,
-    /// The hash of the secret that the site joined with. The authority has none.
+    /// Names its keys: the hash of the secret that it joined with, or one made from that. The authority has none.
     pub token: Option<Digest>,
     pub certificate: Bytes,
     pub channels: BTreeMap<Name, Bytes>,
+    /// While the CA is being changed: the new one's certificate under the old one's signature.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub chain: Vec<Bytes>,
+    /// Whether there must be a documents.json. To take a lost one for none would lift the access rules.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_documents: bool,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Documents {
+struct List {
     documents: Vec<Document>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Maps {
+    documents: Updates,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,7 +77,9 @@ struct Versioned<T> {
 
 #[derive(Clone, Copy)]
 pub(crate) enum KeyName<'a> {
-    Ca,
+    FirstCa,
+    /// By the hash of its public key.
+    LaterCa(Digest),
     /// By the token of the enrolment, and the channel.
     Own(Option<Digest>, Option<&'a Name>),
 }
@@ -79,7 +96,7 @@ impl<'a> Disk<'a> {
         let disk = Self { folder, _lock: folder.lock()? };
         if let Some(unsaved) = folder.take_conflicts().remove(&folder.path.join(REVOKED)) {
             let merge = || {
-                let Documents { documents } = serde_json::from_slice(&unsaved).map_err(disk.damaged(REVOKED))?;
+                let List { documents } = serde_json::from_slice(&unsaved).map_err(disk.damaged(REVOKED))?;
                 let trust = disk.trust()?;
                 disk.save_revocations(&disk.revocations(&trust)?.merged(&documents, &trust)?)
             };
@@ -92,13 +109,19 @@ impl<'a> Disk<'a> {
     pub fn credentials(&self) -> Result<Credentials, Error> {
         let (site, trust) = (self.site()?, self.trust()?);
         let registry = site.token.is_none().then(|| self.registry()).transpose()?;
+        let chain: Vec<_> = site.chain.iter().map(|der| CertificateDer::from(der.0.clone())).collect();
         // A joining site has no CA to verify the authority by, so the authority's chain includes it.
-        let roots: Vec<_> = trust.roots().iter().filter(|_| registry.is_some()).map(|root| root.der.clone()).collect();
+        let roots = trust.roots().iter().filter(|_| registry.is_some()).map(|root| root.der.clone());
+        let with_roots: Vec<_> = chain.iter().cloned().chain(roots).collect();
         let channels = site.channels.iter().map(|(name, der)| {
-            self.held(der, KeyName::Own(site.token, Some(name)), &[]).map(|held| (name.clone(), held))
+            self.held(der, KeyName::Own(site.token, Some(name)), &chain).map(|held| (name.clone(), held))
         });
+        let documents = self.documents(&trust)?;
         Ok(Credentials(Arc::new(Snapshot {
-            site: self.held(&site.certificate, KeyName::Own(site.token, None), &roots)?,
+            site: self.held(&site.certificate, KeyName::Own(site.token, None), &with_roots)?,
+            directory: Arc::new(documents.directory()),
+            has_bundle: documents.bundle().last().is_some_and(|der| der.0 == *trust.newest().der),
+            documents,
             channels: channels.collect::<Result<_, _>>()?,
             revocations: self.revocations(&trust)?,
             tables: self.tables(&trust)?,
@@ -109,13 +132,13 @@ impl<'a> Disk<'a> {
         })))
     }
 
-    fn held(&self, der: &Bytes, name: KeyName<'_>, roots: &[CertificateDer<'static>]) -> Result<OwnCertificate, Error> {
+    fn held(&self, der: &Bytes, name: KeyName<'_>, rest: &[CertificateDer<'static>]) -> Result<OwnCertificate, Error> {
         let certificate = Certificate::from_der(&der.0).map_err(self.damaged(SITE))?;
         let key = self.key(name)?;
         if key.id() != certificate.key {
             return Err(self.damaged(name.path())("it does not match its certificate"));
         }
-        let chain = [std::slice::from_ref(&certificate.der), roots].concat();
+        let chain = [std::slice::from_ref(&certificate.der), rest].concat();
         Ok(OwnCertificate { tls: Arc::new(CertifiedKey::new(chain, key.for_tls()?)), certificate })
     }
 
@@ -128,22 +151,47 @@ impl<'a> Disk<'a> {
     }
 
     pub fn save_site(&self, site: &SiteFile) -> Result<(), Error> {
-        self.write_json(SITE, site)
+        self.write_json(SITE, &SiteFile { has_documents: self.folder.exists(DOCUMENTS), ..site.clone() })
     }
 
     pub fn trust(&self) -> Result<Trust, Error> {
-        let ders = pem::certificates(&self.folder.read(TRUST, pem::MAX_SIZE)?).map_err(self.damaged(TRUST))?;
-        Trust::new(ders.iter().map(Vec::as_slice)).map_err(self.damaged(TRUST))
+        let ders = self.certificates(TRUST)?;
+        let trust = Trust::new(ders.iter().map(Vec::as_slice)).map_err(self.damaged(TRUST))?;
+        let retired = if self.folder.exists(RETIRED) { self.certificates(RETIRED)? } else { Vec::new() };
+        let retired = retired.iter().map(|der| Root::from_der(der)).collect::<Result<_, _>>();
+        Ok(trust.without(retired.map_err(self.damaged(RETIRED))?))
     }
 
+    fn certificates(&self, file: &str) -> Result<Vec<Vec<u8>>, Error> {
+        pem::certificates(&self.folder.read(file, pem::MAX_SIZE)?).map_err(self.damaged(file))
+    }
+
+    /// A CA is listed as retired before it leaves the bundle, so what it signed can be read wherever this is cut short.
     pub fn save_trust(&self, trust: &Trust) -> Result<(), Error> {
-        let text: String = trust.roots().iter().map(|root| pem::encode_certificate(&root.der)).collect();
-        self.folder.write(TRUST, text.as_bytes())
+        let text = |roots: &[Root]| roots.iter().map(|root| pem::encode_certificate(&root.der)).collect::<String>();
+        if !trust.retired().is_empty() || self.folder.exists(RETIRED) {
+            self.folder.write(RETIRED, text(trust.retired()).as_bytes())?;
+        }
+        self.folder.write(TRUST, text(trust.roots()).as_bytes())
+    }
+
+    /// A folder of the first release has none.
+    pub fn documents(&self, trust: &Trust) -> Result<Documents, Error> {
+        if !self.folder.exists(DOCUMENTS) && !self.site()?.has_documents {
+            return Ok(Documents::default());
+        }
+        let Maps { documents } = self.read_json(DOCUMENTS)?;
+        Documents::default().apply(documents, &trust.with_retired()).map_err(self.damaged(DOCUMENTS))
+    }
+
+    pub fn save_documents(&self, documents: &Documents) -> Result<(), Error> {
+        self.write_json(DOCUMENTS, &Maps { documents: documents.updates_since(&Versions::new()) })?;
+        self.site().ok().filter(|site| !site.has_documents).map_or(Ok(()), |site| self.save_site(&site))
     }
 
     /// Oldest first.
     fn tables(&self, trust: &Trust) -> Result<Vec<SignedTable>, Error> {
-        let documents = self.read_json::<Documents>(TABLE)?.documents.into_iter();
+        let (documents, trust) = (self.read_json::<List>(TABLE)?.documents.into_iter(), &trust.with_retired());
         documents.map(|document| SignedTable::verify(document, trust).map_err(self.damaged(TABLE))).collect()
     }
 
@@ -161,15 +209,16 @@ impl<'a> Disk<'a> {
     }
 
     pub fn save_tables(&self, tables: &[SignedTable]) -> Result<(), Error> {
-        self.write_json(TABLE, &Documents { documents: tables.iter().map(SignedTable::document).cloned().collect() })
+        self.write_json(TABLE, &List { documents: tables.iter().map(SignedTable::document).cloned().collect() })
     }
 
     pub fn revocations(&self, trust: &Trust) -> Result<Revocations, Error> {
-        Revocations::verify(&self.read_json::<Documents>(REVOKED)?.documents, trust).map_err(self.damaged(REVOKED))
+        Revocations::verify(&self.read_json::<List>(REVOKED)?.documents, &trust.with_retired())
+            .map_err(self.damaged(REVOKED))
     }
 
     pub fn save_revocations(&self, revocations: &Revocations) -> Result<(), Error> {
-        self.write_json(REVOKED, &Documents { documents: revocations.documents() })
+        self.write_json(REVOKED, &List { documents: revocations.documents() })
     }
 
     pub fn registry(&self) -> Result<Registry, Error> {
@@ -214,7 +263,35 @@ impl<'a> Disk<'a> {
     }
 
     pub fn has_ca(&self) -> bool {
-        self.folder.exists(CA_KEY)
+        self.ca_key_files().next().is_some()
+    }
+
+    fn ca_key_files(&self) -> impl Iterator<Item = PathBuf> {
+        let is_ca = |name: &str| name == "ca.key" || name.starts_with("ca-") && name.ends_with(".key");
+        self.folder.list(KEYS).filter(move |path| path.file_name().and_then(|name| name.to_str()).is_some_and(is_ca))
+    }
+
+    fn ca_key_name(&self, root: &Root) -> KeyName<'static> {
+        let later = KeyName::LaterCa(Digest::of(&root.public_key));
+        if self.folder.exists(later.path()) { later } else { KeyName::FirstCa }
+    }
+
+    /// `None` if this site does not hold it.
+    pub fn ca_key(&self, root: &Root) -> Result<Option<Key>, Error> {
+        Ok(Some(self.key(self.ca_key_name(root))?).filter(|key| key.pair().public_key_raw() == root.public_key))
+    }
+
+    /// Deletes the key of every CA but this one, unless the disk lacks what has replaced them.
+    pub fn delete_other_ca_keys(&self, root: &Root) {
+        let kept = self.folder.path.join(self.ca_key_name(root).path());
+        for file in self.ca_key_files().filter(|file| *file != kept && self.folder.flush().is_ok()) {
+            // One that stays is tried again at the next upkeep.
+            _ = std::fs::remove_file(file);
+        }
+    }
+
+    pub fn save_key(&self, name: KeyName<'_>, key: &Key) -> Result<(), Error> {
+        self.folder.write(name.path(), key.to_pem().as_bytes())
     }
 
     pub fn save_registry(&self, registry: &Registry) -> Result<(), Error> {
@@ -230,8 +307,7 @@ impl<'a> Disk<'a> {
             return self.key(name);
         }
         let key = Key::generate()?;
-        self.folder.write(name.path(), key.to_pem().as_bytes())?;
-        Ok(key)
+        self.save_key(name, &key).map(|()| key)
     }
 
     fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {
@@ -272,11 +348,12 @@ impl SiteFile {
 
 impl KeyName<'_> {
     fn path(self) -> PathBuf {
-        let Self::Own(token, channel) = self else { return CA_KEY.into() };
-        let set = token.map_or("authority".into(), |token| token.short());
-        match channel {
-            Some(channel) => format!("keys/{set}/channel-{channel}.key").into(),
-            None => format!("keys/{set}/site.key").into(),
+        let set = |token: Option<Digest>| token.map_or("authority".into(), |token| token.short());
+        match self {
+            Self::FirstCa => CA_KEY.into(),
+            Self::LaterCa(key) => format!("{KEYS}/ca-{}.key", key.short()).into(),
+            Self::Own(token, Some(channel)) => format!("{KEYS}/{}/channel-{channel}.key", set(token)).into(),
+            Self::Own(token, None) => format!("{KEYS}/{}/site.key", set(token)).into(),
         }
     }
 }

@@ -6,6 +6,7 @@ use plait_core::api::Features;
 use rcgen::SigningKey;
 use serde::{Deserialize, Serialize};
 
+use crate::certificate::Root;
 use crate::encoding::Bytes;
 use crate::error::{Error, Refusal, at_most};
 use crate::features::require;
@@ -26,20 +27,33 @@ pub struct Document {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Kind {
+pub(crate) enum Kind<'a> {
     Table,
     Revocations,
+    /// The head of a signed map of this kind.
+    Map(&'a str),
 }
 
 impl Document {
-    /// The number is the time in milliseconds, or one past the highest seen, so that an authority restored from a
-    /// backup is obeyed, and so is one whose clock went back.
     pub(crate) fn sign(kind: Kind, payload: Vec<u8>, highest: u64, key: &Key, now: SystemTime) -> Result<Self, Error> {
-        at_most(MAX_PAYLOAD, "bytes in a signed document", payload.len())?;
+        Self::sign_as(kind, payload, Self::next_number(highest, now), key)
+    }
+
+    /// The time in milliseconds, or one past the highest seen, so that an authority restored from a backup is obeyed,
+    /// and so is one whose clock went back.
+    pub(crate) fn next_number(highest: u64, now: SystemTime) -> u64 {
         let milliseconds = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis();
-        let number = u64::try_from(milliseconds).unwrap_or(u64::MAX).max(highest.saturating_add(1));
+        u64::try_from(milliseconds).unwrap_or(u64::MAX).max(highest.saturating_add(1))
+    }
+
+    pub(crate) fn sign_as(kind: Kind, payload: Vec<u8>, number: u64, key: &Key) -> Result<Self, Error> {
+        at_most(MAX_PAYLOAD, "bytes in a signed document", payload.len())?;
         let signature = key.pair().sign(&signed_bytes(kind, number, &payload))?;
         Ok(Self { number, payload: Bytes(payload), signature: Bytes(signature) })
+    }
+
+    pub(crate) fn is_signed_by(&self, kind: Kind, root: &Root) -> bool {
+        root.has_signed(&signed_bytes(kind, self.number, &self.payload.0), &self.signature.0)
     }
 
     pub fn number(&self) -> u64 {
@@ -48,18 +62,22 @@ impl Document {
 
     pub(crate) fn open(&self, kind: Kind, trust: &Trust) -> Result<&[u8], Refusal> {
         at_most(MAX_PAYLOAD, "bytes in a signed document", self.payload.0.len())?;
-        trust.check_signature(&signed_bytes(kind, self.number, &self.payload.0), &self.signature.0)?;
-        Ok(&self.payload.0)
+        match trust.roots().iter().any(|root| self.is_signed_by(kind, root)) {
+            true => Ok(&self.payload.0),
+            false if trust.retired().iter().any(|root| self.is_signed_by(kind, root)) => Err(Refusal::RetiredSigner),
+            false => Err(Refusal::BadSignature),
+        }
     }
 }
 
 /// The label keeps the kinds apart from each other, and from certificates, which the same key signs.
 fn signed_bytes(kind: Kind, number: u64, payload: &[u8]) -> Vec<u8> {
-    let label: &[u8] = match kind {
-        Kind::Table => b"plait table 1\0",
-        Kind::Revocations => b"plait revocations 1\0",
+    let label = match kind {
+        Kind::Table => "plait table 1\0",
+        Kind::Revocations => "plait revocations 1\0",
+        Kind::Map(kind) => &format!("plait map 1\0{kind}\0"),
     };
-    [label, &number.to_be_bytes(), payload].concat()
+    [label.as_bytes(), &number.to_be_bytes(), payload].concat()
 }
 
 /// The channel table, with its signature checked. What its body means is the control plane's business.

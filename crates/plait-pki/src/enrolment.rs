@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use ipnet::IpNet;
 use plait_core::api::Features;
 use serde::{Deserialize, Serialize};
 
 use crate::document::Document;
+use crate::documents::Updates;
 use crate::encoding::Bytes;
 use crate::features;
 use crate::name::Name;
 use crate::token::Secret;
 
 pub(crate) const MAX_CHANNELS: usize = 256;
+pub(crate) const MAX_CHAIN: usize = 4;
 
 /// A PKCS #10 request for the site's key, and one for each channel's.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,6 +31,23 @@ pub struct JoinRequest {
     /// The joining site's.
     #[serde(default, deserialize_with = "features::deserialize", skip_serializing_if = "features::is_empty")]
     pub features: Features,
+    /// With a reusable token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<Claim>,
+}
+
+impl JoinRequest {
+    /// As [`crate::OpenToken::id`], which is no secret.
+    pub fn token_id(&self) -> String {
+        self.secret.hash().short()
+    }
+}
+
+/// The name and the networks that a site asks for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Claim {
+    pub site: Name,
+    pub routes: Vec<IpNet>,
 }
 
 /// The authority's answer to either request.
@@ -36,6 +56,12 @@ pub struct Grant {
     pub(crate) roots: Vec<Bytes>,
     pub(crate) site: Bytes,
     pub(crate) channels: Vec<Bytes>,
+    /// Shown after each of the certificates, to a peer that has yet to hear of their CA.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) chain: Vec<Bytes>,
+    /// For a joining site, so that it carries no packet before it has the access rules.
+    #[serde(default, skip_serializing_if = "Updates::is_empty")]
+    pub(crate) documents: Updates,
     pub(crate) revocations: Vec<Document>,
     pub(crate) table: Option<Document>,
     /// The channels that the site may have. A joining site learns them here, and asks again with a key for each.

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
+use ipnet::IpNet;
 use plait_core::api::Features;
 
 use crate::encoding::date;
@@ -64,6 +65,11 @@ pub enum Refusal {
     OtherKey(Name),
     #[error("the document is not signed by this network's authority")]
     BadSignature,
+    #[error("the document is signed by a CA that has been retired")]
+    RetiredSigner,
+    /// As after a restore. The whole document would mend it.
+    #[error("the changes do not fit the document that this site has")]
+    Diverged,
     #[error(
         "the authority does not know this token: it was withdrawn, another was used in its place, or the authority has \
          been restored or moved since; ask for a new one with `plait invite`"
@@ -75,6 +81,17 @@ pub enum Refusal {
     TokenNotYetValid(u64),
     #[error("the token has already been used: ask for a new one with `plait invite --replace`")]
     TokenSpent,
+    #[error("the token has admitted all the sites that it may: ask for a new one with `plait invite --reusable`")]
+    TokenUsedUp,
+    #[error("the name {0} is in use: give another with --name")]
+    NameTaken(Name),
+    #[error("{0} is outside the networks that this token may give")]
+    RouteOutOfBounds(IpNet),
+    /// It does not say whose, since the caller is no member.
+    #[error("{0} overlaps a network that is in use")]
+    RouteTaken(IpNet),
+    #[error("the tunnel's network has no free address")]
+    NoFreeAddress,
     #[error("the network needs {}, which this release lacks: upgrade it, and join again", list(.0))]
     MissingFeatures(Features),
     #[error("more than {limit} {what}")]

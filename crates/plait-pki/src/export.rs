@@ -17,7 +17,7 @@ impl Store {
         let Some(mut registry) = credentials.0.registry.clone() else {
             return Err(Error::NotAuthority(credentials.authority().clone()));
         };
-        registry.members.values_mut().filter(|record| record.key.is_none()).for_each(|record| record.tokens.clear());
+        registry.retain_unspent(|_| false);
         let mut files = self.folder.read_all()?;
         files.retain(|path, _| !path.starts_with(RENEWALS) && path.extension().is_none_or(|ending| ending != "draft"));
         files.insert(MEMBERS.into(), to_json(&registry).into_bytes().into());

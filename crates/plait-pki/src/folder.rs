@@ -17,13 +17,17 @@ use crate::write_back::WriteBack;
 
 pub(crate) const SITE: &str = "site.json";
 pub(crate) const TRUST: &str = "trust.pem";
+pub(crate) const RETIRED: &str = "retired.pem";
+pub(crate) const DOCUMENTS: &str = "documents.json";
 pub(crate) const TABLE: &str = "table.json";
 pub(crate) const REVOKED: &str = "revoked.json";
 pub(crate) const MEMBERS: &str = "members.json";
 pub(crate) const RENEWALS: &str = "renewals";
+pub(crate) const KEYS: &str = "keys";
 pub(crate) const CA_KEY: &str = "keys/ca.key";
+const AUTHORITY_KEY: &str = "keys/authority/site.key";
 /// Each file may depend on those before it.
-const WRITE_ORDER: [&str; 6] = [TRUST, REVOKED, TABLE, "keys", MEMBERS, SITE];
+const WRITE_ORDER: [&str; 8] = [KEYS, RETIRED, TRUST, REVOKED, TABLE, MEMBERS, DOCUMENTS, SITE];
 const PRIVATE_FILE: u32 = 0o600;
 const PRIVATE_FOLDER: u32 = 0o700;
 
@@ -168,10 +172,10 @@ impl Folder {
         Ok(files)
     }
 
-    /// Tells an authority's folder from its copies: when the file of the CA's key was made, which no archive restores,
+    /// Tells an authority's folder from its copies: when the file of its site key was made, which no archive restores,
     /// or its inode where the file system does not say.
     pub fn copy_id(&self) -> Result<u64, Error> {
-        let path = self.path.join(CA_KEY);
+        let path = self.path.join(AUTHORITY_KEY);
         let file = fs::metadata(&path).map_err(io_error(&path))?;
         let born = file.created().ok().and_then(|born| born.duration_since(SystemTime::UNIX_EPOCH).ok());
         Ok(born.filter(|born| !born.is_zero()).map_or(file.ino(), |born| born.as_nanos() as u64))

@@ -8,6 +8,7 @@
 //! join:   Authority::invite -> Token -> Store::join_request -> Authority::enrol -> Grant -> Store::finish_join
 //! renew:  Credentials::renew_at -> Store::request -> Authority::renew -> Grant -> Store::install
 //! revoke: Authority::revoke -> Credentials::revocations -> any peer -> Store::accept_revocations
+//! change: Authority::publish -> Documents::updates_since -> any peer -> Store::accept_documents
 //! ```
 //!
 //! Nothing here opens a socket, and the time is always an argument.
@@ -17,8 +18,10 @@
 mod authority;
 mod certificate;
 mod credentials;
+mod directory;
 mod disk;
 mod document;
+mod documents;
 mod encoding;
 mod enrolment;
 mod error;
@@ -32,22 +35,26 @@ pub mod pem;
 mod registry;
 mod renewals;
 mod revocation;
+mod signed_map;
 mod store;
 mod tls;
 mod token;
 mod trust;
 mod write_back;
 
-pub use authority::{Authority, Invitation};
+pub use authority::{Authority, CaStatus, Invitation, OpenToken, Rotation};
 pub use certificate::Certificate;
 pub use credentials::{Caller, Credentials, Lapsed, Proof, Verified};
+pub use directory::{Declared, Directory, Owners, Role, Site, Welcome};
 pub use document::{Document, SignedTable};
+pub use documents::{Documents, MAX_KINDS, Updates, Versions};
 pub use encoding::Digest;
-pub use enrolment::{Grant, JoinRequest, Request};
+pub use enrolment::{Claim, Grant, JoinRequest, Request};
 pub use error::{Error, Refusal};
 pub use folder::Revision;
 pub use name::{Identity, InvalidName, Name};
-pub use registry::{Member, MemberState, Policy};
+pub use registry::{Member, MemberState, Policy, Terms};
+pub use signed_map::Update;
 pub use store::Store;
 pub use tls::{Clock, Tls, classical_key_exchange, explain, is_about_certificate, join_client, no_server_name};
 pub use token::{InvalidToken, Token};

@@ -3,13 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
+use ipnet::IpNet;
 use plait_core::api::Features;
 use serde::{Deserialize, Serialize};
 
 use crate::certificate::BACKDATE;
+use crate::directory::is_default;
 use crate::encoding::{Digest, time};
 use crate::revocation::Revocations;
-use crate::{Certificate, Name, Refusal};
+use crate::trust::Trust;
+use crate::{Certificate, Name, Refusal, Site};
+
+/// The most that an ephemeral site's certificates last. Its revocation need last no longer, so that a group which
+/// grows and shrinks all day does not fill the list.
+pub(crate) const EPHEMERAL_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// What the authority's file says about certificates.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +31,8 @@ pub struct Policy {
 pub(crate) struct Registry {
     pub policy: Policy,
     pub members: BTreeMap<Name, Record>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reusable: Vec<ReusableToken>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,6 +58,12 @@ pub(crate) struct Record {
     /// As the site last listed them.
     #[serde(skip_serializing_if = "crate::features::is_empty")]
     pub features: Features,
+    /// Its place in the network, if it joined with a reusable token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site: Option<Site>,
+    /// The latest CA that it is known to trust and to hold certificates of, by [`crate::certificate::Root::id`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca: Option<Digest>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,6 +75,44 @@ pub(crate) struct IssuedToken {
     /// The copy of the authority's folder that it was made in. Another cannot know whether it has been spent.
     #[serde(default)]
     pub copy: Option<u64>,
+    /// The CA that it names, as in [`Record::ca`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca: Option<Digest>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub revoked: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ReusableToken {
+    #[serde(flatten)]
+    pub token: IssuedToken,
+    pub terms: Terms,
+    pub used: u32,
+}
+
+/// What a reusable token gives, and to how many.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Terms {
+    /// `None` for any number of sites.
+    pub uses: Option<u32>,
+    /// A site may have networks inside these, and no others.
+    pub routes_within: Vec<IpNet>,
+    pub tags: BTreeSet<Name>,
+    /// As in [`Site`].
+    pub ephemeral: Option<u64>,
+}
+
+impl Record {
+    pub fn is_ephemeral(&self) -> bool {
+        self.site.as_ref().is_some_and(|site| site.ephemeral.is_some())
+    }
+
+    /// Whether `shown` is the first sign that the member has moved to a new CA.
+    pub fn is_moved_by(&self, shown: &Certificate, trust: &Trust) -> bool {
+        let is_new = trust.roots().len() > 1 && shown.issuer == Some(trust.newest().id);
+        is_new && self.ca != shown.issuer && self.key == Some(shown.site_key)
+    }
 }
 
 /// A site as `plait sites` shows it.
@@ -74,6 +127,8 @@ pub struct Member {
     pub revoked_channels: Vec<Name>,
     pub features: Features,
     pub welcome: serde_json::Value,
+    /// Its place in the network, if it joined with a reusable token.
+    pub site: Option<Site>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -110,7 +165,26 @@ impl Registry {
 
     /// Also true of a certificate from the future, which a clock since corrected has left behind.
     pub fn within_grace(&self, certificate: &Certificate, now: u64) -> bool {
-        now <= self.grace_ends(certificate.not_after)
+        let record = self.members.get(&certificate.identity.site);
+        // An ephemeral site that has been removed is on the revocation list only until its certificates expire.
+        let is_gone =
+            self.is_brief(certificate.lifetime()) && record.is_none_or(|known| known.key != Some(certificate.site_key));
+        now <= if is_gone { certificate.not_after } else { self.grace_ends(certificate.not_after) }
+    }
+
+    /// Whether only an ephemeral site has certificates that last this long.
+    pub fn is_brief(&self, lifetime: Duration) -> bool {
+        lifetime <= EPHEMERAL_LIFETIME && EPHEMERAL_LIFETIME < self.policy.cert_lifetime
+    }
+
+    pub fn self_enrolled(&self) -> impl Iterator<Item = (&Name, &Site)> {
+        self.members.iter().filter_map(|(name, record)| Some((name, record.site.as_ref()?)))
+    }
+
+    /// Drops the tokens that could still admit a site, but for those that `keep` holds for.
+    pub fn retain_unspent(&mut self, keep: impl Fn(&IssuedToken) -> bool) {
+        self.members.values_mut().filter(|record| record.key.is_none()).for_each(|record| record.tokens.retain(&keep));
+        self.reusable.retain(|reusable| keep(&reusable.token));
     }
 
     pub fn grace_ends(&self, expires: u64) -> u64 {
@@ -141,6 +215,7 @@ impl Registry {
             expires: expires.map(time),
             revoked_channels: revoked_channels.into_iter().cloned().collect(),
             welcome: record.welcome.clone(),
+            site: record.site.clone(),
         }
     }
 }

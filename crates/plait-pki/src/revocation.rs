@@ -119,7 +119,11 @@ impl Revocations {
         let mut lists = self.lists.clone();
         for document in documents {
             if !lists.iter().any(|(known, _)| known == document) {
-                let list = serde_json::from_slice(document.open(Kind::Revocations, trust)?);
+                let list = match document.open(Kind::Revocations, trust) {
+                    // The list that the later CA signed has all that this one had.
+                    Err(Refusal::RetiredSigner) => continue,
+                    payload => serde_json::from_slice(payload?),
+                };
                 lists.push((document.clone(), list.map_err(|_| Refusal::Malformed("revocation list"))?));
             }
         }

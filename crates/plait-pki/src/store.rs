@@ -10,12 +10,13 @@ use crate::authority::{self, Authority};
 use crate::credentials::check_name;
 use crate::disk::{Disk, KeyName, SiteFile};
 use crate::encoding::{Bytes, Digest, seconds};
-use crate::enrolment::MAX_CHANNELS;
+use crate::enrolment::{MAX_CHAIN, MAX_CHANNELS};
 use crate::error::at_most;
 use crate::folder::{Folder, Revision};
 use crate::trust::Trust;
 use crate::{
-    Certificate, Credentials, Document, Error, Grant, JoinRequest, Name, Policy, Refusal, Request, SignedTable, Token,
+    Certificate, Credentials, Document, Documents, Error, Grant, JoinRequest, Name, Policy, Refusal, Request,
+    SignedTable, Token, Updates,
 };
 
 /// Each call locks the folder, reads it and writes it, so commands and a daemon can share it. Calls block.
@@ -68,13 +69,13 @@ impl Store {
     pub fn join_request(&self, token: &Token, channels: &[Name]) -> Result<JoinRequest, Error> {
         let disk = Disk::create(&self.folder)?;
         self.check_free_for(token, &disk)?;
-        let request = request(&disk, Some(token.secret.hash()), channels)?;
-        Ok(JoinRequest { secret: token.secret.clone(), request, features: Features::supported() })
+        let (request, secret) = (request(&disk, Some(token.key_set), channels)?, token.secret.clone());
+        Ok(JoinRequest { secret, request, features: Features::supported(), claim: token.claim.clone() })
     }
 
     pub fn finish_join(&self, token: &Token, grant: &Grant, now: SystemTime) -> Result<Credentials, Error> {
         let disk = Disk::open(&self.folder)?;
-        self.check_free_for(token, &disk)?;
+        let name = self.check_free_for(token, &disk)?;
         let trust = Trust::new(grant.roots.iter().map(|root| root.0.as_slice()))?;
         if !trust.roots().iter().any(|root| root.hash() == token.ca) {
             return Err(Refusal::OtherNetwork.into());
@@ -85,19 +86,24 @@ impl Store {
             return Err(self.occupied(&present));
         }
         let mut site = SiteFile {
-            site: token.site.clone(),
+            site: name.clone(),
             authority: token.authority.clone(),
-            token: Some(token.secret.hash()),
+            token: Some(token.key_set),
             certificate: grant.site.clone(),
             channels: BTreeMap::new(),
+            chain: Vec::new(),
+            has_documents: true,
         };
+        let trust = disk.trust().map_or(trust.clone(), |earlier| trust.after(&earlier));
         take_certificates(&disk, &mut site, grant, &trust, now)?;
         // A site that joins again may know of revocations that an authority restored from a backup does not.
         let revocations = disk.revocations(&trust).unwrap_or_default().merged(&grant.revocations, &trust)?;
         let table = grant.table.clone().map(|table| SignedTable::verify(table, &trust)).transpose()?;
+        let documents = Documents::default().apply(grant.documents.clone(), &trust)?;
 
         disk.save_trust(&trust)?;
         disk.save_revocations(&revocations)?;
+        disk.save_documents(&documents)?;
         disk.save_tables(table.as_slice())?;
         disk.save_site(&site)?;
         disk.credentials()
@@ -110,21 +116,11 @@ impl Store {
         request(&disk, disk.site()?.token, &channels)
     }
 
-    /// Takes up the answer to a [`Self::request`], with the bundle, the table and the revocations that came with it.
-    ///
-    /// A grant can add a CA, so it must have come over a link with [`Credentials::authority`].
+    /// Takes up the answer to a [`Self::request`], with the table and the revocations that came with it.
     pub fn install(&self, grant: &Grant, now: SystemTime) -> Result<Credentials, Error> {
         let disk = Disk::open(&self.folder)?;
-        let (mut site, known) = (disk.site()?, disk.trust()?);
-        // The stored documents must stay readable until newer ones replace them, so a CA is never dropped here.
-        let mut roots: Vec<&[u8]> = known.roots().iter().map(|root| root.der.as_ref()).collect();
-        let added: Vec<_> =
-            grant.roots.iter().map(|root| root.0.as_slice()).filter(|der| !roots.contains(der)).collect();
-        roots.extend(added);
-        let trust = Trust::new(roots.into_iter())?;
+        let (mut site, trust) = (disk.site()?, disk.trust()?);
         take_certificates(&disk, &mut site, grant, &trust, now)?;
-
-        disk.save_trust(&trust)?;
         merge_revocations(&disk, &trust, &grant.revocations)?;
         if let Some(table) = &grant.table {
             keep_newer_table(&disk, &trust, table)?;
@@ -153,18 +149,45 @@ impl Store {
         }
     }
 
+    /// Takes up a peer's signed maps if they are newer, and says whether anything changed. The authority deals with them
+    /// as with a table.
+    pub fn accept_documents(&self, updates: Updates, now: SystemTime) -> Result<bool, Error> {
+        let disk = Disk::open(&self.folder)?;
+        if disk.site()?.token.is_none() {
+            return authority::supersede_documents(disk, &updates, now);
+        }
+        let trust = disk.trust()?;
+        let known = disk.documents(&trust)?;
+        let before = known.versions();
+        let documents = known.apply(updates, &trust)?;
+        if documents.versions() == before {
+            return Ok(false);
+        }
+        // The bundle first: a site that is killed in between is sent the documents again.
+        let bundle = documents.bundle();
+        if !bundle.is_empty() {
+            let next = Trust::new(bundle.iter().map(|der| der.0.as_slice()))?;
+            if next.network() != trust.network() {
+                return Err(Refusal::OtherNetwork.into());
+            }
+            disk.save_trust(&next.after(&trust))?;
+        }
+        disk.save_documents(&documents).map(|()| true)
+    }
+
     /// A member may join again under its own name, as after `invite --replace`. That is also how a damaged store is
     /// mended, so only what can be read is compared.
-    fn check_free_for(&self, token: &Token, disk: &Disk<'_>) -> Result<(), Error> {
-        let trusted = disk.trust().ok().map(|trust| trust.roots().iter().any(|root| root.hash() == token.ca));
+    fn check_free_for<'a>(&self, token: &'a Token, disk: &Disk<'_>) -> Result<&'a Name, Error> {
+        let name = token.name().ok_or_else(|| Error::Conflict("a reusable token needs a name for the site".into()))?;
+        let trusted = disk.trust().ok().map(|trust| token.is_of(&trust));
         let present = match disk.site_if_any() {
             Err(Error::Damaged { .. }) if !disk.has_ca() && trusted != Some(false) => None,
             present => present?,
         };
-        let Some(present) = present else { return Ok(()) };
+        let Some(present) = present else { return Ok(name) };
         let same_network = trusted.unwrap_or(present.authority == token.authority);
-        if same_network && present.token.is_some() && present.site == token.site {
-            return Ok(());
+        if same_network && present.token.is_some() && present.site == *name {
+            return Ok(name);
         }
         Err(self.occupied(&present))
     }
@@ -197,10 +220,12 @@ fn take_certificates(
     now: SystemTime,
 ) -> Result<(), Error> {
     at_most(MAX_CHANNELS, "channels", grant.channels.len())?;
+    at_most(MAX_CHAIN, "certificates in a chain", grant.chain.len())?;
+    let chain: Vec<_> = grant.chain.iter().map(|der| der.0.as_slice().into()).collect();
     let check = |der: &Bytes| -> Result<Option<Name>, Error> {
         let certificate = Certificate::from_der(&der.0)?;
         let channel = certificate.identity.channel.as_ref();
-        trust.check_issuer(&certificate)?;
+        trust.check_issuer(&certificate, &chain)?;
         check_name(&certificate.identity, &site.site, channel.map(Name::as_str))?;
         if disk.key(KeyName::Own(site.token, channel))?.id() != certificate.key {
             return Err(Refusal::OtherKey(site.site.clone()).into());
@@ -212,7 +237,7 @@ fn take_certificates(
     }
     let granted = grant.channels.iter().map(|der| Ok((check(der)?.ok_or(Refusal::Malformed("grant"))?, der.clone())));
     let granted = granted.collect::<Result<Vec<_>, Error>>()?;
-    site.certificate = grant.site.clone();
+    (site.certificate, site.chain) = (grant.site.clone(), grant.chain.clone());
     site.drop_expired_channels(seconds(now));
     site.channels.extend(granted);
     Ok(())

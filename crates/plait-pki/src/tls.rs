@@ -24,7 +24,7 @@ use rustls_pki_types::{CertificateDer, ServerName, UnixTime};
 use crate::credentials::{Caller, Credentials, OwnCertificate, check_name};
 use crate::encoding::{Digest, date, seconds, time};
 use crate::error::{Error, Refusal};
-use crate::trust::Trust;
+use crate::trust::{Trust, check_time};
 use crate::{Certificate, Name, Token};
 
 const SCHEME: SignatureScheme = SignatureScheme::ECDSA_NISTP256_SHA256;
@@ -214,7 +214,8 @@ enum Verifier {
 
 impl Verifier {
     fn check(&self, leaf: &CertificateDer<'_>, others: &[CertificateDer<'_>], now: u64) -> Result<(), Refusal> {
-        let chain = Some(std::slice::from_ref(leaf));
+        let chain = [std::slice::from_ref(leaf), others].concat();
+        let chain = Some(&chain[..]);
         match self {
             Self::Site(credentials, expected) => {
                 let certificate = match credentials.identify(chain, time(now))? {
@@ -230,7 +231,8 @@ impl Verifier {
             Self::Authority(ca, name) => {
                 let root = others.iter().find(|der| Digest::of(der) == *ca).ok_or(Refusal::OtherNetwork)?;
                 let certificate = Certificate::from_der(leaf)?;
-                Trust::new([root.as_ref()].into_iter())?.check(&certificate, now)?;
+                Trust::new([root.as_ref()].into_iter())?.check_issuer(&certificate, others)?;
+                check_time(&certificate, now)?;
                 check_name(&certificate.identity, name, None)
             }
         }

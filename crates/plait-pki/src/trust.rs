@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
-use rustls_pki_types::UnixTime;
+use rustls_pki_types::{CertificateDer, UnixTime};
 use webpki::{EndEntityCert, KeyUsage};
 
 use crate::certificate::{Certificate, Root};
@@ -15,7 +14,10 @@ const MAX_ROOTS: usize = 8;
 /// One or more CAs, all of one network.
 #[derive(Clone, Debug)]
 pub(crate) struct Trust {
+    /// Oldest first.
     roots: Vec<Root>,
+    /// Latest first. They vouch for nothing but the documents that this site had stored already.
+    retired: Vec<Root>,
 }
 
 impl Trust {
@@ -26,7 +28,37 @@ impl Trust {
         if roots.iter().any(|root| root.network != first.network) {
             return Err(Refusal::OtherNetwork);
         }
-        Ok(Self { roots })
+        Ok(Self { roots, retired: Vec::new() })
+    }
+
+    /// Takes these out of the bundle, as long as one CA is left.
+    pub fn without(mut self, mut retired: Vec<Root>) -> Self {
+        let is_kept = |root: &Root| retired.iter().all(|old| old.id != root.id);
+        if self.roots.iter().any(is_kept) {
+            self.roots.retain(is_kept);
+        }
+        retired.truncate(MAX_ROOTS);
+        Self { retired, ..self }
+    }
+
+    /// This bundle, with whatever `earlier` had beside it as retired.
+    pub fn after(self, earlier: &Self) -> Self {
+        let is_gone = |old: &&Root| self.roots.iter().all(|root| root.id != old.id);
+        let gone = earlier.roots.iter().chain(&earlier.retired).filter(is_gone).cloned().collect();
+        self.without(gone)
+    }
+
+    /// For reading the store's own files.
+    pub fn with_retired(&self) -> Self {
+        Self { roots: [&self.roots[..], &self.retired].concat(), retired: Vec::new() }
+    }
+
+    pub fn retired(&self) -> &[Root] {
+        &self.retired
+    }
+
+    pub fn newest(&self) -> &Root {
+        &self.roots[self.roots.len() - 1]
     }
 
     pub fn network(&self) -> &Name {
@@ -37,33 +69,23 @@ impl Trust {
         &self.roots
     }
 
-    /// Checks that one of the CAs signed the certificate, and that it is valid at `now`.
-    pub fn check(&self, certificate: &Certificate, now: u64) -> Result<(), Refusal> {
-        self.check_issuer(certificate)?;
-        check_time(certificate, now)
-    }
-
+    /// Checks that one of the CAs signed the certificate, or a later CA's among `others` that did.
+    ///
     /// The signature is checked at a time when the certificate was valid, since webpki would report expiry first, and
     /// "expired" must imply "genuine": it is what lets a site renew.
-    pub fn check_issuer(&self, certificate: &Certificate) -> Result<(), Refusal> {
+    pub fn check_issuer(&self, certificate: &Certificate, others: &[CertificateDer<'_>]) -> Result<(), Refusal> {
         let parsed = EndEntityCert::try_from(&certificate.der).map_err(|_| Refusal::Malformed("certificate"))?;
         let anchors: Vec<_> = self.roots.iter().map(|root| root.anchor.clone()).collect();
         let algorithms = [webpki::aws_lc_rs::ECDSA_P256_SHA256];
         let when = UnixTime::since_unix_epoch(Duration::from_secs(certificate.not_after));
+        let others = &others[..others.len().min(MAX_ROOTS)];
         // Every certificate is issued for both directions, so one usage stands for both.
-        let path = parsed.verify_for_usage(&algorithms, &anchors, &[], when, KeyUsage::server_auth(), None, None);
+        let path = parsed.verify_for_usage(&algorithms, &anchors, others, when, KeyUsage::server_auth(), None, None);
         if path.is_ok() && certificate.identity.network == *self.network() {
             Ok(())
         } else {
             Err(Refusal::OtherNetwork)
         }
-    }
-
-    pub fn check_signature(&self, message: &[u8], signature: &[u8]) -> Result<(), Refusal> {
-        let signed_by = |root: &Root| {
-            UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, &root.public_key).verify(message, signature).is_ok()
-        };
-        if self.roots.iter().any(signed_by) { Ok(()) } else { Err(Refusal::BadSignature) }
     }
 }
 

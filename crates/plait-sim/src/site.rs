@@ -111,6 +111,9 @@ impl Site {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::new(folder.path().join("pki"));
         let settings = Settings {
+            managed: false,
+            addresses: Vec::new(),
+            withdrawn: Vec::new(),
             local: vec![format!("10.{number}.0.0/16").parse().unwrap()],
             outside: None,
             transit: false,
@@ -147,7 +150,7 @@ impl Site {
     /// Makes every write of its documents and certificates fail, or work again. A folder in the place of a file's
     /// draft does that, even for root.
     pub fn set_disk_full(&self, full: bool) {
-        for file in ["site", "table", "revoked", "members", "endpoints"] {
+        for file in ["site", "table", "revoked", "members", "documents", "endpoints"] {
             let draft = self.store.folder().join(format!("{file}.json.draft"));
             if full { std::fs::create_dir(draft) } else { std::fs::remove_dir(draft) }.unwrap();
         }
@@ -166,6 +169,7 @@ impl Site {
             features: self.features.clone(),
             learned: BTreeMap::new(),
             endpoints: self.worker.endpoints(),
+            confirmed: self.worker.confirmed(),
             seed: random.u64(..),
             orders: Box::new(move |peer, channel| shared.order(peer, channel)),
         };

@@ -115,9 +115,9 @@ fn address(number: usize) -> Ipv4Addr {
 /// What `invite` and `join` do, without two processes for each peer. Returns its table for the hub's file.
 fn enrol(hub: &Site, number: usize, store: &Store) -> Result<String> {
     let (authority, now, site) = (Store::new(hub.folder().join("pki")), SystemTime::now(), format!("branch{number}"));
-    let (endpoint, valid_for) = (format!("{CLOUD_WAN}:{PORT}"), Duration::from_secs(600));
+    let (endpoints, valid_for) = (vec![format!("{CLOUD_WAN}:{PORT}")], Duration::from_secs(600));
     let invitation =
-        Invitation { site: site.parse()?, endpoint, valid_for, replace: false, welcome: Default::default() };
+        Invitation { site: site.parse()?, endpoints, valid_for, replace: false, welcome: Default::default() };
     let token = authority.authority().invite(&invitation, now)?;
     let request =
         store.join_request(&token, &CHANNELS.iter().map(|name| name.parse()).collect::<Result<Vec<_>, _>>()?)?;
@@ -134,6 +134,9 @@ fn start(number: usize, store: Store, runtime: &Runtime) -> Result<Peer> {
     let paths =
         vec![PathSettings { name: "main".into(), endpoint: format!("{CLOUD_WAN}:{PORT}"), ..PathSettings::default() }];
     let settings = Settings {
+        managed: true,
+        addresses: Vec::new(),
+        withdrawn: Vec::new(),
         local: vec![ipnet::Ipv4Net::from(address(number)).into()],
         outside: None,
         transit: false,

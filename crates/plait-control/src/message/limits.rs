@@ -4,6 +4,7 @@ use plait_core::{
     api::MAX_PATHS,
     policy::table::{MAX_CHANNELS, MAX_LANES},
 };
+use plait_pki::MAX_KINDS;
 
 use super::{Flight, MAX_FIRST_MESSAGE, MAX_MESSAGE, MAX_ROUTES, Message, Step};
 
@@ -24,6 +25,7 @@ impl Message {
             Self::State(state) => {
                 names(MAX_CHANNELS, state.refused.keys())?;
                 names(MAX_CHANNELS, state.pending.iter())?;
+                at_most(MAX_KINDS, "kinds of document", state.documents.len())?;
                 at_most(MAX_REVOCATION_LISTS, "revocation lists", state.revocations.len())
             }
             Self::Paths { paths } => {
@@ -31,6 +33,8 @@ impl Message {
                 paths.iter().flat_map(|path| &path.channels).try_for_each(|list| names(MAX_PATH_CHANNELS, list.iter()))
             }
             Self::Routes { routes } => at_most(MAX_ROUTES, "routes", routes.len()),
+            Self::RouteChanges { added, removed } => at_most(MAX_ROUTES, "routes", added.len().max(removed.len())),
+            Self::Documents { updates } => at_most(MAX_KINDS, "kinds of document", updates.len()),
             Self::Revocations { documents } => at_most(MAX_REVOCATION_LISTS, "revocation lists", documents.len()),
             Self::Rekey { channels } => names(MAX_CHANNELS, channels.iter()),
             Self::Offer { channels, .. } => flights(channels),
@@ -50,6 +54,8 @@ impl Message {
             | Self::Revocations { .. }
             | Self::Granted { .. }
             | Self::Routes { .. }
+            | Self::RouteChanges { .. }
+            | Self::Documents { .. }
             | Self::Reply { .. }
             | Self::Unknown => MAX_MESSAGE,
             // A thousand of them may be in hand at once.

@@ -5,7 +5,7 @@
 
 mod limits;
 
-use std::{collections::BTreeMap, io};
+use std::{collections::BTreeMap, io, ops::Not};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ipnet::IpNet;
@@ -15,7 +15,7 @@ use plait_core::{
     text::excerpt,
     units::Rate,
 };
-use plait_pki::{Document, Grant, JoinRequest, Request, features};
+use plait_pki::{Document, Grant, JoinRequest, Request, Updates, Versions, features};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -46,6 +46,17 @@ pub enum Message {
     Routes {
         routes: Vec<IpNet>,
     },
+    /// What differs from the sender's last announcement.
+    RouteChanges {
+        added: Vec<IpNet>,
+        removed: Vec<IpNet>,
+    },
+    /// What the receiver lacks of the signed maps.
+    Documents {
+        updates: Updates,
+    },
+    /// The changes did not fit: send the signed maps whole.
+    Resend,
     Table {
         document: Document,
     },
@@ -148,6 +159,14 @@ pub struct SiteState {
     /// By name, so that a later release can have a cipher that this one lacks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_cipher: Option<Text>,
+    #[serde(skip_serializing_if = "Versions::is_empty")]
+    pub documents: Versions,
+    /// Whether its settings follow the directory.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub managed: bool,
+    /// Whether it holds something only in memory.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub unsaved: bool,
 }
 
 /// By channel.

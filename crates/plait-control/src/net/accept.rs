@@ -106,7 +106,13 @@ impl Control {
             return Err(invalid("it did not ask to join"));
         };
         let source = tls.get_ref().0.peer_addr()?.ip().to_canonical();
+        let token_id = request.token_id();
         let response = self.run_on_store(StoreRequest::Enrol(request, source)).await;
+        if let Err(error) = &response
+            && self.with(|state, now| state.refused_joins.allow(now.mono).is_some())
+        {
+            tracing::debug!(event = "join_refused", address = %source, token_id, "a site may not join: {error}");
+        }
         let (answer, outcome) = match response.map(|response| response.grant) {
             Ok(grant) => (Message::Granted { grant: grant.expect("enrolment ends in a grant") }, Ok(())),
             Err(error) => {

@@ -25,6 +25,7 @@ use plait_core::{
     throttle::Throttle,
 };
 use plait_data::Plane;
+use plait_pki::Directory;
 use serde_json::Value;
 use tokio::{
     net::TcpListener,
@@ -103,6 +104,7 @@ struct State {
     calls: Calls,
     key_log: Option<KeyLog>,
     warnings: Throttle,
+    refused_joins: Throttle,
 }
 
 impl Control {
@@ -114,8 +116,8 @@ impl Control {
         let mut seed = [0; 8];
         aws_lc_rs::rand::fill(&mut seed).expect("the system has random numbers");
         let (seed, features) = (u64::from_ne_bytes(seed), Features::supported());
-        let endpoints = worker.endpoints();
-        let node = Node::new(Start { settings, snapshot, features, learned, endpoints, seed, orders }, now);
+        let (endpoints, confirmed) = (worker.endpoints(), worker.confirmed());
+        let node = Node::new(Start { settings, snapshot, features, learned, endpoints, confirmed, seed, orders }, now);
         let state = State {
             node,
             deadline: now.mono,
@@ -124,6 +126,7 @@ impl Control {
             calls: Calls::default(),
             key_log,
             warnings: Throttle::default(),
+            refused_joins: Throttle::default(),
         };
         let (incoming, receiver) = mpsc::channel(MAX_INCOMING);
         let control = Self(Arc::new(Shared {
@@ -187,6 +190,11 @@ impl Control {
 
     pub fn table(&self) -> Option<Arc<Table>> {
         self.with(|state, _| state.node.table().cloned())
+    }
+
+    /// It may have changed whenever [`Control::watch_routing`] rings.
+    pub fn directory(&self) -> Arc<Directory> {
+        self.with(|state, _| state.node.credentials().directory().clone())
     }
 
     pub fn name_of(&self, peer: PeerId) -> Option<String> {

@@ -1,4 +1,6 @@
 //! When to dial each of a peer's paths, and when to look its name up.
+//!
+//! A path with several endpoints is listed once for each. The first is in use, and they race like paths.
 
 use std::{
     mem,
@@ -27,6 +29,7 @@ use crate::{
 /// Each path's head start on the next.
 const STAGGER: Duration = Duration::from_millis(250);
 const METERED_DELAY: Duration = Duration::from_secs(1);
+const FALLBACK_DELAY: Duration = Duration::from_millis(500);
 const LOOKUP_BACKOFF: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(3)];
 /// How long a path that was replaced goes on serving, while its successor is keyed and probed.
 const HANDOVER: Duration = Duration::from_secs(3);
@@ -37,6 +40,8 @@ pub(super) enum Want {
     #[default]
     None,
     Unmetered,
+    /// Unmetered, and by an endpoint that the directory lists.
+    Listed,
     Any,
 }
 
@@ -48,6 +53,8 @@ pub(super) struct Dialler {
 
 struct PathDialler {
     settings: PathSettings,
+    /// Whether the directory no longer lists the endpoint.
+    is_fallback: bool,
     addresses: Addresses,
     /// As the store has them.
     remembered: Vec<SocketAddr>,
@@ -66,22 +73,12 @@ struct PathDialler {
 impl Dialler {
     pub fn handle_settings(&mut self, wanted: &[PathSettings], site: &mut LocalSite) {
         let mut old = mem::take(&mut self.paths);
-        let mut added = false;
+        let added = wanted.iter().any(|settings| old.iter().all(|path| path.settings.name != settings.name));
         for settings in wanted {
-            let known = old.extract_if(.., |path| path.settings.name == settings.name).next();
-            added |= known.is_none();
-            self.paths.push(match known {
-                Some(path) if path.settings.dials_like(settings) => {
-                    PathDialler { settings: settings.clone(), leaves_at: None, ..path }
-                }
-                // Traffic goes on to the old address until the new name has resolved.
-                known => PathDialler::new(
-                    settings,
-                    Addresses::new(known.iter().flat_map(|path| path.addresses.iter())),
-                    site,
-                ),
-            });
+            let known = old.extract_if(.., |path| path.settings.name == settings.name).collect();
+            self.paths.extend(PathDialler::for_each_endpoint(settings, known, site));
         }
+        old.dedup_by(|later, first| later.settings.name == first.settings.name);
         let leaving = old.into_iter().filter(|path| added || path.leaves_at.is_some());
         let leaving =
             leaving.map(|path| PathDialler { leaves_at: path.leaves_at.or(Some(site.now.mono + HANDOVER)), ..path });
@@ -91,8 +88,8 @@ impl Dialler {
     /// Starts a path from the addresses that its name had before the last stop, if it still has that name.
     pub fn restore(&mut self, known: KnownEndpoint, now: Instant) {
         let same_name = |path: &&mut PathDialler| path.literal().is_none() && path.settings.first_hop() == known.name;
-        if let Some(path) = self.path(&known.path).filter(same_name) {
-            let suited = known.addresses.into_iter().filter(|address| path.suits(address));
+        for path in self.paths.iter_mut().filter(|path| path.settings.name == known.path).filter(same_name) {
+            let suited = known.addresses.iter().copied().filter(|address| path.suits(address));
             path.addresses = Addresses::remembered(suited.collect(), now);
             path.remembered = path.addresses.to_remember();
         }
@@ -121,12 +118,12 @@ impl Dialler {
         self.paths.retain(|path| path.leaves_at.is_none_or(|at| site.now.mono < at));
     }
 
-    /// Starts the lookups and attempts that are due. `last` names a path to try after the others.
+    /// Starts the lookups and attempts that are due. `last` is a way to try after the others.
     pub fn advance(
         &mut self,
         (peer, name): (PeerId, &str),
         want: Want,
-        last: Option<&str>,
+        last: Option<&Attempt>,
         site: &mut LocalSite,
         alarm: &mut Alarm,
     ) {
@@ -142,7 +139,12 @@ impl Dialler {
                 path.looking_up = true;
                 site.output(Output::Resolve { peer, name: path.settings.first_hop().to_owned() });
             }
-            let wanted = want == Want::Any || (want == Want::Unmetered && !path.settings.metered);
+            let wanted = match want {
+                Want::None => false,
+                Want::Unmetered => !path.settings.metered,
+                Want::Listed => !path.settings.metered && !path.is_fallback,
+                Want::Any => true,
+            };
             while wanted && let Some(address) = path.addresses.poll_due(path.dial_at, now, alarm) {
                 let (serial, path_settings) = (site.serial(), path.settings.clone());
                 path.addresses.begin(serial, address, now.mono);
@@ -151,12 +153,13 @@ impl Dialler {
         }
     }
 
-    fn stagger(&mut self, start: Instant, last: Option<&str>) {
+    fn stagger(&mut self, start: Instant, last: Option<&Attempt>) {
         let mut order: Vec<_> = self.paths.iter_mut().collect();
-        order.sort_by_key(|path| (Some(path.settings.name.as_str()) == last, path.settings.metered));
+        order.sort_by_key(|path| (path.is_fallback, last.is_some_and(|last| path.made(last)), path.settings.metered));
         let unmetered = order.iter().any(|path| !path.settings.metered);
         for (rank, path) in (0..).zip(order) {
             let delay = if path.settings.metered && unmetered { METERED_DELAY } else { Duration::ZERO };
+            let delay = if path.is_fallback { delay + FALLBACK_DELAY } else { delay };
             path.dial_at = path.dial_at.max(start + STAGGER * rank + delay);
         }
     }
@@ -188,19 +191,21 @@ impl Dialler {
 
     /// Ends an attempt, and says whether it was still wanted.
     pub fn finish(&mut self, attempt: &Attempt) -> bool {
-        self.path(&attempt.path.name).is_some_and(|path| path.addresses.finish(attempt.serial))
+        self.paths.iter_mut().any(|path| path.addresses.finish(attempt.serial))
     }
 
     pub fn succeed(&mut self, attempt: &Attempt) {
         self.paths.iter_mut().for_each(|path| path.last_error = None);
-        if let Some(path) = self.path(&attempt.path.name) {
-            path.lookups = 0;
-            path.addresses.succeed(attempt.address);
+        let endpoints = self.endpoints_of(&attempt.path.name);
+        if let Some(place) = endpoints.iter().position(|path| path.made(attempt)) {
+            endpoints[..=place].rotate_right(1);
+            endpoints[0].lookups = 0;
+            endpoints[0].addresses.succeed(attempt.address);
         }
     }
 
     pub fn fail(&mut self, attempt: &Attempt, failure: &LinkFailure, site: &mut LocalSite) {
-        let Some(path) = self.path(&attempt.path.name) else { return };
+        let Some(path) = self.paths.iter_mut().find(|path| path.made(attempt)) else { return };
         path.addresses.fail(attempt.address, failure.kind, path.settings.metered, site);
         path.last_error = Some(failure.message.clone());
         path.resolve_again(site);
@@ -208,26 +213,27 @@ impl Dialler {
 
     /// The path gets no answer. `rotate` is false if its address is known to lead to the peer.
     pub fn handle_silence(&mut self, path: &str, rotate: bool, site: &mut LocalSite) {
-        if let Some(path) = self.path(path) {
-            if rotate {
-                path.addresses.rotate();
-            }
-            path.resolve_again(site);
+        let endpoints = self.endpoints_of(path);
+        endpoints.iter_mut().for_each(|path| path.resolve_again(site));
+        if let Some(first) = endpoints.first_mut().filter(|_| rotate) {
+            first.addresses.rotate();
+            let next = endpoints.iter().skip(1).position(|path| !path.is_fallback && path.addresses.in_use().is_some());
+            endpoints.rotate_left(next.map_or(0, |place| place + 1));
         }
     }
 
-    /// `linked` names the path of a link that works. Returns the error to report, if any.
+    /// `linked` made a link that works. Returns the error to report, if any.
     pub fn handle_addresses(
         &mut self,
         name: &str,
         found: &Result<Vec<SocketAddr>, String>,
-        linked: Option<&str>,
+        linked: Option<&Attempt>,
         site: &mut LocalSite,
     ) -> Option<String> {
         let mut warning = None;
         for path in self.paths.iter_mut().filter(|path| path.looking_up && path.settings.first_hop() == name) {
             (path.looking_up, path.look_up_at) = (false, None);
-            let is_linked = linked == Some(&path.settings.name);
+            let is_linked = linked.is_some_and(|attempt| attempt.path.name == path.settings.name);
             let answer: Vec<_> = found.iter().flatten().copied().filter(|address| path.suits(address)).collect();
             if answer.is_empty() {
                 let why = found.as_ref().err().map_or("it has no address of the family of `bind`", String::as_str);
@@ -250,9 +256,11 @@ impl Dialler {
 
     /// Whether a new attempt on the same path would go the same way.
     pub fn still_has(&self, attempt: &Attempt) -> bool {
-        let same =
-            |path: &PathDialler| path.settings.name == attempt.path.name && path.settings.dials_like(&attempt.path);
-        self.paths.iter().any(|path| same(path) && path.leaves_at.is_none())
+        self.paths.iter().any(|path| path.made(attempt) && path.leaves_at.is_none())
+    }
+
+    pub fn is_fallback(&self, attempt: &Attempt) -> bool {
+        self.paths.iter().any(|path| path.made(attempt) && path.is_fallback)
     }
 
     pub fn has_cheaper_than(&self, name: &str) -> bool {
@@ -271,7 +279,7 @@ impl Dialler {
     }
 
     pub fn errors(&self) -> impl Iterator<Item = (String, String)> {
-        self.paths.iter().filter_map(|path| Some((path.settings.name.clone(), path.last_error.clone()?)))
+        self.in_use().filter_map(|path| Some((path.settings.name.clone(), path.last_error.clone()?)))
     }
 
     /// The paths as this site's data plane needs them.
@@ -281,7 +289,7 @@ impl Dialler {
             let (endpoint, transport) = (path.addresses.in_use(), path.transport());
             PathConfig { name, endpoint, bind, transport, rate: up, channels, metered }
         };
-        self.paths.iter().map(config).collect()
+        self.in_use().map(config).collect()
     }
 
     /// The paths as the listener needs them.
@@ -291,18 +299,48 @@ impl Dialler {
             let down_bps = down.map(|rate| rate.0);
             PathAnnouncement { name: Text(name), transport: path.transport(), down_bps, channels, metered }
         };
-        self.paths.iter().map(describe).collect()
+        self.in_use().map(describe).collect()
     }
 
-    fn path(&mut self, name: &str) -> Option<&mut PathDialler> {
-        self.paths.iter_mut().find(|path| path.settings.name == name)
+    /// Each path once.
+    fn in_use(&self) -> impl Iterator<Item = &PathDialler> {
+        self.paths.chunk_by(|one, next| one.settings.name == next.settings.name).map(|endpoints| &endpoints[0])
+    }
+
+    fn endpoints_of(&mut self, name: &str) -> &mut [PathDialler] {
+        let mut paths = self.paths.chunk_by_mut(|one, next| one.settings.name == next.settings.name);
+        paths.find(|endpoints| endpoints[0].settings.name == name).unwrap_or_default()
     }
 }
 
 impl PathDialler {
+    /// `known` are the path's until now. The endpoint in use stays so, if the path still has it.
+    fn for_each_endpoint(path: &PathSettings, mut known: Vec<Self>, site: &LocalSite) -> Vec<Self> {
+        let listed = [&path.endpoint].into_iter().chain(&path.alternates).map(|endpoint| (endpoint, false));
+        let endpoints = listed.chain(path.fallbacks.iter().map(|endpoint| (endpoint, true)));
+        let only = |endpoint: &String| PathSettings {
+            endpoint: endpoint.clone(),
+            alternates: Vec::new(),
+            fallbacks: Vec::new(),
+            ..path.clone()
+        };
+        let mut wanted: Vec<_> = endpoints.map(|(endpoint, is_fallback)| (only(endpoint), is_fallback)).collect();
+        wanted.sort_by_key(|(settings, _)| known.first().is_none_or(|in_use| !in_use.settings.dials_like(settings)));
+        // Traffic goes on to the old address until the new name has resolved.
+        let mut borrowed = known.first().map(|in_use| Addresses::new(in_use.addresses.iter()));
+        let make = |(settings, is_fallback): (PathSettings, bool)| {
+            let addresses = borrowed.take().unwrap_or_default();
+            let same = known.extract_if(.., |path| path.settings.dials_like(&settings)).next();
+            let path = same.unwrap_or_else(|| Self::new(&settings, addresses, site));
+            Self { settings, is_fallback, leaves_at: None, ..path }
+        };
+        wanted.into_iter().map(make).collect()
+    }
+
     fn new(settings: &PathSettings, addresses: Addresses, site: &LocalSite) -> Self {
         let mut path = Self {
             settings: settings.clone(),
+            is_fallback: false,
             addresses,
             remembered: Vec::new(),
             borrows_addresses: false,
@@ -322,6 +360,10 @@ impl PathDialler {
             path.dial_at += HANDOVER;
         }
         path
+    }
+
+    fn made(&self, attempt: &Attempt) -> bool {
+        self.settings.name == attempt.path.name && self.settings.dials_like(&attempt.path)
     }
 
     fn literal(&self) -> Option<SocketAddr> {

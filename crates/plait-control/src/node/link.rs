@@ -1,17 +1,15 @@
 //! One link: whether it still works, and what has been sent on it.
 
 use std::{
-    collections::BTreeSet,
     net::IpAddr,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
-use ipnet::IpNet;
 use plait_pki::{Caller, Certificate, Proof};
 use zeroize::Zeroizing;
 
 use super::{
+    gossip::{Gossip, share_directory},
     io::{Attempt, Candidate, LinkId, Output},
     local::LocalSite,
     round::Rounds,
@@ -58,6 +56,7 @@ pub(super) struct Link {
     /// Once this site has a later certificate than `own`: when to have the link replaced.
     replace_at: Option<Instant>,
     pub proof: Proof,
+    pub shares_directory: bool,
     pub sent: Sent,
 }
 
@@ -66,9 +65,9 @@ pub(super) struct Link {
 pub(super) struct Sent {
     pub state: Option<SiteState>,
     pub paths: Option<Vec<PathAnnouncement>>,
-    pub routes: Option<Arc<BTreeSet<IpNet>>>,
-    table: u64,
-    revocations: Vec<u64>,
+    pub gossip: Gossip,
+    /// Whether the store has been told that the peer has moved to a new CA.
+    pub moved: bool,
 }
 
 impl Link {
@@ -99,6 +98,7 @@ impl Link {
             own,
             replace_at: None,
             proof,
+            shares_directory: share_directory(&hello.features, site),
             sent: Sent::default(),
         })
     }
@@ -190,20 +190,5 @@ impl Link {
             }
             _ => Ok(()),
         }
-    }
-
-    /// Passes on the table and the revocations, if the peer lacks them.
-    pub fn gossip(&mut self, site: &mut LocalSite) {
-        let Some(theirs) = &self.theirs else { return };
-        let (credentials, ours) = (site.credentials().clone(), site.state.clone());
-        // A list with a lower number is worth showing too: after a restore, it may say more than a newer one.
-        if self.sent.revocations != ours.revocations && !ours.revocations.iter().all(|n| theirs.revocations.contains(n))
-        {
-            self.send(Message::Revocations { documents: credentials.revocations() }, site);
-        }
-        if let Some(table) = credentials.table().filter(|_| ours.stored > theirs.stored.max(self.sent.table)) {
-            self.send(Message::Table { document: table.document().clone() }, site);
-        }
-        (self.sent.table, self.sent.revocations) = (ours.stored, ours.revocations);
     }
 }

@@ -9,11 +9,11 @@ use std::{
 
 use ipnet::IpNet;
 use plait_core::{
-    api::{Command, Features, Spis},
-    policy::{route::PeerId, table::Table},
+    api::{Command, Feature, Features, Spis},
+    policy::{access::AccessPolicy, route::PeerId, table::Table},
     throttle::Throttle,
 };
-use plait_pki::{Certificate, Clock, Credentials, Document, Proof, SignedTable, Tls};
+use plait_pki::{Certificate, Clock, Credentials, Document, Name, Proof, SignedTable, Tls};
 
 use super::{
     io::{Orders, Output},
@@ -27,6 +27,7 @@ use crate::{
 
 pub(super) struct LocalSite {
     pub now: Now,
+    /// Those in force, which follow from the file and the directory.
     pub settings: Settings,
     pub snapshot: StoreSnapshot,
     pub features: Features,
@@ -43,6 +44,8 @@ pub(super) struct LocalSite {
     pub routes_changed: bool,
     /// Whether the store has yet to hear of a change in the addresses to remember.
     pub endpoints_changed: bool,
+    /// Ephemeral peers that the store has yet to be asked to remove.
+    pub absent: Vec<Name>,
     /// The server names that lead to streams, with their peers and channels.
     pub labels: HashMap<String, (PeerId, String)>,
     pub spis: Spis,
@@ -76,6 +79,7 @@ impl LocalSite {
             announcement: Arc::default(),
             routes_changed: false,
             endpoints_changed: false,
+            absent: Vec::new(),
             labels: HashMap::new(),
             spis: Spis::new(random.u32(..)),
             orders,
@@ -96,8 +100,14 @@ impl LocalSite {
             (Some(_), None) => tracing::info!("everything is stored again"),
             _ => {}
         }
-        self.snapshot = snapshot;
+        let earlier = std::mem::replace(&mut self.snapshot, snapshot).credentials;
         let credentials = self.credentials().clone();
+        self.state.unsaved = self.snapshot.revision.unsaved().is_some();
+        let versions = credentials.documents().versions();
+        if versions != self.state.documents && self.features.has(Feature::Directory) {
+            self.adopt_access(Some(&earlier).filter(|_| !self.state.documents.is_empty()));
+            self.state.documents = versions;
+        }
         self.state.revocations = credentials.revocations().iter().map(Document::number).collect();
         let new = credentials.table().filter(|stored| stored.number() != self.state.stored);
         if let Some(stored) = new {
@@ -117,6 +127,21 @@ impl LocalSite {
         }
         self.refresh();
         new.is_some()
+    }
+
+    /// `earlier` are the credentials whose rules the data plane has, if any.
+    fn adopt_access(&mut self, earlier: Option<&Credentials>) {
+        let access = |credentials: &Credentials| {
+            credentials.documents().access().map(|rules| (rules, credentials.directory().site_networks()))
+        };
+        let (old, new) = (earlier.and_then(access), access(self.credentials()));
+        if earlier.is_some() && old.as_ref().map(|(rules, _)| rules) != new.as_ref().map(|(rules, _)| rules) {
+            let rules = new.as_ref().map_or(0, |(rules, _)| rules.len());
+            tracing::info!(event = "access_changed", rules, "the access rules have changed");
+        }
+        if old != new {
+            self.command(Command::SetAccess(new.map(|(rules, sites)| Arc::new(AccessPolicy::new(&rules, &sites)))));
+        }
     }
 
     fn read(&self, signed: &SignedTable) -> Result<Table, String> {
@@ -145,6 +170,7 @@ impl LocalSite {
         }
         (self.state.refused, self.state.pending) = (refused, pending);
         self.state.min_cipher = Some(Text(floor.to_string()));
+        self.state.managed = self.settings.managed && self.features.has(Feature::Directory);
 
         let mut alarm = Alarm::default();
         for held in credentials.certificates() {

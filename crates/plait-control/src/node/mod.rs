@@ -6,6 +6,8 @@
 
 mod addresses;
 mod dial;
+mod follower;
+mod gossip;
 mod handshake;
 mod io;
 mod keyring;
@@ -35,9 +37,11 @@ use plait_core::{
         route::{PeerId, Route},
         table::Table,
     },
+    text::excerpt,
 };
-use plait_pki::{Caller, Credentials};
+use plait_pki::{Caller, Credentials, Directory};
 
+use self::{follower::Follower, local::LocalSite, peer::Peer, renewal::Renewal, upkeep::Upkeep};
 pub use self::{
     io::{Attempt, Candidate, Challenge, LinkId, NotLinked, Orders, Output, Requester},
     peer::CloneReport,
@@ -45,7 +49,6 @@ pub use self::{
     streams::{Admission, Call},
     time::Now,
 };
-use self::{local::LocalSite, peer::Peer, renewal::Renewal, upkeep::Upkeep};
 use crate::{
     endpoints::KnownEndpoint,
     failure::LinkFailure,
@@ -66,6 +69,9 @@ const STOPPING: &str = "it is stopping";
 
 pub struct Node {
     site: LocalSite,
+    /// What the site's own file says.
+    file: Settings,
+    follower: Follower,
     peers: BTreeMap<PeerId, Peer>,
     names: BTreeMap<String, PeerId>,
     last_id: u32,
@@ -89,6 +95,8 @@ pub struct Start {
     /// The routes that each peer had announced before the last stop.
     pub learned: BTreeMap<String, Vec<IpNet>>,
     pub endpoints: Vec<KnownEndpoint>,
+    /// From [`crate::store::StoreWorker::confirmed`].
+    pub confirmed: Option<Directory>,
     /// Seeds jitter, SPIs and the instance number; no key depends on it.
     pub seed: u64,
     pub orders: Orders,
@@ -96,9 +104,13 @@ pub struct Start {
 
 impl Node {
     pub fn new(start: Start, now: Now) -> Self {
-        let Start { settings, snapshot, features, learned, endpoints, seed, orders } = start;
+        let Start { settings, snapshot, features, learned, endpoints, confirmed, seed, orders } = start;
+        let (file, mut follower) = (settings, Follower::new(confirmed));
+        let settings = follower.follow(&file, &snapshot.credentials, true, now.mono);
         let mut node = Self {
             site: LocalSite::new(settings.clone(), snapshot, features, seed, orders, now),
+            file,
+            follower,
             peers: BTreeMap::new(),
             names: BTreeMap::new(),
             last_id: 0,
@@ -121,18 +133,49 @@ impl Node {
                 peer.dialler.restore(known, now.mono);
             }
         }
-        node.handle_settings(settings, now);
+        node.adopt_settings(settings);
+        node.advance_all();
         node
     }
 
+    /// Takes what the site's file says.
     pub fn handle_settings(&mut self, settings: Settings, now: Now) {
-        self.site.now = now;
+        (self.site.now, self.file) = (now, settings);
+        let settings = self.follow();
+        self.adopt_settings(settings);
+        self.advance_all();
+    }
+
+    fn follow(&mut self) -> Settings {
+        let is_linked = self.authority().and_then(|id| self.peers.get(&id)).is_some_and(|peer| peer.link.is_some());
+        self.follower.follow(&self.file, self.site.credentials(), is_linked, self.site.now.mono)
+    }
+
+    fn adopt_settings(&mut self, settings: Settings) {
         self.adopt_peers(&settings);
         self.site.settings = settings;
         self.site.refresh();
         self.peers.values_mut().for_each(|peer| peer.learn(&mut self.site));
         self.site.routes_changed = true;
-        self.advance_all();
+    }
+
+    fn handle_directory(&mut self) {
+        let settings = self.follow();
+        if settings == self.site.settings {
+            // Tags may have changed.
+            return self.site.output(Output::Routing);
+        }
+        if !self.credentials().is_authority() {
+            let [old, new] = [&self.site.settings, &settings].map(|all| BTreeSet::from_iter(all.networks()));
+            let [added, removed] = [&new - &old, &old - &new].map(|all| excerpt(&format!("{:?}", Vec::from_iter(all))));
+            tracing::info!(
+                event = "followed",
+                added,
+                removed,
+                "the directory has changed this site's routes or endpoints"
+            );
+        }
+        self.adopt_settings(settings);
     }
 
     /// Takes the networks that the host keeps out of the tunnel, though a peer's route covers them.
@@ -145,8 +188,14 @@ impl Node {
 
     pub fn handle_snapshot(&mut self, snapshot: StoreSnapshot, now: Now) {
         self.site.now = now;
-        if self.site.adopt(snapshot) {
+        let versions = self.site.state.documents.clone();
+        let has_new_table = self.site.adopt(snapshot);
+        let has_new_documents = versions != self.site.state.documents;
+        if has_new_table || has_new_documents {
             self.renewal.reset_backoff(now);
+        }
+        if has_new_documents && !self.stopping {
+            self.handle_directory();
         }
         self.advance_all();
     }
@@ -266,6 +315,7 @@ impl Node {
             self.deadlines.first().map(|(at, _)| *at),
             self.renewal.deadline,
             self.upkeep.deadline,
+            self.follower.deadline,
             self.site.refresh_at,
         ];
         others.into_iter().flatten().fold(self.ticked.mono + CLOCK_CHECK_INTERVAL, Instant::min)
@@ -347,12 +397,21 @@ impl Node {
     }
 
     fn advance_site(&mut self) {
+        let link = self.authority().and_then(|id| self.peers.get_mut(&id)?.link.as_mut());
+        if self.follower.advance(link, &mut self.site) && !self.stopping {
+            self.handle_directory();
+            return self.advance_all();
+        }
+        if !self.site.absent.is_empty() {
+            let request = StoreRequest::RemoveAbsent(mem::take(&mut self.site.absent));
+            self.site.output(Output::Store(Requester::Own, request));
+        }
         let authority = self.authority().and_then(|id| self.peers.get_mut(&id));
         self.renewal.advance(authority, &mut self.site);
         // A site that is stopping has let go of its peers, and must not forget their addresses.
         self.site.endpoints_changed &= !self.stopping;
         let endpoints = || self.peers.values().flat_map(|peer| peer.dialler.known_endpoints(peer.name())).collect();
-        self.upkeep.advance(&mut self.site, endpoints);
+        self.upkeep.advance(&mut self.site, &mut self.follower, endpoints);
         if mem::take(&mut self.site.routes_changed) {
             let routes = self.peers.values().flat_map(|peer| {
                 let route = |base: u32| {

@@ -14,7 +14,7 @@ use rustls::NamedGroup;
 use super::{CloneReport, Node, local::LocalSite, peer::Peer};
 use crate::{
     failure::{ChannelRefusal, LinkFailure},
-    routing::{PeerRouting, Routing},
+    routing::{Networks, PeerRouting, Routing},
 };
 
 pub struct NodeReport {
@@ -29,6 +29,11 @@ pub struct NodeReport {
     pub unsaved: Option<String>,
     /// Why the store cannot be read, so that nothing new comes into force.
     pub unreadable: Option<String>,
+    pub managed: bool,
+    /// Whether the site has taken back a change of routes that cut it off.
+    pub taken_back: bool,
+    /// The networks that the directory gives this site or a peer, and that it does not have, for it is not managed.
+    pub unfollowed: Vec<IpNet>,
     /// In the file's order.
     pub peers: Vec<PeerReport>,
 }
@@ -48,6 +53,10 @@ pub struct PeerReport {
     pub release: Option<String>,
     /// All that it listed on its last link.
     pub features: Features,
+    /// Whether it follows the directory, if it has told.
+    pub managed: Option<bool>,
+    /// The endpoint of its link, if the directory no longer lists that.
+    pub former_endpoint: Option<String>,
     /// How far its clock is ahead.
     pub skew_ms: Option<i64>,
     /// A key exchange on its last link that was not post-quantum.
@@ -67,20 +76,33 @@ impl Node {
     pub fn report(&self) -> NodeReport {
         let site = &self.site;
         let peers = site.settings.peers.iter().filter_map(|peer| self.peers.get(&self.id(&peer.name)?));
+        let for_table = site.credentials().table().and_then(|newest| newest.body(&site.features).err());
         NodeReport {
             credentials: site.credentials().clone(),
             table: site.table.clone(),
             table_outdated: site.state.stored != site.state.table,
             features: site.features.clone(),
-            missing_features: site
-                .credentials()
-                .table()
-                .and_then(|newest| newest.body(&site.features).err())
-                .unwrap_or_default(),
+            missing_features: Features(
+                &site.credentials().documents().missing_features(&site.features).0 | &for_table.unwrap_or_default().0,
+            ),
+            managed: site.state.managed,
+            taken_back: self.follower.has_taken_back(),
+            unfollowed: self.unfollowed(),
             unsaved: site.snapshot.revision.unsaved().map(str::to_owned),
             unreadable: self.upkeep.fault.clone(),
             peers: peers.map(|peer| peer.report(site)).collect(),
         }
+    }
+
+    fn unfollowed(&self) -> Vec<IpNet> {
+        let credentials = self.credentials();
+        if self.file.managed || credentials.is_authority() {
+            return Vec::new();
+        }
+        let learned = self.peers.values().flat_map(|peer| peer.learned.iter().copied());
+        let present: Networks = self.file.networks().chain(learned).collect();
+        let followed = self.file.follow(credentials.directory(), credentials.site());
+        followed.networks().filter(|network| !present.covers(*network)).collect()
     }
 
     pub fn routing(&self) -> Routing {
@@ -89,7 +111,9 @@ impl Node {
             (peer.name().to_owned(), PeerRouting { up: peer.up, routes, learned })
         };
         Routing {
+            addresses: self.site.settings.addresses.clone(),
             local: self.site.settings.local.clone(),
+            withdrawn: self.site.settings.withdrawn.clone(),
             outside: self.site.settings.outside.clone(),
             binds: self.site.settings.binds(),
             peers: self.peers.values().map(describe).collect(),
@@ -101,6 +125,7 @@ impl Node {
 impl Peer {
     fn report(&self, site: &LocalSite) -> PeerReport {
         let channels = site.table.iter().flat_map(|table| table.channels());
+        let attempt = self.link.as_ref().and_then(|link| link.attempt.as_ref());
         PeerReport {
             id: self.id,
             name: self.name().to_owned(),
@@ -112,6 +137,10 @@ impl Peer {
             path_errors: self.dialler.errors().collect(),
             release: self.release.clone(),
             features: self.features.clone(),
+            managed: self.managed,
+            former_endpoint: attempt
+                .filter(|attempt| self.dialler.is_fallback(attempt))
+                .map(|attempt| attempt.path.endpoint.clone()),
             skew_ms: self.skew_ms,
             classical: self.classical,
             clone: self.clone_report(site),

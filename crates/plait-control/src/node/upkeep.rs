@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
+    follower::Follower,
     io::{Output, Requester},
     local::LocalSite,
     time::Now,
@@ -24,10 +25,16 @@ impl Upkeep {
         Self { deadline: Some(now.mono + POLL_INTERVAL), fault: None }
     }
 
-    pub fn advance(&mut self, site: &mut LocalSite, endpoints: impl FnOnce() -> Vec<KnownEndpoint>) {
-        if self.deadline.take_if(|at| *at <= site.now.mono || site.endpoints_changed).is_some() {
+    pub fn advance(
+        &mut self,
+        site: &mut LocalSite,
+        follower: &mut Follower,
+        endpoints: impl FnOnce() -> Vec<KnownEndpoint>,
+    ) {
+        if self.deadline.take_if(|at| *at <= site.now.mono || site.endpoints_changed || follower.is_unsaved).is_some() {
             let endpoints = std::mem::take(&mut site.endpoints_changed).then(endpoints);
-            let request = StoreRequest::Poll { known: Box::new(site.snapshot.revision.clone()), endpoints };
+            let confirmed = follower.confirmed.clone().filter(|_| std::mem::take(&mut follower.is_unsaved));
+            let request = StoreRequest::Poll { known: Box::new(site.snapshot.revision.clone()), endpoints, confirmed };
             site.output(Output::Store(Requester::Upkeep, request));
         }
     }

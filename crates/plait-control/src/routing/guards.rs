@@ -57,6 +57,7 @@ impl Guards {
         let new_local: Networks = local.0.difference(&self.local.0).copied().collect();
         let is_kept =
             |network: &IpNet| !live.covers(*network) && !new_local.covers(*network) && !self.is_outside(*network);
+        let is_kept = |network: &IpNet| is_kept(network) && !routing.withdrawn.contains(network);
         self.networks = self.networks.iter().filter(is_kept).take(MAX_RETIRED).chain(live.iter()).collect();
         self.local = local;
 

@@ -152,6 +152,9 @@ fn an_announcement_takes_nothing_that_is_anothers() {
     let hub = PeerSettings { name: "hub".into(), learn: nets("10.0.0.0/8"), ..PeerSettings::default() };
     let direct = PeerSettings { name: "south".into(), routes: nets("10.2.0.0/16"), ..PeerSettings::default() };
     let settings = Settings {
+        managed: false,
+        addresses: Vec::new(),
+        withdrawn: Vec::new(),
         local: nets("10.1.0.0/16"),
         outside: None,
         transit: false,

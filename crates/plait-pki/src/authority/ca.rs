@@ -22,15 +22,28 @@ pub(super) struct Ca {
 }
 
 impl Ca {
-    /// The network is named after the key, so two networks never share a name.
-    pub fn new(key: Key, now: u64) -> Result<Self, Error> {
-        let network = format!("plait-{}", key.id().short());
-        let mut params = params(format!("{}{network}", Identity::SCHEME), now, now + LIFETIME)?;
-        params.distinguished_name.push(DnType::CommonName, network);
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
-        let root = Root::from_der(params.self_signed(key.pair())?.der())?;
+    /// The network is named after its first key, so two networks never share a name.
+    pub fn first(key: Key, now: u64) -> Result<Self, Error> {
+        let network = format!("plait-{}", key.id().short()).parse()?;
+        Self::new(key, &network, now)
+    }
+
+    pub fn new(key: Key, network: &Name, now: u64) -> Result<Self, Error> {
+        let root = Root::from_der(ca_params(network, now, now + LIFETIME)?.self_signed(key.pair())?.der())?;
         Ok(Self { key, root })
+    }
+
+    /// A certificate for `successor`, by which a site that trusts only this CA can verify that one's certificates.
+    /// Both have one name, so this is a key rollover, and no longer a path (RFC 5280, section 6.1).
+    pub fn cross_certify(&self, successor: &Self, now: u64) -> Result<Bytes, Error> {
+        let mut params = ca_params(&self.root.network, now.min(EARLIEST_TIME), successor.root.not_after)?;
+        params.use_authority_key_identifier_extension = true;
+        let issuer = Issuer::from_ca_cert_der(&self.root.der, self.key.pair())?;
+        Ok(Bytes(params.signed_by(successor.key.pair(), &issuer)?.der().to_vec()))
+    }
+
+    pub fn could_be_time(now: u64) -> bool {
+        now >= EARLIEST_TIME
     }
 
     /// Whether certificates dated `now` could be of any use. The CA's own date is no proof alone: it may have been made
@@ -67,6 +80,14 @@ pub(super) struct Holder<'a> {
     pub site_key: Digest,
     pub issued: u64,
     pub expires: u64,
+}
+
+fn ca_params(network: &Name, issued: u64, expires: u64) -> Result<CertificateParams, Error> {
+    let mut params = params(format!("{}{network}", Identity::SCHEME), issued, expires)?;
+    params.distinguished_name.push(DnType::CommonName, network.as_str());
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
+    Ok(params)
 }
 
 fn params(uri: String, issued: u64, expires: u64) -> Result<CertificateParams, Error> {

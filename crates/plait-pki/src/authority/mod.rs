@@ -1,46 +1,31 @@
-//! What the site that holds the CA's key does: admit, renew, revoke, and sign the table.
+//! What the site that holds the CA's key does: admit, renew, revoke, and sign the documents.
 
+mod admission;
 mod ca;
-
+mod publish;
+mod reusable;
+mod rotation;
 mod transaction;
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use plait_core::api::{Feature, Features};
 
+pub use self::admission::{Invitation, OpenToken};
+pub(crate) use self::publish::supersede_documents;
+pub use self::rotation::{CaStatus, Rotation};
 use self::transaction::Transaction;
 pub(crate) use self::transaction::{create_network, merge_revocations, supersede_table};
-use crate::certificate::BACKDATE;
 use crate::disk::Disk;
+use crate::document::Kind;
 use crate::encoding::seconds;
-use crate::error::at_most;
-use crate::features::require;
 use crate::folder::Folder;
 use crate::key::{key_id, requested_key};
-use crate::registry::{IssuedToken, Member, MemberState, Policy, Record};
-use crate::token::Secret;
-use crate::{Error, Grant, JoinRequest, Name, Proof, Refusal, Request, SignedTable, Token};
-
-const MAX_MEMBERS: usize = 10_000;
-/// Inviting a site again leaves its earlier tokens good, up to this many, until one of them is used.
-const MAX_TOKENS: usize = 8;
-/// How long past its expiry a spent token still serves the key that spent it, whose answer may have been lost.
-const RETRY_WINDOW: u64 = 60 * 60;
+use crate::registry::{Member, MemberState, Policy, Record};
+use crate::{Error, Grant, Name, Proof, Refusal, Request, SignedTable};
 
 pub struct Authority<'a> {
     folder: &'a Folder,
-}
-
-#[derive(Clone, Debug)]
-pub struct Invitation {
-    pub site: Name,
-    /// Where the site finds the authority.
-    pub endpoint: String,
-    pub valid_for: Duration,
-    /// Revoke the keys and tokens that the site has, if any.
-    pub replace: bool,
-    /// Handed to the site when it joins.
-    pub welcome: serde_json::Value,
 }
 
 impl<'a> Authority<'a> {
@@ -52,6 +37,7 @@ impl<'a> Authority<'a> {
     ///
     /// Call it at start, on reload, at [`crate::Credentials::renew_at`], and when the clock may have jumped. It reissues
     /// the authority's own certificates, signs `table` if it is new, and signs the revocation list afresh each day.
+    /// It starts a new CA when the present one nears its end.
     /// Under a clock that cannot be right, or once the CA has expired, it keeps the certificates and the list as they are.
     /// A new table that `requires` a feature which some member lacks is refused, and then nothing changes.
     pub fn maintain(&self, policy: &Policy, table: &[u8], requires: &Features, now: SystemTime) -> Result<bool, Error> {
@@ -61,7 +47,10 @@ impl<'a> Authority<'a> {
         if is_new {
             transaction.check_features(requires)?;
         }
-        let changed = transaction.adopt_policy(policy)? | transaction.reissue_own()?;
+        let changed =
+            transaction.adopt_policy(policy)? | transaction.advance_rotation()? | transaction.reissue_own()?;
+        let signer = &transaction.signer().root;
+        let is_new = is_new || signed.as_ref().is_some_and(|table| !table.document().is_signed_by(Kind::Table, signer));
         if is_new {
             transaction.sign_table(&payload, signed.map_or(0, |signed| signed.number()))?;
         }
@@ -122,63 +111,6 @@ impl<'a> Authority<'a> {
         Ok(registry.members.iter().map(describe).collect())
     }
 
-    /// A channel that was revoked stays so when the site is replaced, unless the whole site was revoked too.
-    pub fn invite(&self, invitation: &Invitation, now: SystemTime) -> Result<Token, Error> {
-        let Invitation { site, endpoint, valid_for, replace, welcome } = invitation;
-        let mut transaction = self.transaction(now)?;
-        let mut record = transaction.record_to_invite(site, *replace)?;
-        if *replace {
-            transaction.revoke_site(site, &record)?;
-            let revoked_channels = if record.revoked { Default::default() } else { record.revoked_channels };
-            record = Record { revoked_channels, replaced: Some(seconds(now)), ..Record::default() };
-        }
-        let secret = Secret::generate();
-        let expires = seconds(now).saturating_add(valid_for.as_secs());
-        let copy = Some(self.folder.copy_id()?);
-        record.tokens.insert(0, IssuedToken { hash: secret.hash(), issued: seconds(now), expires, copy });
-        record.tokens.truncate(MAX_TOKENS);
-        record.welcome = welcome.clone();
-        transaction.save_record(site, record)?;
-        let (authority, ca) = (transaction.own.site.clone(), transaction.ca.root.hash());
-        Ok(Token { endpoint: endpoint.clone(), authority, site: site.clone(), ca, secret })
-    }
-
-    /// Whether [`Self::invite`] would accept the site.
-    pub fn check_invitation(&self, site: &Name, replace: bool, now: SystemTime) -> Result<(), Error> {
-        self.transaction(now)?.record_to_invite(site, replace).map(drop)
-    }
-
-    /// Spends a token on the key in the request, and returns the new member's name and its certificates.
-    pub fn enrol(&self, join: &JoinRequest, now: SystemTime) -> Result<(Name, Grant), Error> {
-        let mut transaction = self.transaction(now)?;
-        let hash = join.secret.hash();
-        let issued = |record: &Record| record.tokens.iter().find(|token| token.hash == hash).cloned();
-        let (site, mut record, token) = (transaction.registry.members.iter())
-            .find_map(|(site, record)| issued(record).map(|token| (site.clone(), record.clone(), token)))
-            .ok_or(Refusal::UnknownToken)?;
-        let key = key_id(&requested_key(&join.request.site)?);
-        match record.key {
-            Some(bound) if bound != key || seconds(now) > token.expires.saturating_add(RETRY_WINDOW) => {
-                return Err(Refusal::TokenSpent.into());
-            }
-            None if seconds(now) > token.expires => return Err(Refusal::TokenExpired(token.expires).into()),
-            None if seconds(now) + BACKDATE < token.issued => {
-                return Err(Refusal::TokenNotYetValid(token.issued).into());
-            }
-            _ if transaction.revocations.contains(&site, key, None) => return Err(Refusal::Revoked(site).into()),
-            _ => record.tokens = vec![token],
-        }
-        let requires = transaction.table()?.map(|table| table.requires()).unwrap_or_default();
-        require(&requires, &join.features).map_err(Refusal::MissingFeatures)?;
-        record.features = join.features.clone();
-        record.joined.get_or_insert(seconds(now));
-        let welcome = record.welcome.clone();
-        let grant = transaction.grant(&site, record, &join.request, 0)?;
-        // A token that was spent only in memory would be good again after a restart.
-        transaction.disk.folder.flush()?;
-        Ok((site, Grant { welcome, ..grant }))
-    }
-
     /// Issues the site's certificate again, and one for each requested channel that exists and is not revoked.
     pub fn renew(&self, proof: &Proof, request: &Request, now: SystemTime) -> Result<Grant, Error> {
         let mut transaction = Transaction::open_to_renew(Disk::open(self.folder)?, now)?;
@@ -235,6 +167,37 @@ impl<'a> Authority<'a> {
         transaction.save_record(&site, record)
     }
 
+    /// Revokes a site and forgets it, so that its name, address and networks are free. Says whether it was a member.
+    pub fn remove(&self, site: &Name, now: SystemTime) -> Result<bool, Error> {
+        let mut transaction = self.transaction(now)?;
+        if *site == transaction.own.site {
+            return Err(Error::Conflict(format!("{site} is the authority, which cannot be removed")));
+        }
+        let record = transaction.registry_mut().members.remove(site);
+        transaction.revoke_removed(site, &record.clone().unwrap_or_default())?;
+        transaction.disk.save_registry(&transaction.registry).map(|()| record.is_some())
+    }
+
+    /// Removes those of the sites that are ephemeral, and returns them.
+    pub fn remove_ephemeral(&self, sites: &[Name], now: SystemTime) -> Result<Vec<Name>, Error> {
+        let (mut transaction, mut removed) = (self.transaction(now)?, Vec::new());
+        for site in sites {
+            if let Some(record) = transaction.registry.members.get(site).filter(|record| record.is_ephemeral()).cloned()
+            {
+                transaction.revoke_removed(site, &record)?;
+                transaction.registry_mut().members.remove(site);
+                removed.push(site.clone());
+            }
+        }
+        transaction.disk.save_registry(&transaction.registry).map(|()| removed)
+    }
+
+    /// Whether the revocation list shows that there was a site of this name.
+    pub fn has_revoked(&self, site: &Name, now: SystemTime) -> Result<bool, Error> {
+        let Transaction { revocations, .. } = self.transaction(now)?;
+        Ok(revocations.name(site, None).is_some() || revocations.subjects().any(|subject| subject.site == *site))
+    }
+
     /// Lets a site back into a channel, and says whether it was out. Every member must be able to follow.
     pub fn unrevoke(&self, site: &str, channel: &str, now: SystemTime) -> Result<bool, Error> {
         let mut transaction = self.transaction(now)?;
@@ -256,23 +219,5 @@ impl<'a> Authority<'a> {
 
     fn transaction(&self, now: SystemTime) -> Result<Transaction<'a>, Error> {
         Transaction::open(Disk::open(self.folder)?, now)
-    }
-}
-
-impl Transaction<'_> {
-    fn record_to_invite(&self, site: &Name, replace: bool) -> Result<Record, Error> {
-        let conflict = |what: &str| Err(Error::Conflict(format!("{site} {what}")));
-        match self.registry.members.get(site) {
-            _ if *site == self.own.site => conflict("is this site's own name"),
-            Some(record) if record.revoked && !replace => conflict("is revoked: add --replace to admit it again"),
-            Some(record) if record.key.is_some() && !replace => {
-                conflict("has already joined: add --replace to revoke its keys and admit a new gateway in its place")
-            }
-            Some(record) => Ok(record.clone()),
-            None => {
-                at_most(MAX_MEMBERS, "sites", self.registry.members.len() + 1)?;
-                Ok(Record::default())
-            }
-        }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use plait_core::api::Features;
 
@@ -17,17 +17,20 @@ use crate::enrolment::MAX_CHANNELS;
 use crate::error::at_most;
 use crate::features::require;
 use crate::key::{key_id, requested_key};
-use crate::registry::{MemberState, Policy, Record, Registry};
+use crate::registry::{EPHEMERAL_LIFETIME, MemberState, Policy, Record, Registry};
 use crate::renewals::Renewal;
 use crate::revocation::{Change, Entry, NameEntry, Revocations, Subject};
 use crate::trust::Trust;
-use crate::{Certificate, Document, Error, Grant, Name, Request, SignedTable};
+use crate::{Certificate, Document, Error, Grant, Name, Request, SignedTable, Updates};
 
 pub(super) struct Transaction<'a> {
     pub disk: Disk<'a>,
-    now: SystemTime,
-    trust: Trust,
+    pub now: SystemTime,
+    pub trust: Trust,
+    /// The CA that issues certificates.
     pub ca: Ca,
+    /// The one before it, until that is retired.
+    pub old_ca: Option<Ca>,
     pub own: SiteFile,
     pub registry: Arc<Registry>,
     pub revocations: Revocations,
@@ -38,9 +41,9 @@ pub(crate) fn create_network(disk: &Disk<'_>, site: &Name, policy: &Policy, now:
     if disk.has_members() {
         return Err(Error::Conflict("the folder holds a network's members but no site.json: restore it".into()));
     }
-    let ca = Ca::new(disk.key_or_new(KeyName::Ca)?, seconds(now))?;
+    let ca = Ca::first(disk.key_or_new(KeyName::FirstCa)?, seconds(now))?;
     disk.save_trust(&Trust::new([ca.root.der.as_ref()].into_iter())?)?;
-    disk.save_registry(&Registry { policy: policy.clone(), members: BTreeMap::new() })?;
+    disk.save_registry(&Registry { policy: policy.clone(), members: BTreeMap::new(), reusable: Vec::new() })?;
     disk.save_revocations(&Revocations::default().signed(Vec::new(), &ca.key, now)?)?;
     disk.save_tables(&[])?;
     disk.save_site(&own_certificates(disk, &ca, site, policy, seconds(now))?)
@@ -99,9 +102,7 @@ impl<'a> Transaction<'a> {
     pub fn open(disk: Disk<'a>, now: SystemTime) -> Result<Self, Error> {
         let mut transaction = Self::open_to_renew(disk, now)?;
         let (mut registry, copy) = (transaction.disk.registry()?, transaction.disk.folder.copy_id()?);
-        for record in registry.members.values_mut().filter(|record| record.key.is_none()) {
-            record.tokens.retain(|token| token.copy.is_none_or(|made_in| made_in == copy));
-        }
+        registry.retain_unspent(|token| token.copy.is_none_or(|made_in| made_in == copy));
         transaction.registry = Arc::new(registry);
         Ok(transaction)
     }
@@ -112,12 +113,22 @@ impl<'a> Transaction<'a> {
         if own.token.is_some() {
             return Err(Error::NotAuthority(own.authority));
         }
-        let (trust, key) = (disk.trust()?, disk.key(KeyName::Ca)?);
-        let roots = trust.roots().iter().filter(|root| root.public_key == key.pair().public_key_raw());
-        let root = roots.max_by_key(|root| root.not_after).cloned();
-        let root = root.ok_or_else(|| disk.damaged_trust("no certificate in it matches keys/ca.key"))?;
+        let (trust, mut held) = (disk.trust()?, Vec::new());
+        for root in trust.roots() {
+            held.extend(disk.ca_key(root)?.map(|key| Ca { key, root: root.clone() }));
+        }
+        let ca = held.pop().ok_or_else(|| disk.damaged_trust("no certificate in it matches the CA's key"))?;
         let (registry, revocations) = (disk.stored_registry()?, disk.revocations(&trust)?);
-        Ok(Self { disk, now, trust, ca: Ca { key, root }, own, registry, revocations })
+        Ok(Self { disk, now, trust, ca, old_ca: held.pop(), own, registry, revocations })
+    }
+
+    /// The CA that signs documents: the old one for as long as some site may know no other.
+    pub fn signer(&self) -> &Ca {
+        self.old_ca.as_ref().unwrap_or(&self.ca)
+    }
+
+    fn chain(&self) -> Result<Vec<Bytes>, Error> {
+        self.old_ca.iter().map(|old| old.cross_certify(&self.ca, seconds(self.now))).collect()
     }
 
     pub fn adopt_policy(&mut self, policy: &Policy) -> Result<bool, Error> {
@@ -133,7 +144,9 @@ impl<'a> Transaction<'a> {
         let (policy, now) = (&self.registry.policy, seconds(self.now));
         let good = |der: &Bytes| {
             Certificate::from_der(&der.0).is_ok_and(|own| {
-                self.now < own.renew_at(self.now) && own.lifetime().as_secs() <= policy.cert_lifetime.as_secs().max(1)
+                own.issuer == Some(self.ca.root.id)
+                    && self.now < own.renew_at(self.now)
+                    && own.lifetime().as_secs() <= policy.cert_lifetime.as_secs().max(1)
             })
         };
         let all_good = good(&self.own.certificate)
@@ -143,7 +156,7 @@ impl<'a> Transaction<'a> {
         }
         let fresh = own_certificates(&self.disk, &self.ca, &self.own.site, policy, now)?;
         self.own.drop_expired_channels(now);
-        self.own.certificate = fresh.certificate;
+        (self.own.certificate, self.own.chain) = (fresh.certificate, self.chain()?);
         self.own.channels.extend(fresh.channels);
         self.disk.save_site(&self.own).map(|()| true)
     }
@@ -165,12 +178,15 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn sign_table(&self, payload: &[u8], highest: u64) -> Result<(), Error> {
-        let document = Document::sign(Kind::Table, payload.to_vec(), highest, &self.ca.key, self.now)?;
+        let document = Document::sign(Kind::Table, payload.to_vec(), highest, &self.signer().key, self.now)?;
         self.disk.add_table(SignedTable::verify(document, &self.trust)?, &self.trust)
     }
 
     pub fn refresh_revocations(&mut self) -> Result<bool, Error> {
-        if !self.revocations.needs_signing(seconds(self.now)) || !self.ca.is_current(seconds(self.now)) {
+        let is_due = self.revocations.needs_signing(seconds(self.now)) && self.ca.is_current(seconds(self.now));
+        if !is_due
+            && self.revocations.documents().iter().all(|list| list.is_signed_by(Kind::Revocations, &self.signer().root))
+        {
             return Ok(false);
         }
         self.sign_revocations(Vec::new()).map(|()| true)
@@ -187,7 +203,8 @@ impl<'a> Transaction<'a> {
     ) -> Result<Grant, Error> {
         at_most(MAX_CHANNELS, "channels", request.channels.len())?;
         let (key, now) = (requested_key(&request.site)?, seconds(self.now));
-        let expires = self.ca.expiry(self.registry.policy.cert_lifetime, now).max(least_expiry);
+        let longest = if record.is_ephemeral() { EPHEMERAL_LIFETIME } else { Duration::MAX };
+        let expires = self.ca.expiry(self.registry.policy.cert_lifetime.min(longest), now).max(least_expiry);
         let holder = Holder { site, site_key: key_id(&key), issued: now, expires };
         let permitted = |channel: &&Name| {
             !record.revoked_channels.contains(*channel)
@@ -214,6 +231,8 @@ impl<'a> Transaction<'a> {
             roots: self.trust.roots().iter().map(|root| Bytes(root.der.to_vec())).collect(),
             site: certificate,
             channels,
+            chain: self.chain()?,
+            documents: Updates::new(),
             revocations: self.revocations.documents(),
             table: self.table()?.map(|table| table.document().clone()),
             offered,
@@ -225,6 +244,17 @@ impl<'a> Transaction<'a> {
     pub fn revoke_site(&mut self, site: &Name, record: &Record) -> Result<(), Error> {
         let by_key = record.key.and_then(|key| self.key_revocation(site, key, record.latest_expiry));
         self.sign_revocations(by_key.into_iter().chain([self.name_revocation(site, None, record)]).collect())
+    }
+
+    /// Revokes a site that is to be forgotten.
+    pub fn revoke_removed(&mut self, site: &Name, record: &Record) -> Result<(), Error> {
+        match record.key.filter(|_| record.is_ephemeral() && self.registry.is_brief(EPHEMERAL_LIFETIME)) {
+            Some(key) => {
+                let until = record.latest_expiry.max(self.ca.expiry(EPHEMERAL_LIFETIME, seconds(self.now)));
+                self.sign_revocations(vec![Change::Revoke(Entry::new(site, key, None, until))])
+            }
+            None => self.revoke_site(site, record),
+        }
     }
 
     pub fn revoke_key(&mut self, site: &Name, key: Digest, expires: u64) -> Result<(), Error> {
@@ -286,11 +316,11 @@ impl<'a> Transaction<'a> {
     }
 
     fn sign_revocations(&mut self, changes: Vec<Change>) -> Result<(), Error> {
-        self.revocations = self.revocations.signed(changes, &self.ca.key, self.now)?;
+        self.revocations = self.revocations.signed(changes, &self.signer().key, self.now)?;
         self.disk.save_revocations(&self.revocations)
     }
 
-    fn registry_mut(&mut self) -> &mut Registry {
+    pub fn registry_mut(&mut self) -> &mut Registry {
         Arc::make_mut(&mut self.registry)
     }
 
@@ -309,5 +339,13 @@ fn own_certificates(disk: &Disk<'_>, ca: &Ca, site: &Name, policy: &Policy, now:
         channels.insert(channel.clone(), ca.issue(&holder, Some(channel), key.pair())?);
     }
     let certificate = ca.issue(&holder, None, key.pair())?;
-    Ok(SiteFile { site: site.clone(), authority: site.clone(), token: None, certificate, channels })
+    Ok(SiteFile {
+        site: site.clone(),
+        authority: site.clone(),
+        token: None,
+        certificate,
+        channels,
+        chain: Vec::new(),
+        has_documents: false,
+    })
 }

@@ -107,7 +107,6 @@ fn a_folder_holds_one_site_and_no_key_is_overwritten() {
         network.cloud.init(&name("hub"), &network.policy, network.now).map(drop),
         office.init(&name("office"), &network.policy, network.now).map(drop),
         office.join_request(&other.invite("office", false).unwrap(), &[]).map(drop),
-        network.invite("office", false).map(drop),
         network.invite("cloud", true).map(drop),
         network.cloud.authority().revoke("cloud", None, network.now),
     ] {
@@ -125,11 +124,11 @@ fn a_folder_holds_one_site_and_no_key_is_overwritten() {
 fn a_token_survives_wrapping_and_says_when_it_is_cut() {
     let text = Network::new().invite("office", false).unwrap().reveal();
     let token: Token = format!("\u{feff} {}\r\n  {}\r\n", &text[..70], &text[70..]).parse().unwrap();
-    assert_eq!((token.reveal(), &*token.endpoint), (text.clone(), "cloud.example.com:7443"));
+    assert_eq!((token.reveal(), &*token.endpoints[0]), (text.clone(), "cloud.example.com:7443"));
     for length in "plait1_".len()..text.len() {
         assert_eq!(text[..length].parse::<Token>().unwrap_err(), InvalidToken::Damaged);
     }
-    assert_eq!(text.replace("plait1_", "plait2_").parse::<Token>().unwrap_err(), InvalidToken::TooNew);
+    assert_eq!(text.replace("plait1_", "plait3_").parse::<Token>().unwrap_err(), InvalidToken::TooNew);
     assert_eq!("office".parse::<Token>().unwrap_err(), InvalidToken::NotAToken);
 }
 

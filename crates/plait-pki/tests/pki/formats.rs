@@ -45,9 +45,12 @@ fn the_first_releases_folders_still_work() {
 fn the_first_releases_token_and_messages_still_work() {
     let network = first_release();
     let token: Token = sample("token.txt").parse().unwrap();
-    assert_eq!([&*token.site, &*token.authority, &token.endpoint], ["invited", "cloud", "cloud.example.com:7443"]);
+    assert_eq!(
+        [token.site.as_deref().unwrap(), &*token.authority, &token.endpoints[0]],
+        ["invited", "cloud", "cloud.example.com:7443"]
+    );
     let join: JoinRequest = serde_json::from_str(&sample("join.json")).unwrap();
-    assert_eq!(network.cloud.authority().enrol(&join, network.now).unwrap().0, token.site);
+    assert_eq!(network.cloud.authority().enrol(&join, network.now).unwrap().0, token.site.unwrap());
     let grant: Grant = serde_json::from_str(&sample("grant.json")).unwrap();
     network.store("office").install(&grant, network.now).unwrap();
 }

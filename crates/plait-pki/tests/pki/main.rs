@@ -2,6 +2,7 @@
 
 mod admission;
 mod disks;
+mod documents;
 mod features;
 mod formats;
 mod handshakes;
@@ -9,4 +10,6 @@ mod hostile;
 mod network;
 mod renewal;
 mod restore;
+mod reusable;
 mod revocation;
+mod rotation;

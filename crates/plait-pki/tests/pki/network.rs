@@ -5,10 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use ipnet::IpNet;
 use plait_core::api::Features;
 use plait_pki::{
-    Caller, Clock, Credentials, Error, Grant, Invitation, Name, Policy, Proof, Refusal, Store, Tls, Token,
-    no_server_name,
+    Caller, Clock, Credentials, Declared, Directory, Error, Grant, Invitation, Name, Policy, Proof, Refusal, Site,
+    Store, Terms, Tls, Token, no_server_name,
 };
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 use tempfile::TempDir;
@@ -20,10 +21,15 @@ pub struct Network {
     folder: TempDir,
     pub cloud: Store,
     pub policy: Policy,
+    pub declared: Declared,
     pub now: SystemTime,
 }
 
 pub fn name(text: &str) -> Name {
+    text.parse().unwrap()
+}
+
+pub fn net(text: &str) -> IpNet {
     text.parse().unwrap()
 }
 
@@ -36,7 +42,9 @@ impl Network {
         let folder = tempfile::tempdir().unwrap();
         let policy =
             Policy { cert_lifetime: 90 * DAY, renew_grace: 30 * DAY, channels: vec![name("ops"), name("data")] };
-        let network = Self { cloud: Store::new(folder.path().join("cloud")), folder, policy, now: start() };
+        let own = Site { address: vec![net("10.213.0.1/16")], routes: vec![net("10.20.0.0/16")], ..Site::default() };
+        let declared = Declared { sites: Directory([(name("cloud"), own)].into()), ..Declared::default() };
+        let network = Self { cloud: Store::new(folder.path().join("cloud")), folder, policy, declared, now: start() };
         network.cloud.init(&name("cloud"), &network.policy, network.now).unwrap();
         network.maintain(b"first");
         network
@@ -44,6 +52,7 @@ impl Network {
 
     pub fn maintain(&self, table: &[u8]) -> bool {
         self.cloud.authority().maintain(&self.policy, table, &Features::default(), self.now).unwrap()
+            | self.cloud.authority().publish(&self.declared, self.now).unwrap()
     }
 
     pub fn pass(&mut self, time: Duration) {
@@ -56,8 +65,8 @@ impl Network {
     }
 
     pub fn invite(&self, site: &str, replace: bool) -> Result<Token, Error> {
-        let (endpoint, welcome) = ("cloud.example.com:7443".into(), serde_json::json!({"for": site}));
-        let invitation = Invitation { site: name(site), endpoint, valid_for: DAY, replace, welcome };
+        let (endpoints, welcome) = (vec!["cloud.example.com:7443".into()], serde_json::json!({"for": site}));
+        let invitation = Invitation { site: name(site), endpoints, valid_for: DAY, replace, welcome };
         self.cloud.authority().invite(&invitation, self.now)
     }
 
@@ -85,8 +94,7 @@ impl Network {
 
     /// How `listener` sees the site certificate of `caller`.
     pub fn identify(&self, listener: &Store, caller: &Store) -> Result<Caller, Refusal> {
-        let chain = [caller.load().unwrap().certificate().der().clone()];
-        listener.load().unwrap().identify(Some(&chain), self.now)
+        listener.load().unwrap().identify(Some(caller.load().unwrap().chain()), self.now)
     }
 
     pub fn proof(&self, store: &Store) -> Result<Proof, Refusal> {
@@ -105,6 +113,26 @@ impl Network {
 
     pub fn gossip(&self, from: &Store, to: &Store) -> bool {
         to.accept_revocations(&from.load().unwrap().revocations(), self.now).unwrap()
+    }
+
+    /// Sends what `to` lacks of the signed maps.
+    pub fn update(&self, from: &Store, to: &Store) -> Result<bool, Error> {
+        let theirs = to.load().unwrap().documents().versions();
+        to.accept_documents(from.load().unwrap().documents().updates_since(&theirs), self.now)
+    }
+
+    pub fn invite_group(&self, terms: Terms) -> Token {
+        let token = self.cloud.authority().invite_group(&terms, &["cloud:7443".into()], 90 * DAY, self.now).unwrap();
+        token.reveal().parse().unwrap()
+    }
+
+    /// Joins with a reusable token that has its claim.
+    pub fn claim(&self, store: &Store, token: &Token) -> Result<Credentials, Error> {
+        let ask = |channels: &[Name]| {
+            let join = store.join_request(token, channels)?;
+            self.cloud.authority().enrol_claim(&join, join.claim.as_ref().unwrap(), &self.declared, self.now)
+        };
+        store.finish_join(token, &ask(&ask(&[])?.1.offered)?.1, self.now)
     }
 
     pub fn back_up(&self) {

@@ -167,29 +167,10 @@ fn no_certificate_outlives_the_ca() {
     let mut network = Network::new();
     let end = network.cloud.load().unwrap().ca_expires();
     assert_eq!(end.duration_since(network.now).unwrap(), 7305 * DAY);
-    network.pass(7300 * DAY);
+    // With no upkeep, which would start another.
+    network.now += 7300 * DAY;
     assert_eq!(network.admit("office").load().unwrap().certificate().expires(), end);
     let office = network.store("office");
     network.pass(6 * DAY);
     assert!(matches!(network.renew(&office), Err(Error::CaExpired(_))));
-}
-
-#[test]
-fn a_second_ca_reaches_members_by_renewal_and_can_then_take_over() {
-    let mut network = Network::new();
-    let (office, north) = (network.admit("office"), network.admit("north"));
-    let (key, mut params) =
-        (rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap(), rcgen::CertificateParams::default());
-    let uri = format!("spiffe://{}", office.load().unwrap().network());
-    params.subject_alt_names = vec![rcgen::SanType::URI(uri.try_into().unwrap())];
-    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Constrained(0));
-    let bundle = network.cloud.folder().join("trust.pem");
-    fs::write(&bundle, fs::read_to_string(&bundle).unwrap() + &params.self_signed(&key).unwrap().pem()).unwrap();
-    network.renew(&office).unwrap();
-
-    fs::write(network.cloud.folder().join("keys/ca.key"), key.serialize_pem()).unwrap();
-    network.pass(DAY);
-    network.link(&office, "cloud", &network.cloud).unwrap();
-    network.link(&network.admit("south"), "office", &office).unwrap();
-    assert!(network.link(&north, "cloud", &network.cloud).is_err(), "it never got the second CA");
 }

@@ -1,6 +1,6 @@
 //! What the daemon does around a `Node`: it dials, carries messages and keeps the store.
 
-use std::{net::SocketAddr, slice, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use plait_control::{
     failure::{
@@ -23,6 +23,7 @@ use crate::{
     tcp::{self, Connection, DIALLER, KEEPALIVE, LISTENER, Outcome, Role, Segment},
 };
 
+const SMALL_WORLD: usize = 16;
 const DISK: Duration = Duration::from_millis(5);
 const RESOLVER: Duration = Duration::from_millis(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -51,12 +52,18 @@ impl World {
     }
 
     fn drain_node(&mut self, site: usize) {
+        let mut has_acted = false;
         while let Some(output) = self.process(site).node.poll_output() {
+            has_acted |= matches!(output, Output::Plane(_));
             self.act_on(site, output);
         }
-        let due = self.process(site).node.poll_timeout();
+        let (due, is_small) = (self.process(site).node.poll_timeout(), self.sites.len() <= SMALL_WORLD);
         let (due, process) = (self.rings(site, due), self.sites[site].process.as_mut().unwrap());
-        process.revoked = process.node.report().peers.iter().filter(|peer| peer.revoked).map(|peer| peer.id).collect();
+        // A report visits every peer, which a large hub cannot afford at each input.
+        if has_acted || is_small {
+            let peers = process.node.report().peers;
+            process.revoked = peers.iter().filter(|peer| peer.revoked).map(|peer| peer.id).collect();
+        }
         self.agenda.arm(&mut process.node_timer, Some(due), Event::Node(site));
     }
 
@@ -164,7 +171,7 @@ impl World {
     fn candidate(&mut self, links: [usize; 2], attempt: Option<Attempt>) -> Result<Candidate, LinkFailure> {
         let [site, other] = links.map(|link| self.links[link].site);
         let (ours, theirs) = (self.node(site).credentials().clone(), self.node(other).credentials().clone());
-        let caller = ours.identify(Some(slice::from_ref(theirs.certificate().der())), self.now(site).wall);
+        let caller = ours.identify(Some(theirs.chain()), self.now(site).wall);
         let caller = caller.map_err(|refusal| LinkFailure::new(Certificate, refusal))?;
         let Some(Message::Hello(hello)) = self.input(other, Node::hello) else { unreachable!() };
         let mut secret = [0; 32];

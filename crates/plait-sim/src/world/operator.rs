@@ -1,14 +1,17 @@
 //! What a person does: enrol, start, stop and reload sites, and send traffic.
 
-use std::{fs, path::Path, time::Duration};
+use std::{
+    fs,
+    path::Path,
+    time::{Duration, SystemTime},
+};
 
 use plait_control::{
     settings::PeerSettings,
     store::{NetworkConfig, StoreRequest, StoreWorker},
 };
-use plait_core::api::Features;
 use plait_lab::Shape;
-use plait_pki::{Invitation, Policy};
+use plait_pki::{Authority, Declared, Invitation, Policy, Token};
 
 use super::{CLOUD, DAY, World};
 use crate::{
@@ -39,7 +42,8 @@ impl World {
             Policy { cert_lifetime, renew_grace, channels: ["ops", "data"].map(|name| name.parse().unwrap()).into() };
         let (now, cloud) = (world.now(CLOUD).wall, &mut world.sites[CLOUD]);
         cloud.store.init(&"cloud".parse().unwrap(), &policy, now).unwrap();
-        cloud.network = Some(NetworkConfig { policy, table: table(FIRST_TABLE), requires: Features::default() });
+        let (requires, declared) = Default::default();
+        cloud.network = Some(NetworkConfig { policy, table: table(FIRST_TABLE), requires, declared });
         StoreWorker::new(cloud.store.clone(), cloud.network.clone()).maintain(now).unwrap();
         for name in members {
             world.enrol(name, false);
@@ -62,8 +66,8 @@ impl World {
     pub fn enrol(&mut self, name: &str, replace: bool) -> usize {
         let (number, now) = (self.add_site(name), self.now(CLOUD).wall);
         let (cloud, store) = (&self.sites[CLOUD], &self.sites[number].store);
-        let (endpoint, valid_for, welcome) = ("cloud:7443".into(), Duration::from_secs(60), Default::default());
-        let invitation = Invitation { site: name.parse().unwrap(), endpoint, valid_for, replace, welcome };
+        let (endpoints, valid_for, welcome) = (vec!["cloud:7443".into()], Duration::from_secs(60), Default::default());
+        let invitation = Invitation { site: name.parse().unwrap(), endpoints, valid_for, replace, welcome };
         let token = cloud.store.authority().invite(&invitation, now).unwrap();
         let request = store.join_request(&token, &cloud.network.as_ref().unwrap().policy.channels).unwrap();
         store.finish_join(&token, &cloud.store.authority().enrol(&request, now).unwrap().1, now).unwrap();
@@ -138,6 +142,32 @@ impl World {
         self.reload(CLOUD, |cloud| cloud.network.as_mut().unwrap().table = table(json));
     }
 
+    /// Edits what the authority's file says of tags, endpoints and access rules.
+    pub fn declare(&mut self, edit: impl FnOnce(&mut Declared)) {
+        self.update_policy(CLOUD);
+        self.reload(CLOUD, |cloud| edit(&mut cloud.network.as_mut().unwrap().declared));
+    }
+
+    /// Does to the authority's store what a command would, and has the authority take that up.
+    pub fn command<T>(&mut self, act: impl FnOnce(Authority<'_>, SystemTime) -> Result<T, plait_pki::Error>) -> T {
+        let outcome = act(self.sites[CLOUD].store.authority(), self.now(CLOUD).wall).unwrap();
+        self.reload(CLOUD, |_| ());
+        outcome
+    }
+
+    /// A site that names itself, with a reusable token, and claims its usual network. The authority must be running.
+    pub fn join_with(&mut self, token: &Token, name: &str) -> usize {
+        let (number, now) = (self.add_site(name), self.now(CLOUD).wall);
+        let (store, routes) = (self.sites[number].store.clone(), self.sites[number].settings.local.clone());
+        let (token, cloud) = (token.clone().claiming(name.parse().unwrap(), routes), &mut self.sites[CLOUD]);
+        let request = store.join_request(&token, &cloud.network.as_ref().unwrap().policy.channels).unwrap();
+        let response = cloud.worker.run(StoreRequest::Enrol(request, listen_address(number).into()), now).unwrap();
+        store.finish_join(&token, &response.grant.unwrap(), now).unwrap();
+        self.input(CLOUD, |node, now| node.handle_snapshot(response.snapshot.unwrap(), now));
+        self.list(number, CLOUD, true);
+        number
+    }
+
     pub fn revoke(&mut self, site: &str, channel: Option<&str>) {
         self.sites[CLOUD].store.authority().revoke(site, channel, self.now(CLOUD).wall).unwrap();
         self.reload(CLOUD, |_| ());
@@ -172,9 +202,20 @@ impl World {
         number
     }
 
+    /// What the daemon derives from the authority's file. Tags and endpoints stay as a test has set them.
     fn update_policy(&mut self, site: usize) {
-        if let Some(NetworkConfig { policy, table, .. }) = &mut self.sites[site].network {
-            policy.channels = table.channels().iter().map(|channel| channel.name.parse().unwrap()).collect();
+        let Site { name, settings, network: Some(network), .. } = &mut self.sites[site] else { return };
+        let NetworkConfig { policy, table, declared, .. } = network;
+        policy.channels = table.channels().iter().map(|channel| channel.name.parse().unwrap()).collect();
+        let mut known = std::mem::take(&mut declared.sites.0);
+        let peers = settings.peers.iter().map(|peer| (&peer.name, &peer.routes, peer.preference));
+        for (name, routes, preference) in peers.chain([(&*name, &settings.local, 0)]) {
+            let entry = plait_pki::Site {
+                routes: routes.clone(),
+                preference,
+                ..known.remove(name.as_str()).unwrap_or_default()
+            };
+            declared.sites.0.insert(name.parse().unwrap(), entry);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod bad_links;
 mod clones;
+mod directory;
 mod faults;
 mod features;
 mod fleet;
@@ -14,6 +15,7 @@ mod priority;
 mod rate;
 mod rekey;
 mod repair;
+mod rotation;
 mod schedules;
 mod setup;
 mod store;

@@ -8,7 +8,6 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
-use plait_control::routing::Routing;
 use rustix::process::{Signal, kill_process};
 
 use crate::{
@@ -16,7 +15,7 @@ use crate::{
     api::{self, Client},
     config::{Config, parse_network},
     daemon::settings,
-    failure::usage,
+    failure::{Usage, usage},
     folder::Folder,
     guard::{
         self, Guard,
@@ -99,7 +98,7 @@ fn unguard(folder: &Folder, networks: &[IpNet]) -> Result<()> {
         eprintln!("Traffic to {} is routed like any other.", show::some(&lifted));
     }
     let Ok(config) = Config::load(&folder.file()) else { return Ok(()) };
-    let live = Routing::at_rest(&settings::settings(&config), &Learned::load(folder).peers).networks();
+    let live = settings::at_rest(folder, &config, &Learned::load(folder).peers)?.networks();
     let is_unchanged = |network: &&IpNet| !lifted.iter().any(|lifted| network.contains(lifted));
     match networks.iter().filter(is_unchanged).find_map(|network| live.narrowest_over(*network)) {
         Some(route) => {
@@ -120,7 +119,9 @@ fn enforce(folder: &Folder, lifting: &[IpNet]) -> Result<Vec<IpNet>> {
         if guard.kernel.host().tunnel.is_some() {
             bail!("another site uses the interface {interface}");
         }
-        let routing = config.map(|config| Routing::at_rest(&settings::settings(&config), &Learned::load(folder).peers));
+        let routing = config.and_then(|config| {
+            settings::at_rest(folder, &config, &Learned::load(folder).peers).map_err(|error| Usage(error.to_string()))
+        });
         match &routing {
             Ok(routing) => {
                 guard.guards.update(routing, guard.kernel.host());

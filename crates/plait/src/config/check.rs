@@ -7,13 +7,16 @@ use std::net::SocketAddr;
 use ipnet::IpNet;
 use plait_core::api::{Bind, MAX_PATHS, Transport};
 use plait_core::policy::table::Table;
-use plait_pki::{Credentials, Name};
+use plait_pki::{Credentials, Name, Owners};
 
+use super::access;
 use super::schema::{Config, File, Peer, PeerPath, SiteSection};
 
 const MAX_PEERS: usize = 4096;
-const MAX_ROUTES: usize = 1024;
+pub const MAX_ROUTES: usize = 1024;
 const MAX_ADDRESSES: usize = 16;
+const MAX_ENDPOINTS: usize = 8;
+pub const MAX_TAGS: usize = 64;
 /// Of services, of forwards, of shares and of proxies.
 const MAX_TABLES: usize = 1024;
 
@@ -23,9 +26,9 @@ pub(super) struct Fault {
     pub message: String,
 }
 
-type Checked<T = ()> = Result<T, Fault>;
+pub(super) type Checked<T = ()> = Result<T, Fault>;
 
-fn fault<T>(at: impl Into<String>, message: impl Into<String>) -> Checked<T> {
+pub(super) fn fault<T>(at: impl Into<String>, message: impl Into<String>) -> Checked<T> {
     Err(Fault { at: at.into(), message: message.into() })
 }
 
@@ -39,8 +42,15 @@ pub(super) fn file(file: &File) -> Checked<Option<Table>> {
         return fault("engine.backend", error.to_string());
     }
     let Some(own) = &file.site else {
-        let counts = [file.peer.len(), file.channel.len(), file.service.len(), file.forward.len(), file.share.len()];
-        let mut present = ["peer", "channel", "service", "forward", "share"].into_iter().zip(counts);
+        let counts = [
+            file.peer.len(),
+            file.channel.len(),
+            file.service.len(),
+            file.forward.len(),
+            file.share.len(),
+            file.access.len(),
+        ];
+        let mut present = ["peer", "channel", "service", "forward", "share", "access"].into_iter().zip(counts);
         return match present.find(|(_, count)| *count > 0) {
             Some((key, _)) => fault(format!("{key}.0"), format!("[[{key}]] needs a [site] table, and there is none")),
             None if file.proxy.is_empty() => fault("site", "there is neither a [site] table nor a [[proxy]]"),
@@ -56,6 +66,7 @@ pub(super) fn file(file: &File) -> Checked<Option<Table>> {
     }
     routes(&file.peer, table.is_some())?;
     streams(file, table.as_ref())?;
+    access::rules(&file.access)?;
     Ok(table)
 }
 
@@ -75,12 +86,50 @@ pub(super) fn against_keys(config: &Config, credentials: &Credentials) -> Checke
         (false, None) if config.peer(authority).is_none() => {
             fault("peer", format!("there is no [[peer]] named {authority}: every site needs its authority, to renew"))
         }
-        _ => Ok(()),
+        (false, None) => only_for_authority(config, authority),
+        (true, Some(_)) => access::sites(config, credentials).and(self_enrolled(config, credentials)),
     }
+}
+
+/// What would have no effect in a member's file.
+fn only_for_authority(config: &Config, authority: &str) -> Checked {
+    let tagged = config.peers.iter().position(|peer| !peer.tags.is_empty()).map(|index| format!("peer.{index}.tags"));
+    match tagged.or((!config.site.tags.is_empty()).then(|| "site.tags".into())) {
+        Some(at) => fault(at, format!("tags are set on the authority, {authority}, for all sites")),
+        None if config.access.is_empty() => Ok(()),
+        None => fault("access.0", format!("access rules are set on the authority, {authority}, for all sites")),
+    }
+}
+
+/// The file may take nothing from a site that joined with a reusable token, unless it lists that site.
+fn self_enrolled(config: &Config, credentials: &Credentials) -> Checked {
+    let listed: HashSet<_> = config.peers.iter().map(|peer| &peer.name).collect();
+    let (mut addresses, mut networks) = (Owners::default(), Owners::default());
+    for (name, site) in credentials.self_enrolled().filter(|(name, _)| !listed.contains(name)) {
+        addresses.add(name, site.address.iter().map(|address| address.addr().into()));
+        networks.add(name, site.routes.iter().copied());
+    }
+    let lists = config.peers.iter().map(|peer| &peer.routes).enumerate().map(|(owner, routes)| (Some(owner), routes));
+    for (owner, routes) in lists.chain([(None, &config.site.routes)]) {
+        for (index, route) in routes.iter().enumerate() {
+            let address = addresses.overlapping(*route).filter(|(host, _)| host == route || owner.is_some());
+            if let Some((other, name)) = address.or(networks.overlapping(*route)) {
+                let at = owner.map_or("site".into(), |owner| format!("peer.{owner}"));
+                let message = format!("{route} overlaps {other} of {name}, which joined with a reusable token");
+                return fault(format!("{at}.routes.{index}"), message);
+            }
+        }
+    }
+    Ok(())
 }
 
 fn site(site: &SiteSection) -> Checked {
     at_most(MAX_ADDRESSES, "site.address", site.address.len())?;
+    at_most(MAX_ENDPOINTS, "site.endpoint", site.endpoint.len())?;
+    at_most(MAX_TAGS, "site.tags", site.tags.len())?;
+    if let Some((index, endpoint)) = first_repeat(site.endpoint.iter().map(|endpoint| &**endpoint)) {
+        return fault(format!("site.endpoint.{index}"), format!("{endpoint} is listed twice"));
+    }
     at_most(MAX_ROUTES, "site.routes", site.routes.len())?;
     at_most(MAX_ROUTES, "site.outside", site.outside.as_ref().map_or(0, Vec::len))?;
     if let Some((index, address)) = first_repeat(site.address.iter().map(IpNet::addr)) {
@@ -117,6 +166,7 @@ fn peer(at: &str, peer: &Peer, site: &SiteSection, table: Option<&Table>) -> Che
         return fault(format!("{at}.name"), message);
     }
     at_most(MAX_ROUTES, &format!("{at}.routes"), peer.routes.len())?;
+    at_most(MAX_TAGS, &format!("{at}.tags"), peer.tags.len())?;
     at_most(MAX_ROUTES, &format!("{at}.learn"), peer.learn.len())?;
     for (index, route) in peer.routes.iter().enumerate() {
         if site.routes.contains(route) || site.address.iter().any(|address| IpNet::from(address.addr()) == *route) {
@@ -266,7 +316,7 @@ fn first_repeat<T: Copy + Eq + Hash>(items: impl Iterator<Item = T>) -> Option<(
     None
 }
 
-fn at_most(limit: usize, at: &str, count: usize) -> Checked {
+pub(super) fn at_most(limit: usize, at: &str, count: usize) -> Checked {
     if count > limit {
         return fault(format!("{at}.{limit}"), format!("there are {count} of these; the limit is {limit}"));
     }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use ipnet::IpNet;
+use plait_pki::Credentials;
 use plait_pki::files::{self, Lock};
 use toml_edit::{Array, Decor, DocumentMut, InlineTable, Item, TableLike, Value};
 
@@ -40,6 +41,11 @@ impl FileLock {
         Source::new(&self.path, text.to_owned()).config()
     }
 
+    /// The same, and that it goes with these keys.
+    pub fn check_for(&self, text: &str, credentials: &Credentials) -> Result<Config, super::Error> {
+        Source::new(&self.path, text.to_owned()).config_for(credentials)
+    }
+
     /// Writes through a symbolic link, and keeps the file's mode.
     pub fn save(&self, text: &str) -> anyhow::Result<()> {
         let path = fs::canonicalize(&self.path).unwrap_or_else(|_| self.path.clone());
@@ -66,31 +72,54 @@ impl Draft {
         if self.crlf { text.replace('\n', "\r\n") } else { text }
     }
 
-    pub fn add_peer(&mut self, name: &str, routes: &[IpNet], preference: u32) {
-        let mut peer = InlineTable::from_iter([("name", Value::from(name)), ("routes", list(routes))]);
-        if preference != 0 {
-            peer.insert("preference", i64::from(preference).into());
-        }
-        self.append("peer", peer);
+    pub fn add_peer(&mut self, name: &str) {
+        self.append("peer", InlineTable::from_iter([("name", Value::from(name)), ("routes", Array::new().into())]));
     }
 
-    /// Gives a declared peer more routes, and another preference.
-    pub fn amend_peer(&mut self, name: &str, routes: &[IpNet], preference: Option<u32>) -> anyhow::Result<()> {
-        let index = self.index_of("peer", name)?;
-        let peer = self.document["peer"][index].as_table_like_mut().context("a peer must be a table")?;
-        match peer.get_mut("routes").and_then(Item::as_array_mut) {
-            Some(present) => present.extend(routes.iter().map(ToString::to_string)),
-            None => set(peer, "routes", list(routes)),
-        }
-        if let Some(preference) = preference {
-            set(peer, "preference", i64::from(preference).into());
+    pub fn set_preference(&mut self, peer: &str, preference: u32) -> anyhow::Result<()> {
+        self.table_of(Some(peer)).map(|peer| set(peer, "preference", i64::from(preference).into()))
+    }
+
+    pub fn remove_peer(&mut self, name: &str) -> anyhow::Result<()> {
+        self.remove("peer", name)
+    }
+
+    /// Adds to a list of a peer's or, with `None`, of the site's own.
+    pub fn extend_list(&mut self, peer: Option<&str>, key: &str, items: &[impl ToString]) -> anyhow::Result<()> {
+        let table = self.table_of(peer)?;
+        match table.get_mut(key).and_then(Item::as_array_mut) {
+            Some(present) => present.extend(items.iter().map(ToString::to_string)),
+            None if items.is_empty() => {}
+            None => set(table, key, list(items.iter().map(ToString::to_string))),
         }
         Ok(())
     }
 
-    pub fn set_outside(&mut self, networks: &[IpNet]) {
+    /// Takes out of such a list the items that `is_unwanted` holds for.
+    pub fn shorten_list(
+        &mut self,
+        peer: Option<&str>,
+        key: &str,
+        is_unwanted: impl Fn(&str) -> bool,
+    ) -> anyhow::Result<()> {
+        if let Some(present) = self.table_of(peer)?.get_mut(key).and_then(Item::as_array_mut) {
+            present.retain(|item| !item.as_str().is_some_and(&is_unwanted));
+        }
+        Ok(())
+    }
+
+    fn table_of(&mut self, peer: Option<&str>) -> anyhow::Result<&mut dyn TableLike> {
+        let item = match peer.map(|name| self.index_of("peer", name)).transpose()? {
+            Some(index) => &mut self.document["peer"][index],
+            None => &mut self.document["site"],
+        };
+        item.as_table_like_mut().context("a site or a peer must be a table")
+    }
+
+    /// Replaces one of the site's own lists.
+    pub fn set_networks(&mut self, key: &str, networks: &[IpNet]) {
         if let Some(site) = self.document.get_mut("site").and_then(Item::as_table_like_mut) {
-            set(site, "outside", list(networks));
+            set(site, key, list(networks));
         }
     }
 
@@ -129,10 +158,14 @@ impl Draft {
     }
 
     pub fn remove_channel(&mut self, name: &str) -> anyhow::Result<()> {
-        let index = self.index_of("channel", name)?;
-        match &mut self.document["channel"] {
-            Item::ArrayOfTables(channels) => drop(channels.remove(index)),
-            Item::Value(Value::Array(channels)) => drop(channels.remove(index)),
+        self.remove("channel", name)
+    }
+
+    fn remove(&mut self, kind: &str, name: &str) -> anyhow::Result<()> {
+        let index = self.index_of(kind, name)?;
+        match &mut self.document[kind] {
+            Item::ArrayOfTables(tables) => drop(tables.remove(index)),
+            Item::Value(Value::Array(tables)) => drop(tables.remove(index)),
             _ => {}
         }
         Ok(())

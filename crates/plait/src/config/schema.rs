@@ -1,5 +1,6 @@
 //! The tables of plait.toml: their keys and defaults.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use plait_control::settings::Proxy;
 use plait_core::api::{Bind, Transport};
+use plait_core::policy::access::AccessRule;
 use plait_core::policy::rule::Rule;
 use plait_core::policy::table::{Channel, Multipath, Repair, Table};
 use plait_core::units::{self, Rate, seconds};
@@ -15,7 +17,7 @@ use plait_pki::{Name, Policy};
 use plait_stream::proxy;
 use serde::{Deserialize, Serialize};
 
-use super::values::{self, Endpoint, PathRate, Target};
+use super::values::{self, Endpoint, Grantee, PathRate, Target};
 
 const NINETY_DAYS: u64 = 90 * 24 * 60 * 60;
 
@@ -26,6 +28,7 @@ pub struct Config {
     pub peers: Vec<Peer>,
     /// The `[[channel]]` tables, which only the authority has.
     pub table: Option<Table>,
+    pub access: Vec<AccessRule>,
     pub engine: plait_crypto::Settings,
     pub services: Vec<Service>,
     pub forwards: Vec<Forward>,
@@ -39,6 +42,12 @@ impl Config {
 
     pub fn channels(&self) -> &[Channel] {
         self.table.as_ref().map_or(&[], Table::channels)
+    }
+
+    /// Whoever may use a service, a share or a speed test here.
+    pub fn grantees(&self) -> impl Iterator<Item = &Grantee> {
+        let shares = self.shares.iter().flat_map(|share| share.read.iter().chain(&share.write));
+        self.services.iter().flat_map(|service| &service.allow).chain(shares).chain(&self.site.speedtest)
     }
 
     pub fn policy(&self) -> Policy {
@@ -62,6 +71,7 @@ pub struct File {
     pub site: Option<SiteSection>,
     pub peer: Vec<Peer>,
     pub channel: Vec<ChannelSection>,
+    pub access: Vec<AccessRule>,
     pub engine: EngineSection,
     pub service: Vec<Service>,
     pub forward: Vec<Forward>,
@@ -86,7 +96,12 @@ pub struct SiteSection {
     pub interface: Option<String>,
     #[serde(default, deserialize_with = "values::optional_socket")]
     pub listen: Option<SocketAddr>,
-    pub endpoint: Option<Endpoint>,
+    #[serde(default, deserialize_with = "values::endpoints")]
+    pub endpoint: Vec<Endpoint>,
+    #[serde(default)]
+    pub managed: bool,
+    #[serde(default)]
+    pub tags: BTreeSet<Name>,
     pub rate: Option<Rate>,
     /// `None` for "auto".
     #[serde(default, deserialize_with = "values::workers")]
@@ -108,7 +123,7 @@ pub struct SiteSection {
     pub transit: bool,
     /// The peers whose speed tests run at their channel's priority, and not behind all other traffic.
     #[serde(default)]
-    pub speedtest: Vec<Name>,
+    pub speedtest: Vec<Grantee>,
     #[serde(default = "seconds::<NINETY_DAYS>", deserialize_with = "units::deserialize_span")]
     pub cert_lifetime: Duration,
     #[serde(default = "seconds::<NINETY_DAYS>", deserialize_with = "units::deserialize_span")]
@@ -125,6 +140,8 @@ pub struct Peer {
     pub learn: Vec<IpNet>,
     #[serde(default)]
     pub preference: u32,
+    #[serde(default)]
+    pub tags: BTreeSet<Name>,
     /// Empty if the peer dials.
     #[serde(default, rename = "path")]
     pub paths: Vec<PeerPath>,
@@ -209,7 +226,7 @@ pub struct Service {
     /// `None` for the channel that takes the rest.
     pub channel: Option<Name>,
     #[serde(default)]
-    pub allow: Vec<Name>,
+    pub allow: Vec<Grantee>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -228,9 +245,9 @@ pub struct Share {
     /// `None` for the channel that takes the rest.
     pub channel: Option<Name>,
     #[serde(default)]
-    pub read: Vec<Name>,
+    pub read: Vec<Grantee>,
     #[serde(default)]
-    pub write: Vec<Name>,
+    pub write: Vec<Grantee>,
 }
 
 impl File {
@@ -255,6 +272,7 @@ impl File {
             site,
             peers: self.peer,
             table,
+            access: self.access,
             engine: self.engine.settings(),
             services: self.service,
             forwards: self.forward,

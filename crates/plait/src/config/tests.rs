@@ -40,7 +40,10 @@ fn every_key_is_read() {
     assert_eq!(main.rate, PathRate { up: Some(Rate(20_000_000)), down: Some(Rate(100_000_000)) });
     assert_eq!((&main.bind, main.transport), (&Some(Bind::Interface("eth1".into())), Transport::Udp));
     assert_eq!((lte.transport, lte.metered, lte.rate), (Transport::Tcp, true, PathRate::default()));
-    assert_eq!((&*forwards[0].to.peer, &*forwards[0].to.service, &*services[0].allow[0]), ("office", "git", "office"));
+    assert_eq!(
+        (&*forwards[0].to.peer, &*forwards[0].to.service, &services[0].allow[0]),
+        ("office", "git", &"office".parse().unwrap())
+    );
     assert_eq!((&*shares[0].dir, engine.reserve_cores, &engine.backend), (Path::new("/etc/plait/backups"), 1, &None));
     assert_eq!(proxies[0].certs[0].cert, Path::new("/etc/plait/fullchain.pem"));
     assert_eq!(config.policy().channels.iter().map(Name::as_str).collect::<Vec<_>>(), ["sync", "data"]);
@@ -186,8 +189,11 @@ fn an_edit_changes_nothing_else() {
     for (key, value) in [("priority", "3"), ("lanes", ""), ("max_rate", "10%"), ("paths", "[main, lte]")] {
         draft.set_channel("data", key, value).unwrap();
     }
-    draft.add_peer("b", &[network("10.0.0.0/24")], 0);
-    draft.add_peer("c", &[], 1);
+    ["b", "gone", "c"].into_iter().for_each(|name| draft.add_peer(name));
+    draft.extend_list(Some("b"), "routes", &[network("10.0.0.0/24"), network("10.0.1.0/24")]).unwrap();
+    draft.shorten_list(Some("b"), "routes", |route| route == "10.0.1.0/24").unwrap();
+    draft.set_preference("c", 1).unwrap();
+    draft.remove_peer("gone").unwrap();
     let after = "[site]\nname = 'a' # us\n\n# bulk\n[[channel]]\nname = 'data'\npriority  = 3 # low\n\
                  max_rate = \"10%\"\npaths = [\"main\", \"lte\"]\n# the end\n\n\
                  [[peer]]\nname = \"b\"\nroutes = [\"10.0.0.0/24\"]\n\n[[peer]]\nname = \"c\"\nroutes = []\npreference = 1\n";
@@ -199,7 +205,7 @@ fn tables_written_inline_or_far_apart_are_edited_too() {
     let inline = "peer = []\nchannel = [{ name = 'data' }]\nsite = { name = 'a', listen = '[::]:1' }\n";
     for text in [inline, EVERY_KEY] {
         let mut draft = Draft::new(&source(text)).unwrap();
-        draft.add_peer("new", &[], 0);
+        draft.add_peer("new");
         draft.add_channel("voice");
         draft.set_channel("voice", "match", "udp/5060, dscp/46").unwrap();
         let (before, after) = (source(text).config().unwrap(), source(&draft.text()).config().unwrap());

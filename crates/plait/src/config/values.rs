@@ -8,9 +8,10 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use plait_control::zone::ZonedAddress;
 use plait_core::api::{Bind, Transport};
+use plait_core::policy::access::Selector;
 use plait_core::units::Rate;
 use plait_data::MAX_WORKERS;
-use plait_pki::Name;
+use plait_pki::{Directory, InvalidName, Name};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use toml::Value;
@@ -125,6 +126,36 @@ impl TryFrom<String> for Target {
     }
 }
 
+/// Whom a service or a share admits: `SITE`, or as access rules write it, `site:SITE` or `tag:TAG`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Grantee {
+    Site(Name),
+    Tag(Name),
+}
+
+impl Grantee {
+    pub fn covers(&self, peer: &str, directory: &Directory) -> bool {
+        match self {
+            Self::Site(name) => name == peer,
+            Self::Tag(tag) => directory.get(peer).is_some_and(|site| site.tags.contains(tag)),
+        }
+    }
+}
+
+impl FromStr for Grantee {
+    type Err = InvalidName;
+
+    fn from_str(text: &str) -> Result<Self, InvalidName> {
+        match text.parse() {
+            Ok(Selector::Tag(tag)) => tag.parse().map(Self::Tag),
+            Ok(Selector::Site(site)) => site.parse().map(Self::Site),
+            _ => text.trim().parse().map(Self::Site),
+        }
+    }
+}
+
+plait_core::deserialize_from_str!(Grantee);
+
 /// A network, or a single address.
 pub fn parse_network(text: &str) -> Result<IpNet, String> {
     let text = text.trim();
@@ -168,6 +199,18 @@ pub(super) fn optional_networks<'de, D: Deserializer<'de>>(from: D) -> Result<Op
 
 pub(super) fn addresses<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpNet>, D::Error> {
     Vec::<String>::deserialize(from)?.iter().map(|text| parse_address(text).map_err(D::Error::custom)).collect()
+}
+
+/// One, or a list.
+pub(super) fn endpoints<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Endpoint>, D::Error> {
+    let one = |value: &Value| match value {
+        Value::String(text) => text.parse().map_err(D::Error::custom),
+        _ => Err(D::Error::custom("write \"HOST:PORT\" in quotes, or a list of those")),
+    };
+    match Value::deserialize(from)? {
+        Value::Array(values) => values.iter().map(one).collect(),
+        value => one(&value).map(|endpoint| vec![endpoint]),
+    }
 }
 
 pub(super) fn socket<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {

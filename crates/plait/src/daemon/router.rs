@@ -55,6 +55,8 @@ struct State {
     changes: watch::Receiver<()>,
     interface: Option<Interface>,
     addresses: Vec<IpNet>,
+    /// Addresses of a file that is not yet in force.
+    coming: Vec<IpNet>,
     /// Whether the kernel may have other than what this site gave it.
     dirty: bool,
     report: RouteReport,
@@ -72,8 +74,9 @@ impl Interface {
         let (renamed, stored) =
             (before.interface.clone().filter(|old| old != name), Keeper::start(folder.clone(), before));
         let mut interface = Self { name: name.into(), guard, listen: config.site.listen, stored, events };
-        interface.guard.kernel.refresh(&config.site.address).await.with_context(context)?;
-        interface.follow(&Routing::at_rest(&settings::settings(config), &learned.peers)).await;
+        let routing = settings::at_rest(folder, config, &learned.peers)?;
+        interface.guard.kernel.refresh(&routing.addresses).await.with_context(context)?;
+        interface.follow(&routing).await;
         if let Some(old) = renamed {
             guard::lift(&old).await.with_context(|| format!("cannot remove the routes of {old}"))?;
         }
@@ -106,6 +109,7 @@ impl Router {
             changes: changes.clone(),
             interface,
             addresses: Vec::new(),
+            coming: Vec::new(),
             dirty: true,
             report: RouteReport::default(),
             hook: Hook::start(config.site.name.to_string()),
@@ -120,7 +124,7 @@ impl Router {
 
     pub async fn reload(&self, config: &Config) -> RouteReport {
         self.reconcile(|state| {
-            (state.addresses, state.on_change) = (config.site.address.clone(), config.site.on_change.clone());
+            (state.coming, state.on_change) = (Vec::new(), config.site.on_change.clone());
             state.dirty = true;
         })
         .await
@@ -132,7 +136,7 @@ impl Router {
             let new: Vec<_> =
                 addresses.iter().filter(|new| state.addresses.iter().all(|old| old.addr() != new.addr())).collect();
             state.dirty |= !new.is_empty();
-            state.addresses.extend(new);
+            state.coming.extend(new);
         })
         .await
     }
@@ -208,7 +212,9 @@ impl Router {
 
 impl State {
     async fn apply(&mut self, routing: Routing) {
-        let dirty = std::mem::take(&mut self.dirty);
+        let addresses = [&routing.addresses[..], &self.coming].concat();
+        let dirty = std::mem::take(&mut self.dirty) || addresses != self.addresses;
+        self.addresses = addresses;
         if let Some(interface) = &mut self.interface {
             let refreshed = if dirty { interface.guard.kernel.refresh(&self.addresses).await } else { Ok(()) };
             self.dirty = refreshed.is_err();

@@ -1,15 +1,19 @@
 //! Turns the file into what the control plane takes.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use ipnet::IpNet;
 use plait_control::{
+    routing::Routing,
     settings::{PathSettings, PeerSettings, Settings},
     store::NetworkConfig,
 };
-use plait_core::api::Features;
+use plait_core::{api::Features, policy::access::Selector};
+use plait_pki::{Credentials, Declared, Directory, Site};
 
 use crate::{
-    config::{Config, Peer, PeerPath},
+    config::{Config, Grantee, Peer, PeerPath, selectors},
     failure,
     folder::Folder,
 };
@@ -19,10 +23,40 @@ pub fn load(folder: &Folder) -> Result<Config> {
     Ok(Config::load_for(&folder.file(), &credentials)?)
 }
 
+/// The routes of a site that is not running.
+pub fn at_rest(
+    folder: &Folder,
+    config: &Config,
+    learned: &BTreeMap<String, Vec<IpNet>>,
+) -> Result<Routing, plait_pki::Error> {
+    let settings = match config.site.managed || config.table.is_some() {
+        true => settings(config).in_force(&folder.store().load()?),
+        false => settings(config),
+    };
+    Ok(Routing::at_rest(&settings, learned))
+}
+
+/// The file as it would read if it said all that the directory does of addresses, routes and peers.
+pub fn in_force(mut config: Config, credentials: &Credentials) -> Config {
+    let Settings { addresses, mut local, peers, .. } = settings(&config).in_force(credentials);
+    local.retain(|network| addresses.iter().all(|address| IpNet::from(address.addr()) != *network));
+    (config.site.address, config.site.routes) = (addresses, local);
+    let mut peers = peers.into_iter();
+    config.peers.iter_mut().zip(peers.by_ref()).for_each(|(peer, followed)| peer.routes = followed.routes);
+    config.peers.extend(peers.filter_map(|PeerSettings { name, routes, preference, .. }| {
+        let tags = credentials.directory().get(&name)?.tags.clone();
+        Some(Peer { name: name.parse().ok()?, routes, learn: Vec::new(), preference, tags, paths: Vec::new() })
+    }));
+    config
+}
+
 pub fn settings(config: &Config) -> Settings {
     let site = &config.site;
     let addresses = site.address.iter().map(|address| IpNet::from(address.addr()));
     Settings {
+        managed: site.managed,
+        addresses: site.address.clone(),
+        withdrawn: Vec::new(),
         local: addresses.chain(site.routes.iter().copied()).collect(),
         outside: site.outside.clone(),
         transit: site.transit,
@@ -48,6 +82,8 @@ fn path(path: &PeerPath) -> PathSettings {
     PathSettings {
         name: path.name.to_string(),
         endpoint: path.endpoint.to_string(),
+        alternates: Vec::new(),
+        fallbacks: Vec::new(),
         bind: path.bind.clone(),
         proxy: path.proxy.clone(),
         transport: path.transport,
@@ -62,7 +98,51 @@ fn path(path: &PeerPath) -> PathSettings {
 pub fn network(config: &Config) -> Option<NetworkConfig> {
     // Every release can obey every table that a file can describe.
     let requires = Features::default();
-    config.table.clone().map(|table| NetworkConfig { policy: config.policy(), table, requires })
+    config.table.clone().map(|table| NetworkConfig {
+        policy: config.policy(),
+        table,
+        requires,
+        declared: declared(config),
+    })
+}
+
+/// What the authority's file says of each site.
+pub fn declared(config: &Config) -> Declared {
+    let site = &config.site;
+    let own = Site {
+        address: site.address.clone(),
+        routes: site.routes.clone(),
+        tags: site.tags.clone(),
+        endpoints: site.endpoint.iter().map(ToString::to_string).collect(),
+        ..Site::default()
+    };
+    // Of a peer's routes, the single hosts in the tunnel's network are its addresses.
+    let as_address = |route: &IpNet| {
+        let own =
+            site.address.iter().find(|own| own.contains(route) && route.prefix_len() == route.max_prefix_len())?;
+        IpNet::new(route.addr(), own.prefix_len()).ok()
+    };
+    let describe = |peer: &Peer| Site {
+        address: peer.routes.iter().filter_map(as_address).collect(),
+        routes: peer.routes.iter().filter(|route| as_address(route).is_none()).copied().collect(),
+        preference: peer.preference,
+        tags: peer.tags.clone(),
+        ..Site::default()
+    };
+    let peers = config.peers.iter().map(|peer| (peer.name.clone(), describe(peer)));
+    let in_rules = selectors(&config.access).filter_map(|(_, end)| match end {
+        Selector::Site(name) => name.parse().ok(),
+        _ => None,
+    });
+    let in_offers = config.grantees().filter_map(|grantee| match grantee {
+        Grantee::Site(name) => Some(name.clone()),
+        Grantee::Tag(_) => None,
+    });
+    Declared {
+        sites: Directory(peers.chain([(site.name.clone(), own)]).collect()),
+        access: config.access.clone(),
+        reserved: in_rules.chain(in_offers).collect(),
+    }
 }
 
 /// The keys that differ from what the site started with, and that only a start can apply.

@@ -1,8 +1,10 @@
 //! What a site tells a peer over their link, and what it does with the peer's messages.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
+use ipnet::IpNet;
 use plait_core::api::PathConfig;
+use plait_pki::Update;
 
 use super::state::Peer;
 use crate::{
@@ -26,9 +28,12 @@ impl Peer {
         site: &mut LocalSite,
         alarm: &mut Alarm,
     ) -> Result<(), LinkFailure> {
-        // Before the check, so that a site learns of its own revocation.
-        link.gossip(site);
-        link.check(site, alarm)?;
+        // Before a failed check ends the link, so that a site learns of its own revocation, though of nothing else.
+        let checked = link.check(site, alarm);
+        let takes_maps = link.shares_directory && checked.is_ok();
+        let lacking = link.theirs.as_ref().map(|theirs| link.sent.gossip.documents(theirs, takes_maps, site));
+        lacking.into_iter().flatten().for_each(|message| link.send(message, site));
+        checked?;
         if link.own != *site.credentials().certificate() && link.is_due_for_new_certificate(site, alarm) {
             (link.own, link.outdated) = (site.credentials().certificate().clone(), true);
             if !link.dials() {
@@ -55,10 +60,14 @@ impl Peer {
             link.rounds.retry_now();
             link.send(Message::State(site.state.clone()), site);
         }
-        if !link.sent.routes.as_ref().is_some_and(|sent| Arc::ptr_eq(sent, &site.announcement)) {
-            link.sent.routes = Some(site.announcement.clone());
-            let others = site.announcement.iter().filter(|route| !self.settings.routes.contains(route));
-            link.send(Message::Routes { routes: others.copied().take(MAX_ROUTES).collect() }, site);
+        if let Some(routes) = link.sent.gossip.routes(&self.settings.routes, link.shares_directory, site) {
+            link.send(routes, site);
+        }
+        // What a member has only in memory, it may lose after the old CA is gone.
+        let stored = link.theirs.as_ref().filter(|theirs| !theirs.unsaved && !link.sent.moved);
+        if stored.is_some_and(|theirs| site.credentials().has_just_moved(&link.proof, &theirs.documents)) {
+            link.sent.moved = true;
+            self.ask_store(Requester::Peer(self.id), StoreRequest::RecordMove(link.proof.clone()), site);
         }
         self.advance_rounds(link, site, alarm)?;
         // Any message passes for an answer, and with no keys there are no probes to show that the path has died.
@@ -97,7 +106,6 @@ impl Peer {
             }
             _ if link.certificate.is_none() => {}
 
-            // A grant can add a CA, so only the authority may give one.
             Message::Granted { grant } if from_authority => {
                 self.ask_store(Requester::Peer(self.id), StoreRequest::Install(grant), site)
             }
@@ -110,6 +118,14 @@ impl Peer {
             Message::Revocations { documents } => {
                 self.ask_store(Requester::Peer(self.id), StoreRequest::AcceptRevocations(documents), site)
             }
+            Message::Documents { updates } if link.shares_directory => {
+                let is_newer = |(kind, update): (_, &Update)| Some(&update.number()) > site.state.documents.get(kind);
+                if updates.iter().any(is_newer) {
+                    self.ask_store(Requester::Peer(self.id), StoreRequest::AcceptDocuments(updates), site);
+                }
+            }
+            Message::Resend => link.sent.gossip.resend(site).into_iter().for_each(|whole| link.send(whole, site)),
+            Message::RouteChanges { added, removed } => self.handle_route_changes(added, &removed, site)?,
             Message::State(state) => self.handle_state(state, link, site),
             Message::Paths { paths } if !link.dials() => self.handle_paths(paths, link, site)?,
             Message::Routes { routes } => {
@@ -130,12 +146,28 @@ impl Peer {
         Ok(())
     }
 
+    fn handle_route_changes(
+        &mut self,
+        added: Vec<IpNet>,
+        removed: &[IpNet],
+        site: &mut LocalSite,
+    ) -> Result<(), LinkFailure> {
+        let mut routes: BTreeSet<_> = self.announced.iter().copied().chain(added).collect();
+        removed.iter().for_each(|route| _ = routes.remove(route));
+        if routes.len() > MAX_ROUTES {
+            return Err(LinkFailure::new(Protocol, "too many routes"));
+        }
+        self.announced = routes.into_iter().collect();
+        self.learn(site);
+        Ok(())
+    }
+
     fn handle_state(&mut self, state: SiteState, link: &mut Link, site: &mut LocalSite) {
         // Under a newer table, the channel's present keys serve until the switch.
         if link.rounds.table == Some(state.table) {
             state.refused.keys().for_each(|channel| self.keys.drop_channel(channel, site));
         }
-        self.refused = state.refused.clone();
+        (self.refused, self.managed) = (state.refused.clone(), Some(state.managed));
         link.theirs = Some(state);
         link.rounds.retry_now();
     }

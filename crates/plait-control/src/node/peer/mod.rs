@@ -11,6 +11,7 @@ use std::{
 };
 
 use plait_core::api::{Command, Event, PathConfig};
+use plait_pki::Refusal;
 
 pub use self::clones::CloneReport;
 pub(super) use self::state::Peer;
@@ -32,6 +33,9 @@ use crate::{
 const TIE_BREAK_DELAY: Duration = Duration::from_secs(2);
 /// The least time between a link's end and the next attempt.
 const REDIAL_PAUSE: Duration = Duration::from_millis(20);
+/// The least time that an ephemeral site has to link after it has joined, or the authority has started.
+const FIRST_LINK_TIMEOUT: Duration = Duration::from_secs(15);
+const LONGEST_ABSENCE: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 
 impl Peer {
     pub fn handle_settings(&mut self, settings: &PeerSettings, site: &mut LocalSite) {
@@ -139,7 +143,7 @@ impl Peer {
     }
 
     pub fn handle_addresses(&mut self, name: &str, found: Result<Vec<SocketAddr>, String>, site: &mut LocalSite) {
-        let linked = self.link.as_ref().filter(|link| link.answer_due.is_none()).and_then(Link::path);
+        let linked = self.link.as_ref().filter(|link| link.answer_due.is_none()).and_then(|link| link.attempt.as_ref());
         if let Some(error) = self.dialler.handle_addresses(name, &found, linked, site) {
             self.warn(LinkFailure::new(LinkFailureKind::Dns, error), site);
         }
@@ -171,6 +175,9 @@ impl Peer {
     ) {
         self.store_requests = self.store_requests.saturating_sub(1);
         self.is_renewing &= !matches!(requester, Requester::Renewal(_));
+        if let Err(plait_pki::Error::Refused(Refusal::Diverged)) = response {
+            return self.link.iter().for_each(|link| link.send(Message::Resend, site));
+        }
         if let Err(error) = &response {
             let refused_renewal = matches!((requester, error), (Requester::Renewal(_), plait_pki::Error::Refused(_)));
             let kind = if refused_renewal { LinkFailureKind::Certificate } else { LinkFailureKind::Store };
@@ -210,7 +217,8 @@ impl Peer {
                 self.close(failure, site);
             }
         }
-        let unresponsive = self.link.as_ref().filter(|link| link.is_unresponsive(site)).and_then(Link::path);
+        let unresponsive =
+            self.link.as_ref().filter(|link| link.is_unresponsive(site)).and_then(|link| link.attempt.as_ref());
         self.dialler.advance((self.id, &self.settings.name), self.want(site), unresponsive, site, &mut alarm);
         if self.link.is_some() {
             self.dialler.remember(site);
@@ -221,7 +229,27 @@ impl Peer {
             self.keys.send_with(Vec::new(), &table, false, site);
         }
         self.advance_state(site);
+        self.advance_absence(site, &mut alarm);
         self.deadline = alarm.0;
+    }
+
+    /// On the authority: has an ephemeral site removed, once it has been away for its time.
+    fn advance_absence(&mut self, site: &mut LocalSite, alarm: &mut Alarm) {
+        let directory = site.credentials().is_authority().then(|| site.credentials().directory());
+        let entry = directory.and_then(|directory| directory.0.get_key_value(self.name()));
+        let is_here = self.up || self.link.as_ref().is_some_and(|link| !link.is_unresponsive(site));
+        let Some((name, seconds)) = entry.and_then(|(name, entry)| Some((name, entry.ephemeral?))).filter(|_| !is_here)
+        else {
+            return self.remove_at = None;
+        };
+        let least = if self.release.is_none() { FIRST_LINK_TIMEOUT } else { Duration::ZERO };
+        let due =
+            *self.remove_at.get_or_insert(site.now.mono + Duration::from_secs(seconds).clamp(least, LONGEST_ABSENCE));
+        if alarm.passed(due, site.now) {
+            site.absent.push(name.clone());
+            // In case the store fails.
+            alarm.passed(*self.remove_at.insert(site.now.mono + FIRST_LINK_TIMEOUT), site.now);
+        }
     }
 
     /// Gives the data plane this site's paths. During a round, only what leaves the lanes as they are may change.
@@ -262,6 +290,7 @@ impl Peer {
                 Want::Any
             }
             Some(attempt) if self.dialler.has_cheaper_than(&attempt.path.name) => Want::Unmetered,
+            Some(attempt) if self.dialler.is_fallback(attempt) => Want::Listed,
             Some(_) => Want::None,
         }
     }

@@ -54,6 +54,10 @@ pub struct Peer {
     pub release: Option<String>,
     /// As it listed them on its last link. They outlast the link, as its keys do.
     pub features: Features,
+    /// Whether it follows the directory, if it has told.
+    pub managed: Option<bool>,
+    /// When an ephemeral peer that is away is to be removed.
+    pub(super) remove_at: Option<Instant>,
     pub skew_ms: Option<i64>,
     /// A key exchange on its last link that was not post-quantum.
     pub classical: Option<NamedGroup>,
@@ -83,6 +87,8 @@ impl Peer {
             certificate: None,
             release: None,
             features: Features::default(),
+            managed: None,
+            remove_at: None,
             skew_ms: None,
             classical: None,
             clone: None,

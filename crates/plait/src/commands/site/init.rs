@@ -79,7 +79,7 @@ impl Init {
         let site = &config.site;
         let agreements = [
             ("name", site.name == self.site),
-            ("endpoint", site.endpoint.as_ref() == Some(&self.endpoint)),
+            ("endpoint", site.endpoint.contains(&self.endpoint)),
             ("routes", sorted(&site.routes) == sorted(&self.route)),
             ("address", sorted(&site.address) == sorted(&self.address)),
             ("interface", site.interface.is_none() == self.no_interface),

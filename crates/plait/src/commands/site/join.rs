@@ -1,23 +1,25 @@
 //! `plait join`.
 
+use std::collections::BTreeSet;
 use std::io::{Read, stdin};
 use std::time::SystemTime;
 
 use anyhow::Context;
-use plait_control::routing::{Guards, Networks};
+use ipnet::IpNet;
+use plait_control::failure::Unavailable;
+use plait_control::routing::Guards;
 use plait_control::settings::Proxy;
-use plait_pki::{Clock, Grant, Name, Store, Token, join_client};
+use plait_pki::{Clock, Credentials, Grant, Name, Token, Welcome, join_client};
 use plait_sys::netlink::MARK;
 use rustix::thread::{CapabilitySet, capabilities};
 use serde::Deserialize;
 use zeroize::Zeroizing;
 
-use super::invite::Welcome;
 use super::outside::spare_uplinks;
 use super::shared::{ExistingFile, apply};
 use super::template;
 use crate::config::edit::{Draft, FileLock};
-use crate::config::{Endpoint, Source};
+use crate::config::{Config, Endpoint, Source, parse_network};
 use crate::failure::usage;
 use crate::folder::Folder;
 use crate::guard::stored::{Guarded, Stored};
@@ -28,6 +30,12 @@ const MAX_INPUT: u64 = 16 << 10;
 pub struct Join {
     /// What `plait invite` printed, or - to read it from standard input, out of other users' sight
     token: String,
+    /// With a reusable token: this site's name [default: the host's]
+    #[arg(long, value_name = "SITE")]
+    name: Option<Name>,
+    /// With a reusable token: a network behind this site; repeat for more
+    #[arg(long, value_name = "NET", value_parser = parse_network, value_delimiter = ',')]
+    route: Vec<IpNet>,
     /// Make no tunnel interface: forwards and copies only, and no root
     #[arg(long)]
     no_interface: bool,
@@ -44,49 +52,111 @@ impl Join {
         let token = self.token()?;
         // Not left to clap, whose error would quote the password.
         let proxy = self.proxy.as_deref().map(str::parse::<Proxy>).transpose().map_err(usage)?;
-        let endpoint = self.endpoint.clone().map_or_else(|| token.endpoint.parse(), Ok).map_err(usage)?;
+        let endpoints = match &self.endpoint {
+            Some(endpoint) => vec![endpoint.clone()],
+            None => token.endpoints.iter().map(|text| text.parse()).collect::<Result<_, _>>().map_err(usage)?,
+        };
         folder.make()?;
         let lock = FileLock::wait(&folder.file())?;
-        let (store, present) = (folder.store(), ExistingFile::read(folder)?);
-        let (site, authority) = (&token.site, &token.authority);
-        let earlier = store.load().ok();
-        if let ExistingFile::Site(config) = &present {
-            if earlier.as_ref().is_some_and(|credentials| credentials.joined_with(&token)) {
-                eprintln!("{site} has already joined with this token.");
-                return Ok(());
-            }
-            if config.site.name != *site || config.table.is_some() || config.peer(authority).is_none() {
-                let (file, name) = (folder.file(), &config.site.name);
-                let wanted = format!("the token is for {site}, a peer of {authority}");
-                return Err(usage(format!(
-                    "{} sets up {name}, but {wanted}: use --dir for another site",
-                    file.display()
-                )));
-            }
+        let (present, earlier) = (ExistingFile::read(folder)?, folder.store().load().ok());
+        let (site, token) = self.name(token, earlier.as_ref())?;
+        let (member, authority) = (
+            earlier.as_ref().filter(|own| *own.site() == site && own.shares_network_with(&token)),
+            token.authority.clone(),
+        );
+        let has_file = matches!(present, ExistingFile::Site(_));
+        if has_file && member.is_some_and(|own| token.is_receipt() || token.site.is_some() && own.joined_with(&token)) {
+            eprintln!("{site} has already joined.");
+            return Ok(());
+        }
+        if token.is_receipt() {
+            anyhow::bail!(
+                "{site} has joined on another machine; for this one in its place, run `plait invite {site} --replace`"
+            );
+        }
+        if let ExistingFile::Site(config) = &present
+            && (config.site.name != site || config.table.is_some() || config.peer(&authority).is_none())
+        {
+            let (file, name) = (folder.file(), &config.site.name);
+            let wanted = format!("the token is for {site}, a peer of {authority}");
+            return Err(usage(format!("{} sets up {name}, but {wanted}: use --dir for another site", file.display())));
         }
 
         if earlier.is_none() {
             Guarded::create(folder)?;
         }
-        let guarded = Guarded::load(folder).guards.guarded();
-        let grant = enrol(&store, &token, &endpoint, proxy.as_ref(), &guarded)?;
+        let enrol = |token: Token| enrol(folder, token, &endpoints, proxy.as_ref());
+        let Enrolled { token, grant, endpoint } = match member.filter(|_| token.site.is_none()) {
+            // It may have been removed since, as an ephemeral site is, and only the authority knows.
+            Some(member) => match enrol(token.clone().with_keys_of(member)) {
+                Err(error) if matches!(error.downcast_ref(), Some(Unavailable::Permanent(_))) => {
+                    enrol(token.with_keys_of(member).with_next_keys())?
+                }
+                Err(error) if has_file && error.is::<Unavailable>() => {
+                    eprintln!("{site} has already joined. Whether it is still a member is not known: {error:#}");
+                    return Ok(());
+                }
+                enrolled => enrolled?,
+            },
+            None => enrol(token)?,
+        };
         let welcome = Welcome::deserialize(&grant.welcome).context("the authority's answer is malformed")?;
-        store.finish_join(&token, &grant, SystemTime::now())?;
+        let has_address = |config: &Config| welcome.address.iter().all(|address| config.site.address.contains(address));
+        if matches!(&present, ExistingFile::Site(config) if has_address(config))
+            && member.is_some_and(|own| own.joined_with(&token))
+        {
+            let given = member.and_then(|own| own.directory().get(&site)).map_or(&[][..], |entry| &entry.routes);
+            if let Some(route) =
+                self.route.iter().find(|route| !welcome.routes.contains(route) && !given.contains(route))
+            {
+                return Err(usage(format!(
+                    "{site} has joined without {route}: run `plait route add {site} {route}` on {authority}"
+                )));
+            }
+            eprintln!("{site} has already joined.");
+            return Ok(());
+        }
+        // The file first, so that a site which is killed here has its new address when it joins again.
+        if has_file && token.site.is_none() {
+            let mut draft = lock.draft()?;
+            draft.set_networks("address", &welcome.address);
+            draft.set_networks("routes", &welcome.routes);
+            lock.save(&draft.text())?;
+        }
+        folder.store().finish_join(&token, &grant, SystemTime::now())?;
         if let ExistingFile::Other(kept) = present {
             let Welcome { address, routes, authority_routes } = &welcome;
-            let own = template::SiteSection { name: site, address, routes, no_interface: self.no_interface };
-            let text = kept + &own.as_member(authority, authority_routes, &endpoint, self.proxy.as_deref());
+            let own = template::SiteSection { name: &site, address, routes, no_interface: self.no_interface };
+            let text = kept + &own.as_member(&authority, authority_routes, endpoint, self.proxy.as_deref());
             let mut draft = Draft::new(&Source::new(&folder.file(), text))?;
             let spared = spare_uplinks(&mut draft, &lock, Guards::new_site())?;
             lock.save(&draft.text())?;
             spared.inspect(|note| eprintln!("{note}"));
         }
         drop(lock);
+        tracing::debug!(event = "joined", %site, %authority, token_id = token.id(), "this site has joined");
         eprintln!("{site} has joined {authority}. Its file is {}.", folder.file().display());
         if earlier.is_none() || !apply(folder)? {
             eprintln!("Next: run `plait up`.");
         }
         Ok(())
+    }
+
+    /// The site's name, and the token with what this site asks for.
+    fn name(&self, token: Token, earlier: Option<&Credentials>) -> anyhow::Result<(Name, Token)> {
+        if let Some(site) = token.site.clone() {
+            if self.name.as_ref().is_some_and(|name| *name != site) || !self.route.is_empty() {
+                return Err(usage(format!(
+                    "the token is for {site}, and the authority sets its routes: leave out --name and --route"
+                )));
+            }
+            return Ok((site, token));
+        }
+        let host = || rustix::system::uname().nodename().to_string_lossy().parse();
+        let site = self.name.clone().or(earlier.map(|own| own.site().clone())).map_or_else(host, Ok);
+        let site = site.map_err(|error| usage(format!("give --name, for the host's will not do: {error}")))?;
+        let routes: BTreeSet<_> = self.route.iter().copied().collect();
+        Ok((site.clone(), token.claiming(site, routes.into_iter().collect())))
     }
 
     fn token(&self) -> anyhow::Result<Token> {
@@ -100,21 +170,38 @@ impl Join {
     }
 }
 
-/// The first answer names the channels, and the second has their certificates.
-fn enrol(
-    store: &Store,
-    token: &Token,
-    endpoint: &Endpoint,
+struct Enrolled<'a> {
+    token: Token,
+    grant: Grant,
+    endpoint: &'a Endpoint,
+}
+
+/// Asks at the first endpoint that answers. The first answer names the channels, and the second has their certificates.
+fn enrol<'a>(
+    folder: &Folder,
+    token: Token,
+    endpoints: &'a [Endpoint],
     proxy: Option<&Proxy>,
-    guarded: &Networks,
-) -> anyhow::Result<Grant> {
+) -> anyhow::Result<Enrolled<'a>> {
+    let (store, guarded) = (folder.store(), Guarded::load(folder).guards.guarded());
     let may_mark = capabilities(None)?.effective.contains(CapabilitySet::NET_ADMIN);
     let mark = (may_mark && !guarded.0.is_empty()).then_some(MARK);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let ask = |channels: &[Name]| -> anyhow::Result<Grant> {
-        let (request, tls) = (store.join_request(token, channels)?, join_client(token, Clock::System)?);
-        let grant = runtime.block_on(plait_control::join(endpoint, proxy.cloned(), tls, request, guarded, mark));
+    let ask = |endpoint: &Endpoint, channels: &[Name]| -> anyhow::Result<Grant> {
+        let (request, tls) = (store.join_request(&token, channels)?, join_client(&token, Clock::System)?);
+        let grant = runtime.block_on(plait_control::join(endpoint, proxy.cloned(), tls, request, &guarded, mark));
         grant.with_context(|| format!("cannot join {} at {endpoint}", token.authority))
     };
-    ask(&ask(&[])?.offered)
+    let mut endpoints = endpoints.iter().peekable();
+    loop {
+        let endpoint = endpoints.next().context("the token has no endpoint")?;
+        match ask(endpoint, &[]).and_then(|first| ask(endpoint, &first.offered)) {
+            Err(error)
+                if matches!(error.downcast_ref(), Some(Unavailable::Temporary(_))) && endpoints.peek().is_some() =>
+            {
+                eprintln!("warning: {error:#}");
+            }
+            grant => return grant.map(|grant| Enrolled { token, grant, endpoint }),
+        }
+    }
 }

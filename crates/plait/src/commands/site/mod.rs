@@ -1,15 +1,19 @@
 //! Making and changing a site.
 
+mod ca;
 mod change;
 mod check;
 mod init;
 mod invite;
 mod join;
 mod members;
+mod network;
 mod outside;
+mod place;
 mod shared;
 mod status;
 mod template;
+mod tokens;
 mod vet;
 
 use crate::failure::classify;
@@ -34,6 +38,19 @@ pub enum Command {
     Sites(members::Sites),
     /// Shut a site out, wholly or from one channel
     Revoke(members::Revoke),
+    /// Revoke a site, and free its name, address and networks
+    Remove(place::Remove),
+    /// Add or remove a network behind any site
+    #[command(subcommand)]
+    Route(place::Route),
+    /// Add or remove a site's tags
+    #[command(subcommand)]
+    Tag(place::Tag),
+    /// List or revoke the open tokens
+    Tokens(tokens::Tokens),
+    /// Change the network's CA
+    #[command(subcommand)]
+    Ca(ca::Ca),
 }
 
 impl Command {
@@ -49,6 +66,11 @@ impl Command {
             Self::Set(set) => set.run(&folder?),
             Self::Sites(sites) => sites.run(&folder?),
             Self::Revoke(revoke) => revoke.run(&folder?),
+            Self::Remove(remove) => remove.run(&folder?),
+            Self::Route(route) => route.run(&folder?),
+            Self::Tag(tag) => tag.run(&folder?),
+            Self::Tokens(tokens) => tokens.run(&folder?),
+            Self::Ca(ca) => ca.run(&folder?),
         };
         outcome.map_err(classify)
     }

@@ -19,7 +19,7 @@ pub fn spare_uplinks(draft: &mut Draft, lock: &FileLock, guards: Guards) -> anyh
     if captured.is_empty() {
         return Ok(None);
     }
-    draft.set_outside(&[config.site.outside.unwrap_or(inherited), captured.clone()].concat());
+    draft.set_networks("outside", &[config.site.outside.unwrap_or(inherited), captured.clone()].concat());
     Ok(Some(format!(
         "A peer's route covers the uplink's own network, so {} is now in `outside`: it never goes through the tunnel.",
         show::list(captured)

@@ -27,6 +27,7 @@ impl SiteSection<'_> {
     pub fn as_member(&self, authority: &str, routes: &[IpNet], endpoint: &Endpoint, proxy: Option<&str>) -> String {
         [
             self.start(),
+            line("managed", true, "the authority adds and removes routes and endpoints"),
             "\n[[peer]]\n".into(),
             line("name", authority, "the authority, which sets the channels"),
             format!("routes = {}\n", list(routes)),

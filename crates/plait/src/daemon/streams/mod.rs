@@ -11,6 +11,7 @@ mod shares;
 mod speedtest;
 
 use std::collections::HashMap;
+use std::mem::replace;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -52,6 +53,7 @@ impl Streams {
         let (offers, speedtests, forwards, channels, permits) = Default::default();
         let shares = shares::open(folder);
         let streams = Self(Arc::new(Shared { control, offers, shares, speedtests, forwards, channels, permits }));
+        tokio::spawn(streams.clone().follow_directory(streams.0.control.watch_routing()));
         streams.reload(config)?;
         tokio::spawn(streams.clone().sweep_shares());
         Ok(streams)
@@ -82,8 +84,20 @@ impl Streams {
             services: config.services.clone(),
             shares: config.shares.clone(),
             speedtest: config.site.speedtest.clone(),
+            directory: self.0.control.directory(),
         });
         Ok(())
+    }
+
+    /// A peer that loses a tag loses the streams that the tag gave it.
+    async fn follow_directory(self, mut changes: watch::Receiver<()>) {
+        while changes.changed().await.is_ok() {
+            let _reloads = lock(&self.0.forwards);
+            let directory = self.0.control.directory();
+            self.0.offers.send_if_modified(|offers| {
+                !Arc::ptr_eq(&replace(&mut offers.directory, directory.clone()), &directory)
+            });
+        }
     }
 }
 

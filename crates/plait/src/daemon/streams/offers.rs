@@ -1,14 +1,15 @@
 //! Who may use which service and share.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use plait_pki::Name;
+use plait_pki::{Directory, Name};
 use plait_stream::Backend;
 use plait_stream::copy::Access;
 use plait_stream::open::{Purpose, Refusal, Role, ShareInfo};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Service, Share};
+use crate::config::{Grantee, Service, Share};
 
 /// A question over the link.
 #[derive(Serialize, Deserialize)]
@@ -30,7 +31,9 @@ pub enum Answer {
 pub struct Offers {
     pub services: Vec<Service>,
     pub shares: Vec<Share>,
-    pub speedtest: Vec<Name>,
+    pub speedtest: Vec<Grantee>,
+    /// For the peers' tags.
+    pub directory: Arc<Directory>,
 }
 
 #[derive(PartialEq)]
@@ -52,7 +55,7 @@ impl Offers {
     pub fn grant(&self, peer: &str, purpose: &Purpose) -> Result<Permission, Refusal> {
         match purpose {
             Purpose::Service(name) => (self.services.iter())
-                .find(|service| service.name == **name && names(&service.allow, peer))
+                .find(|service| service.name == **name && self.names(&service.allow, peer))
                 .map(|service| Permission {
                     channel: service.channel.clone(),
                     what: Resource::Service(service.target.clone()),
@@ -79,7 +82,7 @@ impl Offers {
     }
 
     pub fn may_test_any_channel(&self, peer: &str) -> bool {
-        names(&self.speedtest, peer)
+        self.names(&self.speedtest, peer)
     }
 
     pub fn list_shares(&self, peer: &str) -> Vec<ShareInfo> {
@@ -90,11 +93,13 @@ impl Offers {
 
     fn shares_of(&self, peer: &str) -> impl Iterator<Item = (&Share, Access)> {
         (self.shares.iter())
-            .map(|share| (share, Access { read: names(&share.read, peer), write: names(&share.write, peer) }))
+            .map(move |share| {
+                (share, Access { read: self.names(&share.read, peer), write: self.names(&share.write, peer) })
+            })
             .filter(|(_, access)| access.read || access.write)
     }
-}
 
-fn names(list: &[Name], peer: &str) -> bool {
-    list.iter().any(|name| name == peer)
+    fn names(&self, list: &[Grantee], peer: &str) -> bool {
+        list.iter().any(|grantee| grantee.covers(peer, &self.directory))
+    }
 }

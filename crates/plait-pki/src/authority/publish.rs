@@ -1,0 +1,119 @@
+//! Signs the directory, the access rules and the bundle, as they follow from the file and the registry.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use plait_core::api::Features;
+use serde::Serialize;
+
+use super::Authority;
+use super::transaction::Transaction;
+use crate::disk::Disk;
+use crate::document::Kind;
+use crate::documents::{ACCESS, BUNDLE, DIRECTORY, MAX_KINDS, MAX_SIZE};
+use crate::encoding::Bytes;
+use crate::error::at_most;
+use crate::signed_map::SignedMap;
+use crate::{Declared, Directory, Documents, Error, Name, Owners, Role, Site, Updates, Versions};
+
+type Values = BTreeMap<String, String>;
+
+impl Authority<'_> {
+    /// Signs whatever has changed, and says whether anything had. Call it after [`Self::maintain`].
+    pub fn publish(&self, declared: &Declared, now: SystemTime) -> Result<bool, Error> {
+        self.transaction(now)?.publish(declared)
+    }
+}
+
+/// Signs the authority's own documents again, if a peer shows them with higher numbers.
+pub(crate) fn supersede_documents(disk: Disk<'_>, shown: &Updates, now: SystemTime) -> Result<bool, Error> {
+    at_most(MAX_KINDS, "kinds of document", shown.len())?;
+    let transaction = Transaction::open(disk, now)?;
+    let (mut documents, mut changed) = (transaction.disk.documents(&transaction.trust)?, false);
+    for (kind, own) in &mut documents.0 {
+        let Some(shown) = shown.get(kind).filter(|shown| shown.number() > own.number()) else { continue };
+        shown.head().open(Kind::Map(kind), &transaction.trust)?;
+        let values = own.values().map(|(key, value)| (key.clone(), value.clone())).collect();
+        *own = SignedMap::sign(kind, Some(own), values, shown.number(), &transaction.signer().key, now)?;
+        changed = true;
+    }
+    if changed {
+        transaction.disk.save_documents(&documents)?;
+    }
+    Ok(changed)
+}
+
+impl Transaction<'_> {
+    pub(super) fn publish(&self, declared: &Declared) -> Result<bool, Error> {
+        let mut documents = self.disk.documents(&self.trust)?;
+        let directory = self.directory(declared, &documents.directory());
+        let changed = [
+            (DIRECTORY, directory.0.iter().map(|(name, site)| (name.to_string(), json(site))).collect()),
+            (ACCESS, numbered(&declared.access)),
+            (BUNDLE, numbered(self.trust.roots().iter().map(|root| Bytes(root.der.to_vec())))),
+        ]
+        .map(|(kind, values)| self.sign_if_changed(&mut documents, kind, values));
+        if !changed.into_iter().collect::<Result<Vec<_>, _>>()?.contains(&true) {
+            return Ok(false);
+        }
+        let size = json(documents.updates_since(&Versions::new())).len();
+        if size > MAX_SIZE {
+            let limit = MAX_SIZE >> 20;
+            return Err(Error::Conflict(format!("the sites and the access rules take more than {limit} MiB to send")));
+        }
+        self.disk.save_documents(&documents).map(|()| true)
+    }
+
+    fn sign_if_changed(&self, documents: &mut Documents, kind: &str, values: Values) -> Result<bool, Error> {
+        let (signer, earlier) = (self.signer(), documents.0.get(kind));
+        let stands =
+            |map: &SignedMap| map.values().eq(&values) && map.document().is_signed_by(Kind::Map(kind), &signer.root);
+        if earlier.is_some_and(stands) {
+            return Ok(false);
+        }
+        let map = SignedMap::sign(kind, earlier, values, 0, &signer.key, self.now)?;
+        documents.0.insert(kind.parse()?, map);
+        Ok(true)
+    }
+
+    /// Where the file and the registry disagree, the file wins. A site that is revoked is left out.
+    fn directory(&self, declared: &Declared, earlier: &Directory) -> Directory {
+        let (mut sites, owners) = (declared.sites.0.clone(), Owners::new(&declared.sites.0));
+        for (name, site) in self.registry.self_enrolled() {
+            let mut site = site.clone();
+            site.routes.retain(|route| owners.overlapping(*route).is_none());
+            let is_same = |host| owners.overlapping(host).is_some_and(|(other, _)| other == host);
+            site.address.retain(|address| !is_same(address.addr().into()));
+            sites.entry(name.clone()).or_insert(site);
+        }
+        sites.retain(|name, _| !self.is_shut_out(name));
+        for (name, site) in &mut sites {
+            self.complete(name, site);
+            earlier.get(name).into_iter().for_each(|earlier| site.succeed(earlier));
+        }
+        Directory(sites)
+    }
+
+    fn is_shut_out(&self, name: &Name) -> bool {
+        self.registry.members.get(name).is_some_and(|record| {
+            record.revoked || record.key.is_some_and(|key| self.revocations.contains(name, key, None))
+        })
+    }
+
+    fn complete(&self, name: &Name, site: &mut Site) {
+        if *name == self.own.site {
+            (site.role, site.features) = (Role::Authority, Features::supported());
+        } else if let Some(record) = self.registry.members.get(name) {
+            site.features = record.features.clone();
+        }
+    }
+}
+
+/// The keys sort as the items do.
+fn numbered(items: impl IntoIterator<Item = impl Serialize>) -> Values {
+    items.into_iter().enumerate().map(|(place, item)| (format!("{place:04}"), json(item))).collect()
+}
+
+fn json(value: impl Serialize) -> String {
+    serde_json::to_string(&value).expect("it is plain data")
+}

@@ -1,0 +1,114 @@
+//! A change of CA, under traffic.
+
+use plait_core::api::Features;
+use plait_sim::{CLOUD, DAY, OFFICE, World};
+
+use crate::fleet::{NORTH, SOUTH, triangle};
+
+/// Tries to retire the old CA, and returns the sites that are in the way.
+fn retire(world: &mut World) -> Vec<String> {
+    let rotation = world.command(|authority, now| authority.retire(now)).expect("there are two CAs");
+    rotation.sites.iter().map(ToString::to_string).collect()
+}
+
+fn trusted(world: &World, site: usize) -> String {
+    std::fs::read_to_string(world.sites[site].store.folder().join("trust.pem")).unwrap()
+}
+
+#[test]
+fn two_rotations_lose_no_packet_on_any_link() {
+    let mut world = triangle();
+    for _ in 0..2 {
+        let before = trusted(&world, CLOUD);
+        let flows = [(NORTH, CLOUD), (CLOUD, SOUTH), (NORTH, SOUTH), (SOUTH, NORTH)];
+        let flows = flows.map(|(from, to)| world.send(from, to, plait_sim::Traffic::udp(9)));
+        assert!(world.command(|authority, now| authority.rotate(now)));
+        assert_eq!(retire(&mut world), ["north", "south"]);
+        world.run(3.0);
+        assert!(retire(&mut world).is_empty());
+        world.run(30.0);
+        assert_eq!(flows.map(|flow| world.lost(flow)), [0; 4]);
+        let after = trusted(&world, CLOUD);
+        assert!(!after.contains(&before) && [NORTH, SOUTH].iter().all(|site| trusted(&world, *site) == after));
+    }
+}
+
+#[test]
+fn a_site_that_slept_through_it_links_with_a_peer_that_has_moved_and_then_moves() {
+    let mut world = triangle();
+    world.kill(NORTH);
+    world.command(|authority, now| authority.rotate(now));
+    world.run(5.0);
+    assert_eq!(retire(&mut world), ["north"]);
+    world.kill(CLOUD);
+    world.start(NORTH);
+    world.run(1.0);
+    assert!(world.carries(NORTH, SOUTH));
+
+    // South has moved, and misses the end.
+    world.kill(SOUTH);
+    world.start(CLOUD);
+    world.run(5.0);
+    assert!(retire(&mut world).is_empty());
+    world.run(1.0);
+    world.start(SOUTH);
+    world.run(2.0);
+    assert!(world.carries(SOUTH, CLOUD) && world.carries(SOUTH, NORTH));
+    assert_eq!(trusted(&world, SOUTH), trusted(&world, CLOUD));
+}
+
+#[test]
+fn a_member_has_not_moved_until_its_disk_has_the_new_ca() {
+    let mut world = World::pair();
+    world.sites[OFFICE].set_disk_full(true);
+    world.command(|authority, now| authority.rotate(now));
+    assert!(world.losses(OFFICE, CLOUD, 10.0).is_empty());
+    assert_eq!(retire(&mut world), ["office"]);
+    world.sites[OFFICE].set_disk_full(false);
+    world.run(5.0);
+    assert!(retire(&mut world).is_empty());
+}
+
+#[test]
+fn members_return_to_an_authority_restored_from_before_the_rotation() {
+    let mut world = triangle();
+    let backup = world.clone_site(CLOUD);
+    world.command(|authority, now| authority.rotate(now));
+    world.run(5.0);
+    world.kill(CLOUD);
+    world.sites[CLOUD].store = world.sites[backup].store.clone();
+    world.start(CLOUD);
+    world.run(10.0);
+    [NORTH, SOUTH].into_iter().for_each(|site| world.kill(site));
+    [NORTH, SOUTH].into_iter().for_each(|site| world.start(site));
+    world.run(2.0);
+    assert!(world.carries(NORTH, CLOUD) && world.carries(NORTH, SOUTH));
+    assert_eq!(trusted(&world, NORTH), trusted(&world, CLOUD));
+}
+
+#[test]
+fn a_network_that_nobody_tends_outlives_its_first_ca() {
+    const YEAR: i64 = 365 * DAY as i64;
+    let mut world = World::with_lifetime(&["office"], 4 * 365 * DAY, 4 * 365 * DAY).running();
+    let first = trusted(&world, CLOUD);
+    for year in [3, 6, 9, 12, 15, 17, 19, 21, 24] {
+        world.sites.iter_mut().for_each(|site| site.skew = year * YEAR);
+        world.run(10.0);
+        assert!(world.carries(OFFICE, CLOUD), "year {year}");
+        let bundle = trusted(&world, OFFICE);
+        assert_eq!(
+            (bundle.matches("BEGIN").count(), bundle.contains(&first)),
+            (1 + usize::from(year == 19), year <= 19)
+        );
+    }
+}
+
+#[test]
+fn a_member_of_the_first_release_holds_a_rotation_back_by_name() {
+    let mut world = World::new(&["office"]);
+    world.sites[OFFICE].features = Features::default();
+    let world = world.running();
+    let refusal = world.sites[CLOUD].store.authority().rotate(world.now(CLOUD).wall).unwrap_err();
+    assert!(refusal.to_string().starts_with("office runs a release without directory"), "{refusal}");
+    assert_eq!(world.count("documents"), 0);
+}
