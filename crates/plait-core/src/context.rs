@@ -12,7 +12,10 @@ use rustc_hash::FxHashSet;
 use crate::{
     api::{Event, SiteConfig},
     io::{Action, SocketId, Transmit},
-    policy::route::PeerId,
+    policy::{
+        access::{Direction, Gate},
+        route::PeerId,
+    },
     rx::shared::Shared,
     tx::{layout::Layout, pool::Pool, schedule::Pacer},
     units::Rate,
@@ -45,6 +48,7 @@ pub struct Context {
     pub site_pace: Option<Pacer>,
     probe_pace: Option<Pacer>,
     pub shared: Arc<Shared>,
+    pub gate: Gate,
     pub engine: Engine,
     pub pool: Pool,
     pub random: fastrand::Rng,
@@ -58,6 +62,7 @@ pub struct Context {
 impl Context {
     pub fn new(engine: Engine, options: Options, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
+        let shared = Arc::new(Shared::new(random.fork()));
         Self {
             options,
             site: SiteConfig::default(),
@@ -65,7 +70,8 @@ impl Context {
             peer_count: 0,
             site_pace: None,
             probe_pace: None,
-            shared: Arc::new(Shared::new(random.fork())),
+            gate: Gate::new(shared.firewall.clone(), Direction::Outbound),
+            shared,
             engine,
             pool: Pool::new(POOL_BYTES),
             random,

@@ -22,6 +22,8 @@ pub enum Dropped {
     Destination,
     /// It belongs to another channel than it came on.
     Channel,
+    /// The access rules do not allow it.
+    Access,
     /// It waited too long, or its queue was full.
     Queue,
     /// The channel has no keys, or no path that is up.

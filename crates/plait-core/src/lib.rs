@@ -1,10 +1,10 @@
 //! Every decision of the data plane, with no socket, thread, clock or global random number.
 //!
 //! ```text
-//! out:  TUN read -> classify -> queue -> schedule -> lay out | segment -> seal -> UDP send
-//!                   `---------------- Tunnel ---------------'  `-- Encoder --'
-//! in:   UDP receive -> open -> reassemble -> filter -> reorder -> coalesce -> TUN write
-//!                      `----------------------- rx::Pipeline -----------'
+//! out:  TUN read -> classify -> access -> queue -> schedule -> lay out | segment -> seal -> UDP send
+//!                   `--------------------- Tunnel --------------------'  `-- Encoder --'
+//! in:   UDP receive -> open -> reassemble -> filter -> reorder -> access -> coalesce -> TUN write
+//!                      `---------------------- rx::Pipeline ----------------------'
 //! ```
 //!
 //! Each module uses only those before it: `wire`, `policy`, `api`, `tx`, `rx`, `io`, `context`,

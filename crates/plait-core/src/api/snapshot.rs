@@ -6,6 +6,7 @@ use plait_crypto::Cipher;
 use serde::{Deserialize, Serialize};
 use strum::{Display, FromRepr};
 
+pub use crate::policy::access::Access;
 use crate::{drops::Dropped, policy::route::PeerId};
 
 #[derive(Debug, Clone, Default)]
@@ -186,4 +187,5 @@ pub struct Explanation {
     /// Whether the source is among this site's addresses and routes (or another peer's, with `transit`).
     /// If not, the peer drops the traffic.
     pub source_is_ours: bool,
+    pub access: Access,
 }

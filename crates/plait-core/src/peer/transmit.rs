@@ -1,4 +1,4 @@
-//! classify -> queue -> schedule, for one peer.
+//! classify -> access -> queue -> schedule, for one peer.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -10,7 +10,7 @@ use crate::{
     context::Context,
     drops::Dropped,
     path::Path,
-    policy::table::Multipath,
+    policy::{access::Verdict, table::Multipath},
     rx::shared::{ChannelShared, PathShared},
     tx::{
         encode::Marks,
@@ -22,6 +22,7 @@ use crate::{
     wire::{
         esp,
         headers::{Headers, SYN, UDP},
+        keep_alive::KeepAlive,
         outer::{self, stream_on_wire},
     },
 };
@@ -40,14 +41,15 @@ pub struct Offer {
 }
 
 impl Peer {
-    /// Returns the packet's channel, and the memory that its queue now holds. An error is for the site to count.
+    /// Returns the packet's channel, and the memory that its queue now holds, unless the access rules refuse it.
+    /// An error is for the site to count.
     pub fn enqueue_packet(
         &mut self,
         mut packet: Packet,
         headers: &Headers,
         cx: &mut Context,
         now: Instant,
-    ) -> Result<(usize, usize), Dropped> {
+    ) -> Result<Option<(usize, usize)>, Dropped> {
         let is_outer =
             headers.protocol == UDP && self.paths.iter().any(|path| path.sent(headers, cx.options.listen_port));
         let index = match &self.classifier {
@@ -65,12 +67,43 @@ impl Peer {
             }
         };
         let channel = &mut self.channels[index];
+        match cx.gate.check(packet.bytes(), headers, || packet.segments(), self.id, now) {
+            Verdict::Pass => {}
+            Verdict::Drop(reason) => {
+                Item::Packet(packet).discard(reason, &mut cx.pool, &channel.shared.drops);
+                return Ok(None);
+            }
+            Verdict::KeepAlive => {
+                let made = KeepAlive::new(packet.bytes(), headers);
+                let keep_alive = Packet::from_segment(made.bytes(), packet.flow, &mut cx.pool);
+                Item::Packet(packet).discard(Dropped::Access, &mut cx.pool, &channel.shared.drops);
+                packet = keep_alive;
+            }
+        }
         if headers.tcp_flags & SYN != 0
             && let Some(mtu) = channel.active.iter().map(|path| self.paths[*path].hoped_mtu()).min()
         {
             packet.clamp_mss(headers, mtu);
         }
-        Ok((index, channel.push(Item::Packet(packet), cx, now)))
+        Ok(Some((index, channel.push(Item::Packet(packet), cx, now))))
+    }
+
+    /// After the access rules have changed, drops what waits and may no longer pass. Returns whether there was any.
+    pub fn drop_refused(&mut self, cx: &mut Context, now: Instant) -> bool {
+        let mut any = false;
+        for Channel { queues, shared, .. } in &mut self.channels {
+            for queue in queues {
+                let refused = queue.take_packets(|packet| {
+                    let verdict = packet
+                        .headers()
+                        .map(|headers| cx.gate.check(packet.bytes(), &headers, || packet.segments(), self.id, now));
+                    verdict != Ok(Verdict::Pass)
+                });
+                any |= !refused.is_empty();
+                refused.into_iter().for_each(|item| item.discard(Dropped::Access, &mut cx.pool, &shared.drops));
+            }
+        }
+        any
     }
 
     pub fn enqueue_credit(

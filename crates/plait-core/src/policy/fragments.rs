@@ -12,29 +12,29 @@ use crate::{drops::Dropped, wire::headers::Headers};
 pub const MAX_FRAGMENTED: usize = 1024;
 const LIFETIME: Duration = Duration::from_secs(30);
 
-/// The channels of recent first fragments.
-#[derive(Default)]
-pub struct Fragments {
-    firsts: BTreeMap<Key, First>,
+/// What was decided of recent first fragments: their channel, unless `T` says otherwise.
+pub struct Fragments<T = usize> {
+    firsts: BTreeMap<Key, First<T>>,
     by_age: VecDeque<Key>,
 }
 
 type Key = (IpAddr, IpAddr, u8, u32);
 
-struct First {
-    channel: usize,
+struct First<T> {
+    class: T,
     header_len: usize,
     at: Instant,
 }
 
-impl Fragments {
-    /// The channel of any packet. `classify` gives that of one that is whole or a first fragment.
-    pub fn classify(
-        &mut self,
-        headers: &Headers,
-        now: Instant,
-        classify: impl FnOnce() -> usize,
-    ) -> Result<usize, Dropped> {
+impl<T> Default for Fragments<T> {
+    fn default() -> Self {
+        Self { firsts: BTreeMap::new(), by_age: VecDeque::new() }
+    }
+}
+
+impl<T: Copy> Fragments<T> {
+    /// The class of any packet. `classify` gives that of one that is whole or a first fragment.
+    pub fn classify(&mut self, headers: &Headers, now: Instant, classify: impl FnOnce() -> T) -> Result<T, Dropped> {
         let Some(fragment) = headers.fragment else { return Ok(classify()) };
         // IPv6 reassembles whatever protocol the later fragments name (RFC 8200 section 4.5).
         let protocol = if headers.source.is_ipv4() { headers.protocol } else { 0 };
@@ -43,17 +43,22 @@ impl Fragments {
             let first = self.firsts.get(&key).filter(|first| now - first.at < LIFETIME);
             // One that overlaps the transport header could rewrite it (RFC 1858 section 4).
             let first = first.filter(|first| usize::from(fragment.offset) >= first.header_len);
-            return first.map(|first| first.channel).ok_or(Dropped::Fragment);
+            return first.map(|first| first.class).ok_or(Dropped::Fragment);
         }
-        let channel = classify();
-        let header_len = headers.payload - if headers.source.is_ipv4() { headers.transport } else { 48 };
-        if self.firsts.insert(key, First { channel, header_len, at: now }).is_none() {
+        let class = classify();
+        // Some protocols that are not parsed have ports too.
+        let header_end = headers.payload.max(headers.transport + 4);
+        let header_len = header_end - if headers.source.is_ipv4() { headers.transport } else { 48 };
+        // A second first fragment with a shorter header must not lay open that of the one which the host has kept.
+        let earlier = self.firsts.get(&key).filter(|first| now - first.at < LIFETIME);
+        let header_len = earlier.map_or(header_len, |first| first.header_len.max(header_len));
+        if self.firsts.insert(key, First { class, header_len, at: now }).is_none() {
             self.by_age.push_back(key);
         }
         if self.by_age.len() > MAX_FRAGMENTED {
             self.by_age.pop_front().and_then(|oldest| self.firsts.remove(&oldest));
         }
-        Ok(channel)
+        Ok(class)
     }
 
     /// Frees what has expired.
@@ -65,6 +70,6 @@ impl Fragments {
     }
 
     pub fn footprint(&self) -> usize {
-        self.by_age.capacity() * size_of::<Key>() + self.firsts.len() * size_of::<(Key, First)>()
+        self.by_age.capacity() * size_of::<Key>() + self.firsts.len() * size_of::<(Key, First<T>)>()
     }
 }

@@ -1,4 +1,4 @@
-//! open -> reassemble -> filter -> reorder -> coalesce
+//! open -> reassemble -> filter -> reorder -> access -> coalesce
 
 use std::{
     ops::Range,
@@ -15,11 +15,16 @@ use super::{
 use crate::{
     api::Encapsulation,
     drops::Dropped,
-    policy::{filter::IngressFilter, route::Routes},
+    policy::{
+        access::{Direction, Gate, Verdict},
+        filter::IngressFilter,
+        route::Routes,
+    },
     wire::{
         esp::{self, Opened, Opening},
         frame::{Control, Frame, Gap, Gaps, Pack},
         headers::Headers,
+        keep_alive::KeepAlive,
         outer::{self, Endpoints},
     },
 };
@@ -35,6 +40,7 @@ pub struct Pipeline {
     /// Fetched once between two flushes.
     routes: Option<Arc<Routes>>,
     opening: Opening,
+    gate: Gate,
     pub coalescer: Coalescer,
     /// Whether other threads receive too, so that what leaves a reorder buffer must be written before it is unlocked.
     parallel: bool,
@@ -60,7 +66,8 @@ pub(crate) enum News {
 impl Pipeline {
     pub fn new(shared: Arc<Shared>, coalescer: Coalescer, parallel: bool) -> Self {
         let (opening, holding, missing, notices) = Default::default();
-        Self { shared, routes: None, opening, coalescer, parallel, holding, missing, notices }
+        let gate = Gate::new(shared.firewall.clone(), Direction::Inbound);
+        Self { shared, routes: None, opening, gate, coalescer, parallel, holding, missing, notices }
     }
 
     /// Takes the ESP packets at `packets` in `buffer`. They came `from` there, or over TCP, with `class` as their DSCP
@@ -96,7 +103,9 @@ impl Pipeline {
         for sa in &self.holding {
             let Some(mut reorder) = sa.reorder.as_deref().map(lock) else { continue };
             if reorder.poll_timeout().is_some_and(|due| due <= now) {
-                reorder.handle_timeout(now, &mut |packet| release(packet, sa, &mut self.coalescer, now, write));
+                reorder.handle_timeout(now, &mut |packet| {
+                    release(packet, sa, &mut self.gate, &mut self.coalescer, now, write)
+                });
                 self.coalescer.flush(write);
                 reorder.poll_requests(&mut self.missing, now);
                 let requests = self.missing.chunks(Gaps::MAX).map(|gaps| News::Missing(gaps.iter().copied().collect()));
@@ -156,7 +165,7 @@ impl Pipeline {
         now: Instant,
         write: &mut impl FnMut(&[u8], usize),
     ) -> u64 {
-        let (channel, coalescer) = (&sa.lane.channel, &mut self.coalescer);
+        let (channel, gate, coalescer) = (&sa.lane.channel, &mut self.gate, &mut self.coalescer);
         let drop = |reason| channel.drops.add(reason, 1);
         let routes = self.routes.get_or_insert_with(|| self.shared.routes());
         let (mut filter, mut reorder, mut parts) = (filter(sa), None, None);
@@ -171,7 +180,7 @@ impl Pipeline {
             if let Some(Control::Skip(gaps)) = control_in(opened, buffer)
                 && let Some(reorder) = reorder.get_or_insert_with(lock_reorder)
             {
-                let mut release = |packet: &[u8]| release(packet, sa, coalescer, now, write);
+                let mut release = |packet: &[u8]| release(packet, sa, gate, coalescer, now, write);
                 gaps.as_slice().iter().for_each(|gap| reorder.handle_skip(*gap, &mut release));
                 reorder.handle_timeout(now, &mut release);
             }
@@ -182,8 +191,11 @@ impl Pipeline {
                     (bytes, last) = (bytes + packet.len(), Some(headers));
                 }
                 let Some(Some(reorder)) = (order != 0).then(|| reorder.get_or_insert_with(lock_reorder)) else {
-                    direct += verdict.map_or(0, |_| packet.len());
-                    return verdict.map_or_else(drop, |headers| coalescer.push(packet, &headers, write));
+                    match &verdict {
+                        Ok(headers) => direct += admit(packet, headers, sa, gate, coalescer, now, write),
+                        Err(reason) => drop(*reason),
+                    }
+                    return;
                 };
                 let packet: &[u8] = match verdict {
                     // A fragment may have overtaken its first, so it is checked again when its turn comes.
@@ -193,7 +205,7 @@ impl Pipeline {
                         &[]
                     }
                 };
-                let mut release = |packet: &[u8]| release(packet, sa, coalescer, now, write);
+                let mut release = |packet: &[u8]| release(packet, sa, gate, coalescer, now, write);
                 let arrival = Numbered { order, lane: sa.lane.id.serial, packet, headers: verdict.as_ref().ok() };
                 reorder.push(arrival, now, &mut release).unwrap_or_else(drop);
                 numbered += 1;
@@ -275,6 +287,7 @@ fn decapsulate<'c>(
 fn release(
     packet: &[u8],
     sa: &InboundSa,
+    gate: &mut Gate,
     coalescer: &mut Coalescer,
     now: Instant,
     write: &mut impl FnMut(&[u8], usize),
@@ -288,11 +301,39 @@ fn release(
     });
     match verdict {
         Ok(headers) => {
-            sa.lane.channel.rx_bytes.fetch_add(packet.len() as u64, Relaxed);
-            coalescer.push(packet, &headers, write);
+            let bytes = admit(packet, &headers, sa, gate, coalescer, now, write);
+            sa.lane.channel.rx_bytes.fetch_add(bytes as u64, Relaxed);
         }
         Err(reason) => sa.lane.channel.drops.add(reason, 1),
     }
+}
+
+/// Passes a packet on if the access rules allow it, and returns its length if so. They come last, so that they see
+/// each packet once and in order, and so that a change holds for those that were waiting.
+#[inline]
+fn admit(
+    packet: &[u8],
+    headers: &Headers,
+    sa: &InboundSa,
+    gate: &mut Gate,
+    coalescer: &mut Coalescer,
+    now: Instant,
+    write: &mut impl FnMut(&[u8], usize),
+) -> usize {
+    let reason = match gate.check(packet, headers, || 1, sa.lane.id.peer, now) {
+        Verdict::Pass => {
+            coalescer.push(packet, headers, write);
+            return packet.len();
+        }
+        Verdict::Drop(reason) => reason,
+        Verdict::KeepAlive => {
+            let keep_alive = KeepAlive::new(packet, headers);
+            coalescer.push(keep_alive.bytes(), &keep_alive.headers, write);
+            Dropped::Access
+        }
+    };
+    sa.lane.channel.drops.add(reason, 1);
+    0
 }
 
 fn filter(sa: &InboundSa) -> IngressFilter<'_> {

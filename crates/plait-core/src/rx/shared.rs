@@ -19,6 +19,7 @@ use crate::{
     api::{Encapsulation, OrderMark},
     drops::Drops,
     policy::{
+        access::Firewall,
         classify::Classifier,
         fragments::Fragments,
         route::{PeerId, Routes},
@@ -38,6 +39,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub struct Shared {
     /// Those that belong to no channel.
     pub drops: Drops,
+    pub firewall: Arc<Firewall>,
     pub(crate) reorder_bytes: Arc<AtomicUsize>,
     pub(crate) kept_bytes: Arc<AtomicUsize>,
     pub(crate) inbound_flows: Mutex<TopFlows>,
@@ -59,6 +61,7 @@ impl Shared {
     pub(crate) fn new(mut random: fastrand::Rng) -> Self {
         Self {
             drops: Drops::default(),
+            firewall: Arc::new(Firewall::new(random.get_seed())),
             reorder_bytes: Arc::default(),
             kept_bytes: Arc::default(),
             inbound_flows: Mutex::default(),

@@ -22,7 +22,10 @@ use crate::{
     drops::Dropped,
     io::{Action, Io, SendErrors, SocketId, StreamRequest},
     peer::Peer,
-    policy::route::{PeerId, Routes},
+    policy::{
+        access::AccessPolicy,
+        route::{PeerId, Routes},
+    },
     rx::{Notice, shared::Shared},
     top_flows::TopFlows,
     tx::ready::ReadyPeers,
@@ -46,6 +49,8 @@ pub struct Tunnel {
     site_paced_until: Option<Instant>,
     site_paced_at: Option<Instant>,
     trim_at: Instant,
+    /// When the firewall next looks through its flows; `None` while there are no access rules.
+    sweep_at: Option<Instant>,
     /// The peer that seems to hold the most memory, and how much that was.
     largest: Option<(PeerId, usize)>,
     flows: TopFlows,
@@ -73,6 +78,7 @@ impl Tunnel {
             site_paced_until: None,
             site_paced_at: None,
             trim_at: now + TRIM_INTERVAL,
+            sweep_at: None,
             largest: None,
             flows: TopFlows::default(),
         }
@@ -91,11 +97,12 @@ impl Tunnel {
     pub fn handle_command(&mut self, command: Command, now: Instant) {
         match command {
             Command::SetSite(site) => self.set_site(site, now),
-            Command::SetAccess(_) => {}
+            Command::SetAccess(policy) => self.set_access(policy, now),
             Command::SetPeer(id, config) => {
                 let new = || Entry { peer: Peer::new(id, &self.cx, now), changed: false, listed: None, timer: None };
                 self.peers.entry(id).or_insert_with(new);
                 self.cx.peer_count = self.peers.len();
+                self.cx.shared.firewall.set_peer(id, &config.name);
                 self.with_peer(id, |peer, cx| peer.configure(config, cx, now));
             }
             Command::RemovePeer(id) => {
@@ -103,6 +110,7 @@ impl Tunnel {
                 self.peers.remove(&id);
                 self.cx.peer_count = self.peers.len();
                 self.cx.shared.remove_peer(id);
+                self.cx.shared.firewall.remove_peer(id);
             }
             Command::ReceiveWith { peer, table, keys, order } => {
                 self.with_peer(peer, |peer, cx| peer.receive_with(&table, &keys, order, cx, now));
@@ -186,6 +194,9 @@ impl Tunnel {
             self.trim_at = now + TRIM_INTERVAL;
             self.cx.trim();
         }
+        if self.sweep_at.is_some_and(|due| due <= now) {
+            self.sweep_at = self.cx.shared.firewall.sweep(now);
+        }
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -194,7 +205,7 @@ impl Tunnel {
 
     /// When to call [`handle_timeout`](Self::handle_timeout), as of the last [`poll_transmit`](Self::poll_transmit).
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.timers.first().map(|(due, _)| *due).into_iter().chain(self.site_paced_until).min()
+        self.timers.first().map(|(due, _)| *due).into_iter().chain(self.site_paced_until).chain(self.sweep_at).min()
     }
 
     fn set_site(&mut self, site: SiteConfig, now: Instant) {
@@ -207,6 +218,16 @@ impl Tunnel {
         if old.rate != self.cx.site.rate {
             for id in self.peers.keys().copied().collect::<Vec<_>>() {
                 self.with_peer(id, |peer, cx| peer.handle_timeout(cx, now));
+            }
+        }
+    }
+
+    fn set_access(&mut self, policy: Option<Arc<AccessPolicy>>, now: Instant) {
+        self.cx.shared.firewall.set_policy(policy, now);
+        self.sweep_at = self.cx.shared.firewall.sweep(now);
+        for entry in self.peers.values_mut() {
+            if entry.peer.drop_refused(&mut self.cx, now) {
+                entry.mark(&mut self.changed);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! classify -> queue -> schedule, across all peers.
+//! classify -> access -> queue -> schedule, across all peers.
 
 use std::time::Instant;
 
@@ -66,7 +66,9 @@ impl Tunnel {
         };
         entry.mark(&mut self.changed);
         let (id, flow, bytes) = (entry.peer.id, packet.flow, packet.total_len());
-        let (channel, footprint) = entry.peer.enqueue_packet(packet, &headers, &mut self.cx, now)?;
+        let Some((channel, footprint)) = entry.peer.enqueue_packet(packet, &headers, &mut self.cx, now)? else {
+            return Ok(());
+        };
         self.flows.add(flow, &headers, id, channel, bytes);
         if self.largest.is_none_or(|(largest, most)| largest == id || footprint >= most) {
             self.largest = Some((id, footprint));

@@ -8,7 +8,7 @@ use std::{
 
 use super::Tunnel;
 use crate::{
-    api::{Explanation, FlowSnapshot, SiteSnapshot, Snapshot},
+    api::{Access, Explanation, FlowSnapshot, SiteSnapshot, Snapshot},
     policy::route::PeerId,
     rx::shared::lock,
     top_flows::Flow,
@@ -42,6 +42,7 @@ impl Tunnel {
     pub fn footprint(&self) -> usize {
         let tables: usize = self.peers.values().map(|entry| entry.peer.footprint()).sum();
         let shared = &self.cx.shared;
+        let tables = tables + shared.firewall.footprint();
         tables + self.cx.pool.footprint() + shared.reorder_bytes.load(Relaxed) + shared.kept_bytes.load(Relaxed)
     }
 
@@ -72,6 +73,9 @@ impl Tunnel {
             rule: rule.flatten(),
             paths,
             source_is_ours: self.routes.speaks_for(source, id),
+            access: self.cx.shared.firewall.policy().map_or(Access::NoRules, |policy| {
+                policy.explain(protocol, source, destination.ip(), destination.port())
+            }),
         })
     }
 

@@ -16,6 +16,7 @@ pub const ICMPV6: u8 = 58;
 
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
 pub const PSH: u8 = 0x08;
 pub const ACK: u8 = 0x10;
 pub const ECE: u8 = 0x40;
@@ -90,6 +91,27 @@ impl Headers {
             _ => return false,
         };
         !self.is_later_fragment() && packet.get(self.transport) == Some(&kind)
+    }
+
+    /// Whether it names further hosts to visit, by an IPv4 option (RFC 791 section 3.1) or by a routing header with
+    /// segments left (RFC 8200 section 4.4). Options that do not parse count as that.
+    pub(crate) fn is_source_routed(&self, packet: &[u8]) -> bool {
+        let (header, is_ipv4) = (&packet[..self.transport], self.source.is_ipv4());
+        let (mut next, mut at) = (header[6], if is_ipv4 { 20 } else { 40 });
+        loop {
+            at += match (is_ipv4, header.get(at..).unwrap_or_default()) {
+                (_, []) | (true, [0, ..]) => return false,
+                (true, [1, ..]) => 1,
+                (true, [131 | 137, ..]) => return true,
+                (true, [_, len @ 2..=255, ..]) => usize::from(*len),
+                (false, [_, _, _, 1..=255, ..]) if next == 43 => return true,
+                (false, [after, len, ..]) => match std::mem::replace(&mut next, *after) {
+                    44 => 8,
+                    _ => 8 + usize::from(*len) * 8,
+                },
+                _ => return true,
+            };
+        }
     }
 
     /// A TCP segment that says nothing but what has arrived.
@@ -194,6 +216,11 @@ fn skip_extensions(packet: &[u8]) -> Option<(u8, usize, Option<Fragment>)> {
         next = header[0];
     }
     None
+}
+
+/// The number that ICMP has in an address's family.
+pub(crate) fn icmp_for(address: IpAddr) -> u8 {
+    if address.is_ipv4() { ICMP } else { ICMPV6 }
 }
 
 /// The length that an IP header gives its packet, unless that is too short for the header.

@@ -81,7 +81,7 @@ async fn serve_request(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::R
         Ok(Request::Unguard { network }) => answer(Ok(daemon.router.unguard(network).await)),
         Ok(Request::Explain { protocol, source, destination }) => {
             let explanation = daemon.plane.explain(protocol, source, destination).await.and_then(|found| {
-                let plait_core::api::Explanation { peer, route, channel, rule, paths, source_is_ours } = found;
+                let plait_core::api::Explanation { peer, route, channel, rule, paths, source_is_ours, .. } = found;
                 Some(Explanation { peer: daemon.control.name_of(peer)?, route, channel, rule, paths, source_is_ours })
             });
             answer(Ok(explanation))

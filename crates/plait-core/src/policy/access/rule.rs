@@ -38,6 +38,15 @@ pub struct Service {
     pub ports: Option<RangeInclusive<u16>>,
 }
 
+impl fmt::Display for AccessRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fn list(terms: &[impl ToString]) -> String {
+            terms.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+        }
+        write!(f, "from {} to {} allow {}", list(&self.from), list(&self.to), list(&self.allow))
+    }
+}
+
 fn is_any(text: &str) -> bool {
     text == "*" || text.eq_ignore_ascii_case("any")
 }

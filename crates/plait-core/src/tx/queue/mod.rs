@@ -194,6 +194,26 @@ impl Queue {
         taken.into_iter().map(|(item, _)| item).collect()
     }
 
+    /// Takes out the packets for which `which` holds. It sees each flow's in their order.
+    pub fn take_packets(&mut self, mut which: impl FnMut(&mut Packet) -> bool) -> Vec<Item> {
+        let mut taken = Vec::new();
+        for flow in &mut self.flows {
+            for _ in 0..flow.items.len() {
+                let Some((mut item, since)) = flow.items.pop_front() else { break };
+                if let Item::Packet(packet) = &mut item
+                    && which(packet)
+                {
+                    flow.footprint -= item.footprint();
+                    (self.items, self.footprint) = (self.items - 1, self.footprint - item.footprint());
+                    taken.push(item);
+                } else {
+                    flow.items.push_back((item, since));
+                }
+            }
+        }
+        taken
+    }
+
     /// Empties the queue, each flow in its order.
     pub fn drain(&mut self) -> impl Iterator<Item = Item> + use<> {
         std::mem::take(self).flows.into_iter().flat_map(|flow| flow.items).map(|(item, _)| item)
