@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod access;
 mod messages;
 mod packets;
 
@@ -12,11 +13,13 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 9] = [
+pub const TARGETS: [Target; 11] = [
     Target { name: "packet", run: packets::packet, seeds: packets::packet_seeds },
     Target { name: "probes", run: packets::probes, seeds: packets::probe_seeds },
     Target { name: "reorder", run: packets::reorder, seeds: packets::reorder_seeds },
     Target { name: "repair", run: packets::repair, seeds: packets::repair_seeds },
+    Target { name: "firewall", run: access::firewall, seeds: access::firewall_seeds },
+    Target { name: "rules", run: access::rules, seeds: access::rule_seeds },
     Target { name: "control", run: messages::control, seeds: messages::control_seeds },
     Target { name: "identity", run: messages::identity, seeds: messages::identity_seeds },
     Target { name: "stream", run: messages::stream, seeds: messages::stream_seeds },

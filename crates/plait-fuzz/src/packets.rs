@@ -39,7 +39,7 @@ use plait_crypto::{Cipher, Engine};
 pub const TABLE: &str = r#"[{"name": "ops", "match": ["icmp", "tcp/22 10.0.0.0/8", "tcp/2-9", "dscp/46"], "min_rate": "10%"}, {"name": "data"}]"#;
 
 /// The input as a series, each item after a byte that gives its length.
-fn items(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub fn items(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (len, rest) = input.split_first()?;
         let (item, rest) = rest.split_at(rest.len().min((*len).into()));
@@ -48,7 +48,7 @@ fn items(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-fn series<T: AsRef<[u8]>>(items: impl IntoIterator<Item = T>) -> Vec<u8> {
+pub fn series<T: AsRef<[u8]>>(items: impl IntoIterator<Item = T>) -> Vec<u8> {
     items.into_iter().flat_map(|item| [&[item.as_ref().len() as u8], item.as_ref()].concat()).collect()
 }
 
