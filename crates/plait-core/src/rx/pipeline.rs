@@ -310,7 +310,7 @@ fn release(
 
 /// Passes a packet on if the access rules allow it, and returns its length if so. They come last, so that they see
 /// each packet once and in order, and so that a change holds for those that were waiting.
-#[inline]
+#[inline(always)]
 fn admit(
     packet: &[u8],
     headers: &Headers,
@@ -320,20 +320,24 @@ fn admit(
     now: Instant,
     write: &mut impl FnMut(&[u8], usize),
 ) -> usize {
-    let reason = match gate.check(packet, headers, || 1, sa.lane.id.peer, now) {
+    match gate.check(packet, headers, || 1, sa.lane.id.peer, now) {
         Verdict::Pass => {
             coalescer.push(packet, headers, write);
             return packet.len();
         }
-        Verdict::Drop(reason) => reason,
+        Verdict::Drop(reason) => sa.lane.channel.drops.add(reason, 1),
         Verdict::KeepAlive => {
-            let keep_alive = KeepAlive::new(packet, headers);
-            coalescer.push(keep_alive.bytes(), &keep_alive.headers, write);
-            Dropped::Access
+            sa.lane.channel.drops.add(Dropped::Access, 1);
+            push_keep_alive(packet, headers, coalescer, write);
         }
-    };
-    sa.lane.channel.drops.add(reason, 1);
+    }
     0
+}
+
+#[cold]
+fn push_keep_alive(packet: &[u8], headers: &Headers, coalescer: &mut Coalescer, write: &mut impl FnMut(&[u8], usize)) {
+    let keep_alive = KeepAlive::new(packet, headers);
+    coalescer.push(keep_alive.bytes(), &keep_alive.headers, write);
 }
 
 fn filter(sa: &InboundSa) -> IngressFilter<'_> {
