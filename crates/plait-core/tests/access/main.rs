@@ -207,7 +207,7 @@ fn a_packet_that_waits_for_a_lost_one_is_judged_when_its_turn_comes() {
         assert_eq!(network.sites[HUB].packets, 0);
         network.allow(&[HUB], rules);
         network.wait(Duration::from_secs(5));
-        assert_eq!(network.arrivals().len().min(1), arrivals);
+        assert_eq!(network.sites[HUB].packets.min(1), arrivals);
         assert_eq!(network.dropped(HUB, Dropped::Access) > 0, arrivals == 0);
     }
 }

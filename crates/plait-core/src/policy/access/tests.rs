@@ -8,8 +8,9 @@ use tracing::{Event, Metadata, field::Field, span};
 use super::{firewall::KEEP_ALIVES, testing::*, *};
 use crate::{
     drops::Dropped,
+    policy::route::PeerId,
     testing::Sample,
-    wire::headers::{ACK, RST, SYN, TCP, UDP},
+    wire::headers::{ACK, Headers, RST, SYN, TCP, UDP},
 };
 
 const REFUSED: Verdict = Verdict::Drop(Dropped::Access);
@@ -169,6 +170,25 @@ fn a_full_peer_pushes_out_no_other_s_flow_and_the_memory_comes_back() {
         bench.now = bench.firewall.sweep(bench.now).unwrap();
     }
     assert_eq!((bench.firewall.flows(), bench.firewall.footprint()), (0, 0));
+}
+
+#[test]
+fn threads_share_their_flows_while_the_rules_are_reloaded() {
+    let bench = Bench::new(&[DATABASE]);
+    let open = |ports: std::ops::Range<u16>| {
+        let mut gates = [Direction::Outbound, Direction::Inbound].map(|way| Gate::new(bench.firewall.clone(), way));
+        for request in ports.map(|port| Sample::udp(port, 53)) {
+            for (gate, packet) in gates.iter_mut().zip([request.bytes(), back(request).bytes()]) {
+                let verdict = gate.check(&packet, &Headers::parse(&packet).unwrap(), || 1, PeerId(2), bench.now);
+                assert_eq!(verdict, Verdict::Pass);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        (1..5).for_each(|thread| _ = scope.spawn(move || open(thread * 1000..thread * 1000 + 2000)));
+        (0..100).for_each(|_| bench.set(&[DATABASE]));
+    });
+    assert_eq!(bench.firewall.flows(), 5000);
 }
 
 #[test]
