@@ -4,6 +4,7 @@
 //! can talk to a daemon of another release.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{self, BufRead, BufReader, ErrorKind, Write},
     net::{IpAddr, SocketAddr},
@@ -18,6 +19,8 @@ use plait_core::api::{ChannelSnapshot, Features, FlowSnapshot, PathSnapshot, Sit
 use plait_core::framing;
 use rustix::{net::sockopt::socket_peercred, process::Pid};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::events::{self, Actor};
 
 /// The longest request, in bytes.
 pub const MAX_REQUEST: usize = 4096;
@@ -61,7 +64,31 @@ impl Client {
 
     /// Applies the file and the stored state, and returns once they are in force.
     pub fn reload(&self) -> Result<Reloaded, Error> {
-        self.ask(&Request::Reload)
+        events::changes::record_hand_edit();
+        self.ask(&Request::Reload { by: Some(events::actor()) })
+    }
+
+    /// Like [`Client::reload`], but the last good file comes back unless [`Client::confirm`] follows in time.
+    pub fn reload_on_trial(&self, revert_after: Duration) -> Result<Reloaded, Error> {
+        self.ask(&Request::Trial { by: events::actor(), revert_after })
+    }
+
+    /// Says whether a file was on trial.
+    pub fn confirm(&self) -> Result<bool, Error> {
+        self.ask(&Request::Confirm { by: events::actor() })
+    }
+
+    /// On the authority: a member's own answer, or why there is none.
+    pub fn inspect<T: DeserializeOwned>(&self, site: &str, topic: Topic) -> Result<Result<T, String>, Error> {
+        Ok(match self.ask(&Request::Inspect { site: site.into(), topic })? {
+            Inspected::Answered(answer) => T::deserialize(answer).map_err(|_| format!("{site}'s answer is malformed")),
+            Inspected::Unanswered(why) => Err(why),
+        })
+    }
+
+    /// On the authority: every peer, by name.
+    pub fn members(&self) -> Result<BTreeMap<String, MemberStatus>, Error> {
+        self.ask(&Request::Members)
     }
 
     /// Applies the stored revocations and leaves the file alone, so that a bad file holds up no revocation.
@@ -146,10 +173,31 @@ pub fn by_short_name<T>(socket: &Path, use_name: impl FnOnce(&Path) -> io::Resul
 pub enum Request {
     Status,
     Flows,
-    Reload,
+    Reload {
+        by: Option<Actor>,
+    },
+    /// Not a field of `Reload`, which an older daemon would apply for good.
+    Trial {
+        by: Actor,
+        revert_after: Duration,
+    },
+    Confirm {
+        by: Actor,
+    },
+    Inspect {
+        site: String,
+        topic: Topic,
+    },
+    Members,
     Refresh,
-    Unguard { network: IpNet },
-    Explain { protocol: u8, source: IpAddr, destination: SocketAddr },
+    Unguard {
+        network: IpNet,
+    },
+    Explain {
+        protocol: u8,
+        source: IpAddr,
+        destination: SocketAddr,
+    },
     Stream,
 }
 
@@ -159,6 +207,44 @@ pub enum Answer<T> {
     Ok(T),
     BadConfig(String),
     Failed(String),
+}
+
+/// What the authority may ask a member. It goes over the link too.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Topic {
+    Status,
+    Doctor,
+    /// A few lines, for `sites`.
+    Faults,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Inspected {
+    Answered(serde_json::Value),
+    Unanswered(String),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MemberStatus {
+    pub contact: Contact,
+    /// In the member's own words, if it answered.
+    pub faults: Option<Vec<String>>,
+    /// Why it did not, if that is known.
+    pub unanswered: Option<String>,
+}
+
+/// It is stored, so fields may only be added.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Contact {
+    pub release: Option<String>,
+    /// Unix seconds.
+    pub last_contact: Option<i64>,
 }
 
 /// What `status --json` prints. Times are Unix seconds.
@@ -188,6 +274,8 @@ pub struct Status {
     pub inherited_outside: Vec<IpNet>,
     /// The lines that the log's reader did not take.
     pub log_dropped: u64,
+    /// The events that the disk did not take.
+    pub events_lost: u64,
     /// The crypto card, if the file names one.
     pub card: Option<serde_json::Value>,
     pub plane: SiteSnapshot,
@@ -231,6 +319,8 @@ pub enum WarningKind {
     Clone,
     /// A link's key exchange is not post-quantum.
     KeyExchange,
+    /// The file awaits `confirm`, or was taken back and could not be written.
+    Trial,
     #[default]
     #[serde(other)]
     Unknown,
@@ -287,6 +377,8 @@ pub struct Reloaded {
     pub needs_restart: Vec<String>,
     /// What has become of the routes.
     pub warnings: Vec<String>,
+    /// How long the file has left, if it is on trial.
+    pub revert_in_s: Option<u64>,
 }
 
 /// The way that a new connection would take.

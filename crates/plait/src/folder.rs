@@ -2,12 +2,18 @@
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use plait_pki::{Store, files};
 use rustix::fs::Access;
+
+use crate::accounts;
+
+const LOCK_POLL: Duration = Duration::from_millis(2);
 
 /// The folders for the file, the state and the control socket. With `--dir` they are one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,6 +60,19 @@ impl Folder {
         self.run.join("control.sock")
     }
 
+    pub fn events(&self) -> PathBuf {
+        self.state.join("events")
+    }
+
+    pub fn has_site(&self) -> bool {
+        self.file().exists() && self.store().folder().exists()
+    }
+
+    /// What `--site` names, unless that is the authority itself, which can answer as it does without it.
+    pub fn other_site<'a>(&self, site: Option<&'a str>) -> Option<&'a str> {
+        site.filter(|site| !self.store().load().is_ok_and(|own| own.is_authority() && own.site() == *site))
+    }
+
     pub fn store(&self) -> Store {
         Store::new(self.state.join("pki"))
     }
@@ -84,6 +103,29 @@ impl Folder {
             files::make_subfolder(store.folder(), 0o700).map_err(unusable(store.folder()))?;
         }
         Ok(())
+    }
+
+    /// As [`Self::make`], but a folder of the package's that has been lost is made as the package makes it.
+    pub fn make_for_service(&self) -> anyhow::Result<()> {
+        let is_packaged = *self == Self::system() && rustix::process::geteuid().is_root();
+        if let Some(service) = accounts::find(|account| is_packaged && account.name == "plait") {
+            let folders = [(&self.config, 0, 0o2750), (&self.state, service.user, 0o750)];
+            for (folder, owner, mode) in folders.into_iter().filter(|(folder, ..)| !folder.exists()) {
+                fs::create_dir_all(folder)
+                    .and_then(|()| chown(folder, Some(owner), Some(service.group)))
+                    .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(mode)))
+                    .map_err(unusable(folder))?;
+            }
+        }
+        self.make()
+    }
+}
+
+/// Locks `file` until it is closed, for work that must go ahead even if another process never lets go.
+pub fn lock_within(file: &File, timeout: Duration) {
+    let deadline = Instant::now() + timeout;
+    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
+        thread::sleep(LOCK_POLL);
     }
 }
 

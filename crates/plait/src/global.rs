@@ -5,8 +5,10 @@ use std::io::{IsTerminal, stderr};
 use std::path::{self, PathBuf};
 
 use clap::{Args, ValueEnum};
-use tracing_subscriber::EnvFilter;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{EnvFilter, layer::SubscriberExt, util::SubscriberInitExt};
 
+use crate::events::Recorder;
 use crate::failure;
 use crate::folder::Folder;
 use crate::log::Log;
@@ -45,11 +47,16 @@ impl Global {
     }
 
     pub fn start_log(&self) {
-        let log = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(&self.log)).with_writer(|| Log);
+        let filter = EnvFilter::new(&self.log);
+        let level = filter.max_level_hint().unwrap_or(LevelFilter::TRACE);
+        let (all, log) = (tracing_subscriber::registry(), tracing_subscriber::fmt::layer().with_writer(|| Log));
+        let all = all.with(Recorder(filter));
         match self.log_format {
-            LogFormat::Text => log.with_ansi(stderr().is_terminal()).with_target(false).init(),
-            LogFormat::Json => log.json().flatten_event(true).init(),
+            LogFormat::Text => all.with(log.with_ansi(stderr().is_terminal()).with_target(false)).init(),
+            LogFormat::Json => all.with(log.json().flatten_event(true)).init(),
         }
+        // Events come at any level, but never from the libraries that use `log`, whose callsites cannot be disabled singly.
+        ::log::set_max_level(level.to_string().parse().unwrap_or(::log::LevelFilter::Trace));
     }
 }
 

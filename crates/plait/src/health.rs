@@ -37,7 +37,7 @@ impl Status {
 }
 
 impl PeerStatus {
-    fn fault(&self) -> Option<String> {
+    pub fn fault(&self) -> Option<String> {
         let failing = self.channels.iter().filter(|channel| channel.is_failing()).map(|channel| &channel.state.name);
         match (self.up, self.degraded) {
             (false, _) => Some(self.name.clone()),

@@ -152,6 +152,8 @@ impl Collector for Scrape {
         family(out, "warning", "1 for each kind of warning that plait status shows", kinds)?;
         let dropped = [(Labels::new(), ConstCounter::new(site.log_dropped))];
         family(out, "log_dropped_lines", "Lines that the log's reader did not take", dropped)?;
+        let lost = [(Labels::new(), ConstCounter::new(site.events_lost))];
+        family(out, "events_lost", "Events that the disk did not take", lost)?;
         let about = states.iter().map(|(labels, state)| {
             (
                 with(&with(labels, "cipher", state.cipher.name()), "limited_by", &state.limited_by.to_string()),

@@ -54,6 +54,10 @@ pub fn inherited(networks: &[IpNet]) -> String {
     format!("the uplink's {} stays outside the tunnel, until [site] has an `outside` of its own", some(networks))
 }
 
+pub fn on_trial(seconds: u64) -> String {
+    format!("the file is on trial: the last good one comes back in {}, unless `plait confirm` follows", span(seconds))
+}
+
 pub fn queue(channel: &ChannelSnapshot) -> String {
     match channel.limited_by {
         Limit::None => delay(Some(channel.queue_ms)),
@@ -111,7 +115,7 @@ pub fn percent(share: f64) -> String {
 pub fn span(seconds: u64) -> String {
     let units = [(31_557_600, "years"), (86_400, "days"), (3600, "hours"), (60, "minutes")];
     match units.into_iter().find(|(unit, _)| seconds >= 2 * unit) {
-        Some((unit, name)) => format!("{} {name}", (seconds + unit / 2) / unit),
+        Some((unit, name)) => format!("{} {name}", seconds.saturating_add(unit / 2) / unit),
         None => format!("{seconds} s"),
     }
 }

@@ -1,9 +1,15 @@
 //! `plait up`.
 
-use std::path::PathBuf;
+use std::{env, os::unix::process::CommandExt, path::PathBuf, process::Command};
+
+use anyhow::Context;
 
 use super::operate::doctor;
-use crate::{Global, daemon};
+use crate::{
+    Global,
+    daemon::{self, Ending},
+    events, log, trial,
+};
 
 #[derive(clap::Args)]
 pub struct Up {
@@ -15,8 +21,18 @@ pub struct Up {
 impl Up {
     pub fn run(self, global: &Global) -> anyhow::Result<()> {
         let folder = global.folder()?;
-        let config = daemon::settings::load(&folder)?;
-        let warnings = doctor::warnings(&config);
-        daemon::run(folder, config, self.key_log, &warnings)
+        let file = trial::config(&folder, || trial::source(&folder))?;
+        // Now, since an upgrade may replace the file that this leads to.
+        let program = env::current_exe();
+        let warnings = doctor::warnings(&file.0);
+        if daemon::run(folder, file, self.key_log, &warnings)? == Ending::Stopped {
+            return Ok(());
+        }
+        events::finish();
+        log::finish();
+        // In place, since there may be no service manager to do it.
+        program
+            .and_then(|program| Err(Command::new(program).args(env::args_os().skip(1)).exec()))
+            .context("cannot start again")
     }
 }

@@ -53,7 +53,7 @@ async fn keep<T: Stored + Clone + Send + Sync + 'static>(
     while pending {
         let (value, folder) = (changes.borrow_and_update().clone(), folder.clone());
         let error = spawn_blocking(move || value.save(&folder)).await.ok().and_then(Result::err);
-        let message = error.map(|error| format!("{error:#}; the routes hold, and it is tried again"));
+        let message = error.map(|error| format!("{error:#}; it holds in memory, and is tried again"));
         if let Some(message) = message.as_ref().filter(|_| fault.borrow().is_none()) {
             tracing::warn!("{message}");
         }

@@ -76,7 +76,11 @@ async fn serve_request(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::R
         Err(error) => answer::<()>(Err(error)),
         Ok(Request::Status) => answer(Ok(daemon.status().await)),
         Ok(Request::Flows) => answer(Ok(daemon.plane.snapshot().await.flows)),
-        Ok(Request::Reload) => answer(daemon.reload().await),
+        Ok(Request::Reload { by }) => answer(daemon.reload(by, None).await),
+        Ok(Request::Trial { by, revert_after }) => answer(daemon.reload(Some(by), Some(revert_after)).await),
+        Ok(Request::Confirm { by }) => answer(daemon.confirm(&by).await),
+        Ok(Request::Inspect { site, topic }) => answer(daemon.inspect(&site, topic).await),
+        Ok(Request::Members) => answer(daemon.survey().await),
         Ok(Request::Refresh) => answer(daemon.control.refresh().await.map_err(Into::into)),
         Ok(Request::Unguard { network }) => answer(Ok(daemon.router.unguard(network).await)),
         Ok(Request::Explain { protocol, source, destination }) => {

@@ -1,4 +1,4 @@
-//! The parts of a running site: how they are started, and how a changed file reaches them.
+//! The parts of a running site, and how they are started.
 
 use std::{
     io::ErrorKind,
@@ -12,30 +12,30 @@ use plait_control::{Control, Incoming, KeyLog, store::StoreWorker};
 use plait_core::api::Event;
 use plait_crypto::Engine;
 use plait_data::{Plane, auto_workers};
+use plait_pki::Name;
 use plait_sys::{netlink, tun::Tun};
-use tokio::{
-    sync::{Mutex, mpsc, watch},
-    task::spawn_blocking,
-};
+use tokio::sync::{Mutex, Notify, mpsc, watch};
 
 use super::{
+    contacts::Tracker,
+    inspection::{self, Inspections},
     keeper::Keeper,
     router::{Interface, Router},
     settings,
     streams::Streams,
 };
 use crate::{
-    api::Reloaded,
-    config::Config,
+    config::{Config, Source},
     failure,
     folder::Folder,
     forwarding,
     guard::stored::{Learned, Stored},
-    systemd,
+    trial::{Stage, Trial, Uptime},
 };
 
 pub struct Daemon {
-    folder: Folder,
+    pub folder: Folder,
+    pub authority: Name,
     pub control: Control,
     pub plane: Plane,
     pub engine: Engine,
@@ -44,23 +44,37 @@ pub struct Daemon {
     pub started: Instant,
     /// The file as it was at the start, which rules the keys that need a restart.
     pub first: Config,
-    /// The file in force. Locked for the whole of a reload.
-    config: Mutex<Config>,
+    /// Locked for the whole of a reload.
+    pub in_force: Mutex<InForce>,
+    /// Changed only under the lock on `in_force`.
+    pub trial: watch::Sender<Option<Trial>>,
+    /// Rung when only a new start can take a file back.
+    pub restart: Notify,
+    pub contacts: Tracker,
+    pub inspections: Inspections,
     pub needs_restart: watch::Sender<Vec<String>>,
     /// The networks that the file in force has this host forward to.
     pub forwarded: watch::Sender<Vec<IpNet>>,
 }
 
+pub struct InForce {
+    pub config: Config,
+    pub text: String,
+    /// Whether `first` is a file that is still on trial.
+    pub started_on_trial: bool,
+}
+
 impl Daemon {
     pub async fn start(
         folder: Folder,
-        config: Config,
+        (config, text): (Config, String),
         engine: Engine,
         key_log: Option<KeyLog>,
     ) -> Result<(Arc<Self>, mpsc::Receiver<Event>)> {
         let (site, settings) = (&config.site, settings::settings(&config));
         let worker = StoreWorker::new(folder.store(), settings::network(&config));
         let snapshot = worker.maintain(SystemTime::now()).map_err(|error| failure::classify(error.into()))?;
+        let authority = snapshot.credentials.authority().clone();
         let workers = site.workers.unwrap_or_else(|| auto_workers(engine.workers()));
         let tun = site.interface.as_deref().map(|name| create_tun(name, site.offload, workers)).transpose()?;
         let mark = tun.is_some().then_some(netlink::MARK);
@@ -80,11 +94,18 @@ impl Daemon {
             plait_control::Setup { settings, worker, snapshot, learned, plane: plane.clone(), listener, mark, key_log };
         let (control, incoming) = Control::start(setup);
         let streams = Streams::start(control.clone(), &config, &folder)?;
-        tokio::spawn(dispatch_incoming(incoming, streams.clone()));
         let router = Router::start(control.clone(), &config, interface, keeper).await;
 
+        let trial = resume_trial(&folder, &text);
+        let started_on_trial =
+            trial.as_ref().is_some_and(|trial| trial.good != text && trial.left(&Uptime::now()).is_some());
         let daemon = Arc::new(Self {
+            contacts: Tracker::start(&folder),
+            inspections: Inspections::default(),
+            trial: watch::Sender::new(trial),
+            restart: Notify::new(),
             folder,
+            authority,
             control,
             plane,
             engine,
@@ -93,52 +114,28 @@ impl Daemon {
             started: Instant::now(),
             first: config.clone(),
             forwarded: watch::Sender::new(forwarding::networks(&config)),
-            config: Mutex::new(config),
+            in_force: Mutex::new(InForce { config, text, started_on_trial }),
             needs_restart: watch::Sender::default(),
         });
-
+        tokio::spawn(dispatch_incoming(incoming, daemon.clone()));
         Ok((daemon, events))
     }
 
-    pub async fn reload(&self) -> Result<Reloaded> {
-        let mut config = self.config.lock().await;
-        systemd::reloading();
-        let outcome = self.apply(&mut config).await;
-        systemd::reloaded(outcome.is_ok());
-        match &outcome {
-            Ok(Reloaded { needs_restart, .. }) if needs_restart.is_empty() => tracing::info!("the file is applied"),
-            Ok(Reloaded { needs_restart, .. }) => tracing::warn!("{}", settings::restart_warning(needs_restart)),
-            Err(error) => tracing::error!("the file is refused, and the old one keeps serving: {error:#}"),
-        }
-        outcome
+    pub fn is_authority(&self) -> bool {
+        self.authority == self.first.site.name
     }
+}
 
-    /// Whatever can fail comes first, or is undone.
-    async fn apply(&self, config: &mut Config) -> Result<Reloaded> {
-        let folder = self.folder.clone();
-        let new = spawn_blocking(move || settings::load(&folder)).await??;
-        // A forward may listen on one of the new addresses.
-        let before = self.router.add_addresses(&new.site.address).await;
-        if let Err(error) = self.apply_to_planes(config, &new).await {
-            self.router.reload(config).await;
-            return Err(error);
-        }
-        let warnings = self.router.reload(&new).await.news(&before);
-        let needs_restart = settings::needs_restart(&self.first, &new);
-        self.needs_restart.send_replace(needs_restart.clone());
-        self.forwarded.send_replace(forwarding::networks(&new));
-        *config = new;
-        Ok(Reloaded { needs_restart, warnings })
+/// A rejected file that has been corrected or replaced since needs no standing in for.
+fn resume_trial(folder: &Folder, text: &str) -> Option<Trial> {
+    let trial = Trial::load(folder)?;
+    let is_rejected =
+        || Source::read(&folder.file()).map_or(trial.good == text, |file| trial.has_rejected(file.text()));
+    if matches!(trial.stage, Stage::Overriding { .. }) && !is_rejected() {
+        _ = Trial::store(None, folder).inspect_err(|error| tracing::warn!("{error:#}"));
+        return None;
     }
-
-    async fn apply_to_planes(&self, old: &Config, new: &Config) -> Result<()> {
-        self.streams.reload(new).map_err(failure::usage)?;
-        if let Err(error) = self.control.reload(settings::settings(new), settings::network(new)).await {
-            self.streams.reload(old)?;
-            return Err(failure::classify(error.into()));
-        }
-        Ok(())
-    }
+    Some(trial)
 }
 
 fn create_tun(name: &str, offload: bool, queues: usize) -> Result<Arc<Tun>> {
@@ -156,12 +153,17 @@ fn create_tun(name: &str, offload: bool, queues: usize) -> Result<Arc<Tun>> {
     })
 }
 
-async fn dispatch_incoming(mut incoming: mpsc::Receiver<Incoming>, streams: Streams) {
+async fn dispatch_incoming(mut incoming: mpsc::Receiver<Incoming>, daemon: Arc<Daemon>) {
     while let Some(next) = incoming.recv().await {
-        let streams = streams.clone();
+        let daemon = daemon.clone();
         match next {
-            Incoming::Stream(stream) => drop(tokio::spawn(async move { streams.serve(*stream).await })),
-            Incoming::Request { peer, body, reply } => drop(reply.send(streams.answer(&peer, body))),
+            Incoming::Stream(stream) => drop(tokio::spawn(async move { daemon.streams.serve(*stream).await })),
+            Incoming::Request { peer, body, reply } => match inspection::topic(&body) {
+                Some(topic) => {
+                    drop(tokio::spawn(async move { reply.send(daemon.answer_inspection(&peer, topic).await) }))
+                }
+                None => drop(reply.send(daemon.streams.answer(&peer, body))),
+            },
         }
     }
 }

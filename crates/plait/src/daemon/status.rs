@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     api::{ChannelStatus, PeerStatus, Status, Warning, WarningKind},
-    forwarding, log,
+    events, forwarding, log,
     show::unix,
 };
 
@@ -30,8 +30,8 @@ impl Daemon {
         let restart = (!keys.is_empty()).then(|| Warning::new(WarningKind::Restart, restart_warning(&keys)));
         let forwarding = forwarding::faults(&self.forwarded.borrow());
         let forwarding = forwarding.iter().map(|fault| Warning::new(WarningKind::Forwarding, fault));
-        let warnings =
-            warnings(&report, SystemTime::now()).into_iter().chain(routes).chain(restart).chain(forwarding).collect();
+        let warnings = warnings(&report, SystemTime::now()).into_iter().chain(routes).chain(restart).chain(forwarding);
+        let warnings = self.trial_warning().into_iter().chain(warnings).collect();
         let cert_expiry = unix(first_to_expire(&report).expires());
         let NodeReport { credentials, table, peers, features, missing_features, .. } = report;
         let mut described = Vec::new();
@@ -56,6 +56,7 @@ impl Daemon {
             guarded: retired,
             inherited_outside: inherited,
             log_dropped: log::dropped(),
+            events_lost: events::lost(),
             card: self.engine.card().and_then(|card| serde_json::to_value(card).ok()),
             peers: described,
             plane: snapshot.site,

@@ -3,8 +3,9 @@
 use std::time::SystemTime;
 
 use anyhow::Context;
+use plait_core::units::Span;
 
-use super::shared::{apply, authority_config, authority_credentials};
+use super::shared::{apply, authority_config, authority_credentials, warn_of};
 use super::vet;
 use crate::api;
 use crate::config::edit::FileLock;
@@ -13,12 +14,24 @@ use crate::folder::Folder;
 
 const UNCHANGED: &str = "nothing was changed";
 
-pub fn reload(folder: &Folder) -> anyhow::Result<()> {
-    if !apply(folder)? {
-        return Err(api::Error::NotRunning.into());
+#[derive(clap::Args)]
+pub struct Reload {
+    /// Go back to the last good file after this long, such as 2m, unless `plait confirm` follows
+    #[arg(long, value_name = "DURATION")]
+    revert_after: Option<Span>,
+}
+
+impl Reload {
+    pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
+        let client = api::Client::new(folder.socket());
+        let reloaded = self.revert_after.map_or_else(|| client.reload(), |span| client.reload_on_trial(span.0))?;
+        eprintln!("The running site has applied {}.", folder.file().display());
+        warn_of(&reloaded);
+        if self.revert_after.is_some() && reloaded.revert_in_s.is_none() {
+            eprintln!("It is the same as the last good file, so there is nothing to take back.");
+        }
+        Ok(())
     }
-    eprintln!("The running site has applied {}.", folder.file().display());
-    Ok(())
 }
 
 #[derive(clap::Args)]

@@ -6,16 +6,22 @@ use std::time::SystemTime;
 use anyhow::Context;
 use ipnet::IpNet;
 use plait_core::api::Features;
+use plait_core::text::printable;
 use plait_pki::{MemberState, Name};
 use serde::Serialize;
 
 use super::invite::Welcome;
 use super::shared::{authority_config, authority_credentials, enforce_revocations};
-use crate::api::{self, Client};
+use crate::api::{self, Client, Contact, MemberStatus};
 use crate::config::{Config, no_such};
+use crate::daemon::Contacts;
 use crate::failure::usage;
 use crate::folder::Folder;
+use crate::guard::stored::Stored;
 use crate::show;
+
+/// How much of a fault the table shows, in characters.
+const MAX_FAULT: usize = 60;
 
 #[derive(clap::Args)]
 pub struct Sites {
@@ -39,6 +45,11 @@ struct Row {
     revoked_channels: Vec<Name>,
     /// As it last listed them.
     features: Features,
+    #[serde(flatten)]
+    contact: Contact,
+    /// In its own words; `None` if it was not asked or did not answer.
+    faults: Option<Vec<String>>,
+    unanswered: Option<String>,
 }
 
 impl Sites {
@@ -47,7 +58,10 @@ impl Sites {
         if self.json {
             return show::json(&serde_json::json!({ "sites": rows }));
         }
-        let mut table = show::table(["SITE", "STATE", "LINK", "ADDRESS", "ROUTES", "EXPIRES", "FEATURES"]);
+        let mut table = show::table([
+            "SITE", "STATE", "LINK", "ADDRESS", "ROUTES", "EXPIRES", "RELEASE", "CONTACT", "FEATURES", "FAULTS",
+        ]);
+        let now = show::unix(SystemTime::now());
         for row in rows {
             let mut state = match row.state {
                 _ if row.authority => "authority",
@@ -73,17 +87,39 @@ impl Sites {
                 row.up.map_or(show::NONE, show::up).into(),
                 show::list(row.address.iter().map(IpNet::addr)),
                 routes,
-                expires.map_or(show::NONE.into(), |when| show::from_now(when - show::unix(SystemTime::now()))),
-                show::list(&row.features.0),
+                expires.map_or(show::NONE.into(), |when| show::from_now(when - now)),
+                row.contact.release.as_deref().map_or(show::NONE.into(), printable),
+                match row.contact.last_contact {
+                    Some(_) if row.up == Some(true) => "now".into(),
+                    last => last.map_or(show::NONE.into(), |when| show::from_now(when.saturating_sub(now).min(-1))),
+                },
+                printable(&show::list(&row.features.0)),
+                row.summary_of_faults(),
             ]);
         }
         Ok(writeln!(stdout(), "{}", table.trim_fmt())?)
     }
 }
 
+impl Row {
+    fn summary_of_faults(&self) -> String {
+        let (first, more) = match (self.faults.as_deref(), &self.unanswered) {
+            (Some([]), _) => return "none".into(),
+            (Some([first, more @ ..]), _) => (first, more.len()),
+            (None, Some(why)) => (why, 0),
+            (None, None) => return show::NONE.into(),
+        };
+        let cut = if first.chars().count() > MAX_FAULT { "..." } else { "" };
+        let more = if more > 0 { format!(" (and {more} more)") } else { String::new() };
+        printable(&format!("{first:.MAX_FAULT$}{cut}{more}"))
+    }
+}
+
 fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
     let (credentials, config) = authority_config(folder)?;
-    let running = Client::new(folder.socket()).status().map(|status| status.peers).unwrap_or_default();
+    let client = Client::new(folder.socket());
+    let (own, mut running) = (client.status().ok(), client.members().unwrap_or_default());
+    let stored = if running.is_empty() { Contacts::load(folder) } else { Contacts::default() };
     let mut rows = vec![Row {
         name: config.site.name.clone(),
         authority: true,
@@ -95,14 +131,22 @@ fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
         expires: Some(show::unix(credentials.certificate().expires())),
         revoked_channels: Vec::new(),
         features: Features::supported(),
+        contact: Contact { release: own.as_ref().map(|own| own.version.clone()), last_contact: None },
+        faults: own.as_ref().map(|own| own.warnings.iter().map(|warning| warning.message.clone()).collect()),
+        unanswered: None,
     }];
     for member in folder.store().authority().members(SystemTime::now())? {
         let (address, peer) = (Welcome::of(&member).address, config.peer(&member.name));
         let routes = peer.iter().flat_map(|peer| &peer.routes);
+        let up = own.iter().flat_map(|own| &own.peers).find(|peer| member.name == *peer.name).map(|peer| peer.up);
+        let MemberStatus { contact, faults, unanswered } = running.remove(member.name.as_str()).unwrap_or_default();
         rows.push(Row {
+            contact: stored.members.get(member.name.as_str()).cloned().unwrap_or(contact),
+            faults,
+            unanswered,
             authority: false,
             state: member.state,
-            up: running.iter().find(|peer| member.name == *peer.name).map(|peer| peer.up),
+            up,
             routes: routes
                 .filter(|route| !address.iter().any(|own| IpNet::from(own.addr()) == **route))
                 .copied()
@@ -148,7 +192,12 @@ impl Revoke {
         if let Some(channel) = self.channel.as_ref().filter(|_| self.undo) {
             return undo(folder, &self.site, channel);
         }
+        let before = store.revision();
         store.authority().revoke(&self.site, self.channel.as_deref(), now)?;
+        let (site, channel) = (self.site.as_str(), self.channel.as_deref());
+        if store.revision() != before {
+            tracing::debug!(event = "revoked", site, channel, "a site was shut out");
+        }
         enforce_revocations(folder)?;
         match self.channel {
             Some(channel) => {
@@ -162,6 +211,9 @@ impl Revoke {
 
 fn undo(folder: &Folder, site: &Name, channel: &Name) -> anyhow::Result<()> {
     let was_revoked = folder.store().authority().unrevoke(site, channel, SystemTime::now())?;
+    if was_revoked {
+        tracing::debug!(event = "unrevoked", %site, %channel, "a site was let back into a channel");
+    }
     match Client::new(folder.socket()).refresh() {
         Err(api::Error::NotRunning) => {
             eprintln!("warning: the site is not running, so {site} learns of this when it starts")

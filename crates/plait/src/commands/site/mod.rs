@@ -31,7 +31,7 @@ pub enum Command {
     /// Show the peers, their paths and their channels
     Status(status::Status),
     /// Apply the file to the running site
-    Reload,
+    Reload(change::Reload),
     /// Change a channel for the whole network
     Set(change::Set),
     /// List the network's members
@@ -62,7 +62,7 @@ impl Command {
             Self::Join(join) => join.run(&folder?),
             Self::Check(check) => check.run(folder),
             Self::Status(status) => status.run(&folder?),
-            Self::Reload => change::reload(&folder?),
+            Self::Reload(reload) => reload.run(&folder?),
             Self::Set(set) => set.run(&folder?),
             Self::Sites(sites) => sites.run(&folder?),
             Self::Revoke(revoke) => revoke.run(&folder?),

@@ -40,17 +40,19 @@ impl ExistingFile {
 
 /// Has the running site apply the file, and says whether there is one.
 pub fn apply(folder: &Folder) -> Result<bool, api::Error> {
-    match Client::new(folder.socket()).reload() {
-        Ok(reloaded) => {
-            for key in reloaded.needs_restart {
-                eprintln!("warning: {key} has changed, and takes effect when the site is restarted");
-            }
-            reloaded.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-            Ok(true)
-        }
+    match Client::new(folder.socket()).reload().inspect(warn_of) {
+        Ok(_) => Ok(true),
         Err(api::Error::NotRunning) => Ok(false),
         Err(error) => Err(error),
     }
+}
+
+pub fn warn_of(reloaded: &api::Reloaded) {
+    for key in &reloaded.needs_restart {
+        eprintln!("warning: {key} has changed, and takes effect when the site is restarted");
+    }
+    let on_trial = reloaded.revert_in_s.map(crate::show::on_trial);
+    reloaded.warnings.iter().chain(&on_trial).for_each(|warning| eprintln!("warning: {warning}"));
 }
 
 /// Has the running site, if there is one, act on a revocation.

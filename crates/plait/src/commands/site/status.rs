@@ -9,11 +9,12 @@ use anyhow::bail;
 use plait_core::text::printable;
 use plait_core::units::Span;
 
-use crate::api::{self, ChannelStatus, Client, PeerStatus};
+use crate::api::{self, ChannelStatus, Client, PeerStatus, Topic};
 use crate::folder::Folder;
 use crate::show;
 
 const POLL: Duration = Duration::from_millis(50);
+const REMOTE_POLL: Duration = Duration::from_millis(500);
 /// With more peers than this, each gets one line.
 const MAX_DETAILED: usize = 4;
 
@@ -21,6 +22,9 @@ const MAX_DETAILED: usize = 4;
 pub struct Status {
     /// Show only this peer, and wait only for it
     peer: Option<String>,
+    /// On the authority: ask this member for its own status
+    #[arg(long)]
+    site: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -31,7 +35,7 @@ pub struct Status {
 
 impl Status {
     pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
-        let status = self.ask(&Client::new(folder.socket()))?;
+        let status = self.ask(&Client::new(folder.socket()), folder.other_site(self.site.as_deref()))?;
         if self.json {
             show::json(&status)?;
         } else {
@@ -45,12 +49,14 @@ impl Status {
         }
     }
 
-    fn ask(&self, client: &Client) -> anyhow::Result<api::Status> {
+    fn ask(&self, client: &Client, site: Option<&str>) -> anyhow::Result<api::Status> {
         let deadline = Instant::now() + self.wait.map_or(Duration::ZERO, |wait| wait.0);
         loop {
             let last = Instant::now() >= deadline;
-            match client.status() {
-                Ok(mut status) => {
+            match site.map_or_else(|| client.status().map(Ok), |site| client.inspect(site, Topic::Status)) {
+                Ok(Err(unanswered)) if last => bail!(unanswered),
+                Ok(Err(_)) => {}
+                Ok(Ok(mut status)) => {
                     if let Some(name) = &self.peer {
                         let hint = crate::config::no_such("peer", name, status.peers.iter().map(|peer| &*peer.name));
                         status.peers.retain(|peer| peer.name == *name);
@@ -65,7 +71,7 @@ impl Status {
                 Err(api::Error::Socket(_, error)) if !last && error.kind() != ErrorKind::PermissionDenied => {}
                 Err(error) => return Err(error.into()),
             }
-            thread::sleep(POLL);
+            thread::sleep(if site.is_some() { REMOTE_POLL } else { POLL });
         }
     }
 }
@@ -79,7 +85,7 @@ fn describe(status: &api::Status, now: i64) -> Result<String, fmt::Error> {
     };
     let up = status.peers.iter().filter(|peer| peer.up).count();
     writeln!(text, "{}: {role}, running for {}", status.site, show::span(status.uptime_s))?;
-    let expiry = show::from_now(status.cert_expiry - now);
+    let expiry = show::from_now(status.cert_expiry.saturating_sub(now));
     writeln!(text, "{up} of {} peers up; certificate expiry {expiry}", status.peers.len())?;
     for warning in &status.warnings {
         writeln!(text, "warning: {}", printable(&warning.message))?;
@@ -97,7 +103,8 @@ fn describe(status: &api::Status, now: i64) -> Result<String, fmt::Error> {
     let mut table = show::table(["PEER", "STATE", "PATHS", "RTT", "SENT", "RECEIVED", "NOTE"]);
     for peer in &status.peers {
         let paths = || peer.paths.iter().filter(|path| path.up);
-        let total = |of: fn(&ChannelStatus) -> u64| show::bytes(peer.channels.iter().map(of).sum());
+        let total =
+            |of: fn(&ChannelStatus) -> u64| show::bytes(peer.channels.iter().map(of).fold(0, u64::saturating_add));
         table.add_row([
             peer.name.clone(),
             show::peer_state(peer).into(),

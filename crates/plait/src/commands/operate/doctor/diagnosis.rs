@@ -2,38 +2,39 @@
 
 use std::io::{self, Write, stdout};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use plait_core::text::printable;
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Diagnosis {
     pub findings: Vec<Finding>,
     /// What could not be checked, and why.
     pub skipped: Vec<String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Finding {
     /// A fixed word, for scripts.
-    pub check: &'static str,
+    pub check: String,
     pub severity: Severity,
     pub cause: String,
     pub fix: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
     /// It stops traffic, or a path or channel that the file asks for.
     Fault,
     /// It costs speed, or will become a fault.
+    #[serde(other)]
     Warning,
 }
 
 impl Diagnosis {
     pub fn add(&mut self, severity: Severity, check: &'static str, cause: impl Into<String>, fix: impl Into<String>) {
-        self.findings.push(Finding { check, severity, cause: cause.into(), fix: fix.into() });
+        self.findings.push(Finding { check: check.into(), severity, cause: cause.into(), fix: fix.into() });
     }
 
     pub fn fault(&mut self, check: &'static str, cause: impl Into<String>, fix: impl Into<String>) {

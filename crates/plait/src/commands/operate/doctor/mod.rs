@@ -1,4 +1,4 @@
-//! `plait doctor`. It reads this host and asks the running site; it sends no packet and changes nothing.
+//! `plait doctor`. It reads this host and asks the running site, or has a member do so; it changes nothing.
 
 mod diagnosis;
 mod firewall;
@@ -12,14 +12,17 @@ use std::time::SystemTime;
 use plait_core::policy::table::Table;
 
 use self::diagnosis::{Diagnosis, Severity};
-use crate::api::{self, Client};
+use crate::api::{self, Client, Status, Topic};
 use crate::config::Config;
 use crate::failure::Reported;
 use crate::folder::Folder;
-use crate::show;
+use crate::{secrets, show, trial};
 
 #[derive(clap::Args)]
 pub struct Doctor {
+    /// On the authority: have this member examine itself
+    #[arg(long)]
+    site: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -33,9 +36,24 @@ pub fn warnings(config: &Config) -> Vec<String> {
     faults.map(|finding| format!("{}; to mend it: {}", finding.cause, finding.fix)).collect()
 }
 
+/// The running site's examination of itself, for the authority. It blocks.
+pub fn for_authority(folder: &Folder, status: Status) -> impl serde::Serialize + use<> {
+    let mut diagnosis = examine(folder, Ok(status));
+    for finding in &mut diagnosis.findings {
+        finding.cause = secrets::summary(&finding.cause);
+    }
+    diagnosis
+        .skip("what only root may read there, such as iptables-legacy's rules, or the service's sandbox hides".into());
+    diagnosis
+}
+
 impl Doctor {
     pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
-        let mut diagnosis = examine(folder);
+        let client = Client::new(folder.socket());
+        let mut diagnosis = match folder.other_site(self.site.as_deref()) {
+            Some(site) => client.inspect(site, Topic::Doctor)?.unwrap_or_else(|why| unanswered(site, why)),
+            None => examine(folder, client.status()),
+        };
         diagnosis.findings.sort_by_key(|finding| finding.severity);
         let healthy = diagnosis.count(Severity::Fault) == 0;
         if self.json {
@@ -49,7 +67,14 @@ impl Doctor {
     }
 }
 
-fn examine(folder: &Folder) -> Diagnosis {
+fn unanswered(site: &str, why: String) -> Diagnosis {
+    let mut diagnosis = Diagnosis::default();
+    diagnosis.fault("peer", why, format!("`plait doctor` shows this end of the link; else run it on {site}"));
+    diagnosis.skip(format!("everything on {site}"));
+    diagnosis
+}
+
+fn examine(folder: &Folder, status: Result<Status, api::Error>) -> Diagnosis {
     let (mut diagnosis, now) = (Diagnosis::default(), SystemTime::now());
     let credentials = folder.store().load().inspect_err(|error| {
         let fix = match error {
@@ -59,13 +84,13 @@ fn examine(folder: &Folder) -> Diagnosis {
         };
         diagnosis.fault("keys", error.to_string(), fix);
     });
-    let config = match &credentials {
-        Ok(credentials) => Config::load_for(&folder.file(), credentials),
-        Err(_) => Config::load(&folder.file()),
-    };
+    let config = trial::source(folder).and_then(|source| match &credentials {
+        Ok(credentials) => source.config_for(credentials),
+        Err(_) => source.config(),
+    });
     let config =
         config.inspect_err(|error| diagnosis.fault("file", error.to_string(), "edit it, then run `plait reload`"));
-    let status = Client::new(folder.socket()).status().inspect_err(|error| match error {
+    let status = status.inspect_err(|error| match error {
         api::Error::NotRunning => {
             diagnosis.fault("running", "the site is not running", "systemctl start plait, or plait up")
         }

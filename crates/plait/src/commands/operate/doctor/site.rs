@@ -73,6 +73,10 @@ pub fn running(diagnosis: &mut Diagnosis, status: &Status, config: Option<&Confi
         );
         diagnosis.warn("log", cause, "check whatever takes the site's standard error");
     }
+    if status.events_lost > 0 {
+        let cause = format!("{} events were not recorded, because the disk was slow or full", status.events_lost);
+        diagnosis.warn("events", cause, "make room on the disk that holds the site's state");
+    }
     for warning in &status.warnings {
         match warning.kind {
             WarningKind::Route => {
@@ -99,6 +103,7 @@ pub fn running(diagnosis: &mut Diagnosis, status: &Status, config: Option<&Confi
             WarningKind::Unknown => {
                 diagnosis.warn("running", &warning.message, "run the `plait doctor` of the release that is running")
             }
+            WarningKind::Trial => diagnosis.warn("trial", &warning.message, "`plait events` tells what was changed"),
             WarningKind::Restart => diagnosis.warn("restart", &warning.message, "systemctl restart plait"),
             WarningKind::Table => diagnosis.fault(
                 "table",
