@@ -91,6 +91,8 @@ impl Step {
                 }
                 file.write_all(contents)?;
                 file.sync_all()?;
+                // The folder may be new too.
+                File::open(parent.join(".."))?.sync_all()?;
             }
             Self::Rename(from, to) => {
                 files::make_subfolder(parent, 0o700)?;

@@ -3,6 +3,7 @@
 mod cloud;
 mod doctor;
 mod files;
+mod manage;
 mod running;
 
 use std::fs;

@@ -320,7 +320,7 @@ mod tests {
     }
 
     fn found(changes: Value) -> Vec<(&'static str, Severity)> {
-        diagnose(&changes).findings.iter().map(|finding| (finding.check, finding.severity)).collect()
+        diagnose(&changes).findings.iter().map(|finding| (&*finding.check.clone().leak(), finding.severity)).collect()
     }
 
     #[test]
