@@ -1,6 +1,6 @@
 //! A file on trial: `reload --revert-after` puts it in force, and the last good one comes back unless `confirm` follows.
 //!
-//! This is what is stored and decided; `daemon/reload.rs` acts on it.
+//! This is what is stored and decided; `daemon/reload.rs` and `daemon/revert.rs` act on it.
 
 use std::{
     fs,
@@ -163,11 +163,13 @@ pub fn check_editable(folder: &Folder) -> Result<()> {
 }
 
 pub fn overridden(folder: &Folder) -> String {
-    let (file, good) = (folder.file(), good_copy(folder));
-    let (file, good) = (file.display(), good.display());
+    let (path, good) = (folder.file(), good_copy(folder));
+    let file = path.display();
+    // A full disk leaves no copy.
+    let copy = if good.exists() { format!("run `cp {} {file}` or ", good.display()) } else { String::new() };
     format!(
         "{file} was not confirmed, so the site keeps to the last good file, but could not write that back: \
-         run `cp {good} {file}` or correct the file, and then `plait reload`"
+         {copy}correct the file, and then `plait reload`"
     )
 }
 

@@ -5,6 +5,7 @@ mod hook;
 mod inspection;
 mod keeper;
 mod reload;
+mod revert;
 mod router;
 pub mod settings;
 mod socket;
