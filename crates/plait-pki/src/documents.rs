@@ -37,6 +37,11 @@ impl Documents {
         self.0.iter().map(|(kind, map)| (kind.clone(), map.number())).collect()
     }
 
+    /// Zero if there is none.
+    pub fn directory_number(&self) -> u64 {
+        self.0.get(DIRECTORY).map_or(0, SignedMap::number)
+    }
+
     /// What a site lacks that has these versions.
     pub fn updates_since(&self, theirs: &Versions) -> Updates {
         let since = |kind| theirs.get(kind).copied().unwrap_or(0);

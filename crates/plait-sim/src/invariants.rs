@@ -109,9 +109,10 @@ pub(crate) fn check_memory(footprint: usize) {
 pub(crate) struct SpinGuard(Option<(Instant, u32)>);
 
 impl SpinGuard {
-    pub fn check(&mut self, now: Instant) {
+    pub fn check(&mut self, peers: usize, now: Instant) {
         let (end, count) = self.0.filter(|(end, _)| now < *end).unwrap_or((now + Duration::from_millis(1), 0));
-        assert!(count < MAX_TIMEOUTS_PER_MILLISECOND, "a timer is spinning");
+        // A hub probes its peers together, so their answers come together.
+        assert!(count < MAX_TIMEOUTS_PER_MILLISECOND + 4 * peers as u32, "a timer is spinning");
         self.0 = Some((end, count + 1));
     }
 }

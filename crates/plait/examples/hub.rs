@@ -2,8 +2,8 @@
 //!
 //! The hub is the real program, in a network namespace. Its peers are real control and data planes with no interface,
 //! all in this process. For each number of peers, it prints the hub's memory and idle CPU time; its CPU time for each
-//! packet that it sends, to one peer while the others idle and to all in turn; and that for a peer's renewal, with the
-//! new link and keys that follow.
+//! packet that it sends, to one peer while the others idle and to all in turn; that for a peer's renewal, with the
+//! new link and keys that follow; and that for one `route add` under `transit` and access rules, until every peer has it.
 
 use std::{
     collections::BTreeMap,
@@ -23,7 +23,7 @@ use plait_control::{
 use plait_core::api::ChannelSnapshot;
 use plait_crypto::{Cipher, Engine};
 use plait_data::Plane;
-use plait_lab::{CLOUD_WAN, Host, OFFICE_WAN, PORT, Site, cable, eventually};
+use plait_lab::{CLOUD_WAN, Host, OFFICE_WAN, PORT, Site, cable, eventually, within};
 use plait_pki::{Caller, Grant, Invitation, Store};
 use tokio::runtime::{Builder, Handle, Runtime};
 
@@ -34,6 +34,9 @@ const IDLE_TIME: Duration = Duration::from_secs(20);
 /// Each takes about ten of this process's descriptors. Any more are enrolled and in the hub's file, but do not run.
 const MAX_RUNNING: usize = 1000;
 const RENEWALS: usize = 50;
+const EDITS: u32 = 5;
+/// Long enough for every peer to have confirmed an edit.
+const EDIT_TIME: Duration = Duration::from_secs(4);
 const RELINK_TIME: Duration = Duration::from_millis(50);
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const CHANNELS: [&str; 3] = ["ops", "sync", "data"];
@@ -47,7 +50,7 @@ fn main() -> Result<()> {
     let counts = env::args().skip(1).map(|count| count.parse()).collect::<Result<Vec<usize>, _>>()?;
     ensure!(!counts.is_empty() && !counts.contains(&0), "give the numbers of peers");
     plait_sys::privileges::raise_descriptor_limit();
-    println!("peers    MiB  KiB/peer  idle % of a core  µs/packet to one  µs/packet to all  ms/renewal");
+    println!("peers    MiB  KiB/peer  idle % of a core  µs/packet to one  µs/packet to all  ms/renewal  ms/edit");
     counts.into_iter().try_for_each(measure)
 }
 
@@ -76,9 +79,10 @@ fn measure(count: usize) -> Result<()> {
     let resident = hub.daemon()?.usage()?.resident_bytes;
     let renewal = per_renewal(&hub, peers.iter().zip(grants).collect(), idle)? * 1e3;
     let [one, all] = [per_packet(&hub, 1, idle)?, per_packet(&hub, peers.len(), idle)?].map(|seconds| seconds * 1e6);
+    let edit = per_edit(&hub, &peers, idle)? * 1e3;
     let (mib, each) =
         (resident as f64 / f64::from(1 << 20), resident.saturating_sub(alone) / 1024 / peers.len() as u64);
-    println!("{count:5} {mib:6.1} {each:9} {:17.2} {one:17.2} {all:17.2} {renewal:11.2}", idle * 100.0);
+    println!("{count:5} {mib:6.1} {each:9} {:17.2} {one:17.2} {all:17.2} {renewal:11.2} {edit:8.0}", idle * 100.0);
     peers.iter().for_each(|peer| peer.plane.stop());
     hub.stop()
 }
@@ -212,6 +216,35 @@ fn per_renewal(hub: &Site, due: Vec<(&Peer, Grant)>, idle: f64) -> Result<f64> {
         thread::sleep(RELINK_TIME);
     }
     Ok(((cpu(hub)? - before).as_secs_f64() - idle * start.elapsed().as_secs_f64()) / due.len() as f64)
+}
+
+/// The command's own CPU time counts too.
+fn per_edit(hub: &Site, peers: &[Peer], idle: f64) -> Result<f64> {
+    let edit = |number: u32| {
+        let network = format!("172.16.{number}.0/24");
+        hub.run(&format!("route add hub {network}"))?;
+        for peer in peers {
+            let has_it = || peer.control.routing().networks().iter().any(|route| route.to_string() == network);
+            within(SETTLE_TIMEOUT, "a peer has the route", || Ok(has_it()))?;
+        }
+        thread::sleep(EDIT_TIME);
+        anyhow::Ok(())
+    };
+    hub.set("site", "transit = true")?;
+    hub.append("[[access]]\nfrom = ['any']\nto = ['site:hub']\nallow = ['udp/9']")?;
+    edit(0)?;
+    let used = || anyhow::Ok(cpu(hub)? + children_cpu()?);
+    let (before, start) = (used()?, Instant::now());
+    (1..=EDITS).try_for_each(edit)?;
+    Ok(((used()? - before).as_secs_f64() - idle * start.elapsed().as_secs_f64()) / f64::from(EDITS))
+}
+
+/// Of the commands that have ended.
+fn children_cpu() -> Result<Duration> {
+    let stat = std::fs::read_to_string("/proc/self/stat")?;
+    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    let ticks = fields.skip(13).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
+    Ok(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
 }
 
 fn cpu(hub: &Site) -> Result<Duration> {

@@ -16,7 +16,7 @@ use std::{
 use ipnet::IpNet;
 use plait_control::failure::{LinkFailureKind, RefusalKind};
 use plait_core::api::{ChannelSnapshot, Features, FlowSnapshot, PathSnapshot, SiteSnapshot};
-use plait_core::framing;
+use plait_core::{framing, policy::access::Access};
 use rustix::{net::sockopt::socket_peercred, process::Pid};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -257,6 +257,11 @@ pub struct Status {
     pub features: Features,
     /// What the newest table requires and this site lacks, so that it is not in force.
     pub missing_features: Features,
+    /// Whether its routes and endpoints follow the directory.
+    pub managed: bool,
+    pub directory_number: u64,
+    /// `None` if there is no rule, so that all is allowed.
+    pub access_rules: Option<usize>,
     pub uptime_s: u64,
     pub interface: Option<String>,
     /// When the first of this site's certificates expires.
@@ -305,6 +310,8 @@ pub enum WarningKind {
     Clock,
     Revoked,
     Table,
+    /// The site does not do as the directory says.
+    Directory,
     Route,
     /// Another program's routing rule comes before Plait's.
     Rule,
@@ -346,6 +353,10 @@ pub struct PeerStatus {
     pub version: Option<String>,
     /// All that the peer listed on its last link.
     pub features: Features,
+    /// Whether it follows the directory, if it has told.
+    pub managed: Option<bool>,
+    /// It has told that it lacks networks which the directory gives it.
+    pub departs: bool,
     /// How far the peer's clock is ahead of this site's.
     pub clock_skew_s: Option<f64>,
     /// When the site certificate that the peer last showed expires.
@@ -394,4 +405,9 @@ pub struct Explanation {
     pub paths: Vec<String>,
     /// If false, the peer drops the traffic for its source.
     pub source_is_ours: bool,
+    /// Whether it comes from the peer, whose route then holds the source.
+    #[serde(default)]
+    pub inbound: bool,
+    #[serde(default)]
+    pub access: Access,
 }

@@ -8,8 +8,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use plait_pki::{Store, files};
+use plait_pki::{Credentials, Store, files};
 use rustix::fs::Access;
+
+use crate::failure;
 
 use crate::accounts;
 
@@ -71,6 +73,10 @@ impl Folder {
     /// What `--site` names, unless that is the authority itself, which can answer as it does without it.
     pub fn other_site<'a>(&self, site: Option<&'a str>) -> Option<&'a str> {
         site.filter(|site| !self.store().load().is_ok_and(|own| own.is_authority() && own.site() == *site))
+    }
+
+    pub fn credentials(&self) -> anyhow::Result<Credentials> {
+        self.store().load().map_err(|error| failure::classify(error.into()))
     }
 
     pub fn store(&self) -> Store {

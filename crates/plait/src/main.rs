@@ -110,7 +110,7 @@ impl Command {
 
     /// Whether it may write plait.toml. A new command is taken to, so that no change goes unrecorded.
     fn may_edit(&self, name: &str) -> bool {
-        let others = ["backup", "check", "confirm", "events", "reload", "revoke", "sites", "status", "tokens"];
+        let others = ["backup", "ca", "check", "confirm", "events", "reload", "revoke", "sites", "status", "tokens"];
         match self {
             Self::Demo(_) | Self::Up(_) | Self::Down(_) | Self::Operate(_) | Self::Stream(_) | Self::Crypto(_) => false,
             _ => !others.contains(&name),

@@ -15,9 +15,9 @@ use prometheus_client::registry::Registry;
 use crate::api::{PeerStatus, Status};
 
 /// These are shown from zero, since Prometheus cannot see the first increase of a series that appears with it.
-const COMMON_DROPS: [Dropped; 8] = {
+const COMMON_DROPS: [Dropped; 9] = {
     use Dropped::*;
-    [Replay, Auth, Source, Destination, Channel, Queue, NoPath, TooBig]
+    [Replay, Auth, Source, Destination, Channel, Access, Queue, NoPath, TooBig]
 };
 
 /// A name, its help, and how to read its value.

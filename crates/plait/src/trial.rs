@@ -150,8 +150,7 @@ pub fn source(folder: &Folder) -> Result<Source, failure::Usage> {
 }
 
 pub fn config(folder: &Folder, read: impl FnOnce() -> Result<Source, failure::Usage>) -> Result<(Config, String)> {
-    let credentials = folder.store().load().map_err(|error| failure::classify(error.into()))?;
-    let source = read()?;
+    let (credentials, source) = (folder.credentials()?, read()?);
     Ok((source.config_for(&credentials)?, source.text().into()))
 }
 

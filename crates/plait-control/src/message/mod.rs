@@ -164,6 +164,9 @@ pub struct SiteState {
     /// Whether its settings follow the directory.
     #[serde(skip_serializing_if = "Not::not")]
     pub managed: bool,
+    /// Whether it lacks networks that the directory gives it.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub departs: bool,
     /// Whether it holds something only in memory.
     #[serde(skip_serializing_if = "Not::not")]
     pub unsaved: bool,

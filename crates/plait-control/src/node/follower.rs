@@ -75,10 +75,12 @@ impl Follower {
         }
         let Some(confirmed) = self.confirmed.as_ref().filter(|_| self.has_taken_back()) else { return followed };
         let mut directory = Directory::clone(credentials.directory());
-        for (name, site) in &mut directory.0 {
-            if let Some(Site { address, routes, former_routes, .. }) = confirmed.get(name).cloned() {
-                *site = Site { address, routes, former_routes, ..site.clone() };
-            }
+        for name in [credentials.site(), credentials.authority()] {
+            let Site { address, routes, former_routes, .. } = confirmed.get(name).cloned().unwrap_or_default();
+            directory
+                .0
+                .entry(name.clone())
+                .and_modify(|site| *site = Site { address, routes, former_routes, ..site.clone() });
         }
         let earlier = file.follow(&directory, credentials.site());
         let kept: BTreeSet<IpNet> = earlier.networks().collect();

@@ -162,7 +162,8 @@ impl Node {
     fn handle_directory(&mut self) {
         let settings = self.follow();
         if settings == self.site.settings {
-            // Tags may have changed.
+            // Tags may have changed, or what the site lacks.
+            self.site.routes_changed |= !self.file.managed && !self.credentials().is_authority();
             return self.site.output(Output::Routing);
         }
         if !self.credentials().is_authority() {
@@ -425,6 +426,10 @@ impl Node {
             let config = SiteConfig { local, spared, routes: routes.collect(), transit, rate, failback_after };
             self.site.command(Command::SetSite(config));
             self.site.output(Output::Routing);
+            let departs = self.follower.has_taken_back() || !self.unfollowed().is_empty();
+            if mem::replace(&mut self.site.state.departs, departs) != departs {
+                self.advance_all();
+            }
         }
     }
 }

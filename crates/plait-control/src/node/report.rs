@@ -55,6 +55,8 @@ pub struct PeerReport {
     pub features: Features,
     /// Whether it follows the directory, if it has told.
     pub managed: Option<bool>,
+    /// It has told that it lacks networks which the directory gives it.
+    pub departs: bool,
     /// The endpoint of its link, if the directory no longer lists that.
     pub former_endpoint: Option<String>,
     /// How far its clock is ahead.
@@ -94,7 +96,7 @@ impl Node {
         }
     }
 
-    fn unfollowed(&self) -> Vec<IpNet> {
+    pub(super) fn unfollowed(&self) -> Vec<IpNet> {
         let credentials = self.credentials();
         if self.file.managed || credentials.is_authority() {
             return Vec::new();
@@ -138,6 +140,7 @@ impl Peer {
             release: self.release.clone(),
             features: self.features.clone(),
             managed: self.managed,
+            departs: self.link.as_ref().and_then(|link| link.theirs.as_ref()).is_some_and(|theirs| theirs.departs),
             former_endpoint: attempt
                 .filter(|attempt| self.dialler.is_fallback(attempt))
                 .map(|attempt| attempt.path.endpoint.clone()),

@@ -187,5 +187,7 @@ pub struct Explanation {
     /// Whether the source is among this site's addresses and routes (or another peer's, with `transit`).
     /// If not, the peer drops the traffic.
     pub source_is_ours: bool,
+    /// Whether it comes from the peer, whose route then holds the source.
+    pub inbound: bool,
     pub access: Access,
 }

@@ -48,7 +48,10 @@ impl Tunnel {
 
     /// `None` if no peer has a route to the destination.
     pub fn explain(&self, protocol: u8, source: IpAddr, destination: SocketAddr) -> Option<Explanation> {
-        let (route, id) = self.routes.lookup(destination.ip(), |peer| self.is_up(peer))?;
+        let lookup = |address| self.routes.lookup(address, |peer| self.is_up(peer));
+        let outbound = lookup(destination.ip());
+        let is_for_here = |(_, peer): &(_, PeerId)| self.routes.speaks_for(destination.ip(), *peer);
+        let (route, id) = outbound.or_else(|| lookup(source).filter(is_for_here))?;
         let headers = Headers {
             source,
             destination: destination.ip(),
@@ -72,7 +75,8 @@ impl Tunnel {
             channel,
             rule: rule.flatten(),
             paths,
-            source_is_ours: self.routes.speaks_for(source, id),
+            source_is_ours: outbound.is_none() || self.routes.speaks_for(source, id),
+            inbound: outbound.is_none(),
             access: self.cx.shared.firewall.policy().map_or(Access::NoRules, |policy| {
                 policy.explain(protocol, source, destination.ip(), destination.port())
             }),

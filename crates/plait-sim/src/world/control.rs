@@ -47,7 +47,7 @@ impl World {
 
     pub(super) fn wake_node(&mut self, site: usize) {
         let Some(process) = &mut self.sites[site].process else { return };
-        process.spin_guard.check(self.time);
+        process.spin_guard.check(process.ledger.peers.len(), self.time);
         self.input(site, Node::handle_timeout);
     }
 

@@ -34,7 +34,7 @@ impl World {
                 let errors = self.transmit(site, &mut transmit);
                 self.process(site).tunnel.handle_io(Io::Sent(transmit, errors), now);
             } else if process.tunnel.poll_timeout().is_some_and(|due| due <= now) {
-                process.spin_guard.check(self.time);
+                process.spin_guard.check(process.ledger.peers.len(), self.time);
                 process.tunnel.handle_timeout(now);
             } else {
                 let due = process.tunnel.poll_timeout().into_iter().chain(process.pipeline.poll_timeout()).min();
@@ -49,7 +49,7 @@ impl World {
         let (now, mut frames) = (self.clock(site), Vec::new());
         let Some(process) = &mut self.sites[site].process else { return };
         if process.pipeline.poll_timeout().is_some_and(|due| due <= now) {
-            process.spin_guard.check(self.time);
+            process.spin_guard.check(process.ledger.peers.len(), self.time);
         }
         process.pipeline.flush(now, &mut |frame, _| frames.push(frame.to_vec()));
         process.pipeline.poll_notices().for_each(|notice| process.tunnel.handle_notice(notice, now));

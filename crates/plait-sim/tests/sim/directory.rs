@@ -6,7 +6,10 @@ use ipnet::IpNet;
 use plait_pki::{Declared, Terms, Versions};
 use plait_sim::{CLOUD, DAY, OFFICE, UP, World, path};
 
-use crate::fleet::{NORTH, SOUTH};
+use crate::{
+    fleet::{NORTH, SOUTH},
+    setup::assert_within,
+};
 
 pub fn managed(mut world: World) -> World {
     world.sites.iter_mut().skip(1).for_each(|site| site.settings.managed = true);
@@ -67,7 +70,7 @@ fn a_site_that_is_not_managed_keeps_to_its_file_and_says_what_it_lacks() {
     world.run(1.0);
     assert!(!routes(&world, OFFICE).contains(&theirs) && !world.ledger(OFFICE).site.local.contains(&ours));
     assert_eq!(world.node(OFFICE).report().unfollowed, [ours, theirs]);
-    assert_eq!(world.report(CLOUD, OFFICE).managed, Some(false));
+    assert_eq!((world.report(CLOUD, OFFICE).managed, world.report(CLOUD, OFFICE).departs), (Some(false), true));
     world.reload(OFFICE, |office| office.settings.managed = true);
     assert!(routes(&world, OFFICE).contains(&theirs) && world.ledger(OFFICE).site.local.contains(&ours));
 }
@@ -80,6 +83,7 @@ fn a_member_that_was_away_catches_up_through_any_peer_and_is_sent_only_the_chang
     world.list(SOUTH, NORTH, false);
     let mut world = managed(world);
     world.kill(NORTH);
+    world.run(0.1);
     world.transcript.clear();
     world.reload(CLOUD, |cloud| cloud.settings.peers[1].routes.push(net("172.16.0.0/24")));
     world.run(1.0);
@@ -139,7 +143,7 @@ fn endpoints_that_lead_nowhere_cut_nobody_off() {
         assert!(world.losses(OFFICE, CLOUD, 2.0).is_empty(), "{endpoint}");
     }
     restart(&mut world, OFFICE);
-    world.until(3.0, |world| world.report(OFFICE, CLOUD).reachable);
+    world.run(3.0);
     assert!(world.losses(OFFICE, CLOUD, 30.0).is_empty());
     assert_eq!(world.report(OFFICE, CLOUD).former_endpoint, Some(good));
 }
@@ -159,7 +163,7 @@ fn a_path_with_an_endpoint_of_its_own_keeps_it() {
 
 /// Runs while the office's uplink depends on a host in `needed`, so that it sends nothing while that is guarded.
 /// Returns the seconds for which it was cut off.
-fn run_depending_on(world: &mut World, needed: IpNet, seconds: u32) -> u32 {
+fn run_depending_on(world: &mut World, needed: IpNet, seconds: u32) -> f64 {
     let mut cut_off = 0;
     for _ in 0..seconds * 4 {
         let is_captured = world.node(OFFICE).routing().networks().covers(needed);
@@ -167,7 +171,7 @@ fn run_depending_on(world: &mut World, needed: IpNet, seconds: u32) -> u32 {
         cut_off += u32::from(is_captured);
         world.run(0.25);
     }
-    cut_off / 4
+    f64::from(cut_off) / 4.0
 }
 
 #[test]
@@ -176,16 +180,17 @@ fn a_route_that_cuts_a_member_off_is_taken_back_there() {
     world.sites[CLOUD].settings.transit = true;
     let (mut world, needed, harmless) = (managed(world), net("10.77.0.0/24"), net("10.78.0.0/24"));
     world.reload(CLOUD, |cloud| cloud.settings.local.push(needed));
-    assert!((15..20).contains(&run_depending_on(&mut world, needed, 40)));
+    assert_within(run_depending_on(&mut world, needed, 40), 15.0, 17.0);
     assert!(world.carries(OFFICE, CLOUD) && world.node(OFFICE).report().taken_back);
     assert_eq!(world.node(OFFICE).routing().withdrawn, [needed]);
 
     restart(&mut world, OFFICE);
-    assert!((45..55).contains(&run_depending_on(&mut world, needed, 600)), "three tries, and no more");
+    // Three tries, and no more.
+    assert_within(run_depending_on(&mut world, needed, 600), 45.0, 51.0);
     assert!(world.carries(OFFICE, CLOUD));
 
     world.reload(CLOUD, |cloud| *cloud.settings.local.last_mut().unwrap() = harmless);
-    assert_eq!(run_depending_on(&mut world, needed, 60), 0);
+    assert_eq!(run_depending_on(&mut world, needed, 60), 0.0);
     assert!(routes(&world, OFFICE).contains(&harmless) && !world.node(OFFICE).report().taken_back);
 }
 
@@ -262,7 +267,12 @@ fn two_hundred_members_reach_the_authoritys_state_through_any_faults_and_never_g
         world.sites[site].settings.peers[1].paths = vec![path("side", site + 1)];
         world.list(site + 1, site, false);
     }
-    let (mut world, mut seen) = (managed(world), vec![Versions::new(); MEMBERS + 1]);
+    for site in 0..=MEMBERS {
+        world.sites[site].settings.managed = true;
+        world.start(site);
+        world.run(0.005);
+    }
+    let mut seen = vec![Versions::new(); MEMBERS + 1];
     let mut watch = |world: &mut World, seconds| {
         world.run(seconds);
         for site in (0..=MEMBERS).filter(|site| world.sites[*site].is_running()) {

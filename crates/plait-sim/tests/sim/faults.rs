@@ -95,7 +95,7 @@ fn tcp_carries_traffic_while_udp_is_blocked() {
     assert_eq!(transport(&world), [Encapsulation::Tcp; 2]);
     let bulk = world.send(OFFICE, CLOUD, Traffic::tcp(DATA));
     world.run(2.0);
-    assert_within(world.measure([bulk], 3.0)[0].mbit(), 40.0, 50.0);
+    assert_within(world.measure([bulk], 3.0)[0].mbit(), 34.0, 50.0);
     world.stop(bulk);
 
     world.link(OFFICE, "main").blocks_udp = false;

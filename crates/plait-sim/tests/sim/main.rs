@@ -1,5 +1,6 @@
 //! Whole sites on virtual time.
 
+mod access;
 mod bad_links;
 mod clones;
 mod directory;

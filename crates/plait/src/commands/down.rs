@@ -21,7 +21,7 @@ use crate::{
         self, Guard,
         stored::{Guarded, Learned, Stored},
     },
-    show,
+    show, trial,
 };
 
 /// A stop takes well under a second, but for `on_change` and a slow disk.
@@ -71,7 +71,7 @@ fn down(folder: &Folder) -> Result<()> {
     };
     let _lock = lock_unless(folder, stop)?;
     // A bad file must not stand between the operator and the network.
-    let (mut stored, config) = (Guarded::load(folder), Config::load(&folder.file()).ok());
+    let (mut stored, config) = (Guarded::load(folder), config(folder).ok());
     let mut interfaces: Vec<_> =
         stored.interface.iter().cloned().chain(config.and_then(|config| config.site.interface)).collect();
     interfaces.dedup();
@@ -97,7 +97,7 @@ fn unguard(folder: &Folder, networks: &[IpNet]) -> Result<()> {
     if !lifted.is_empty() {
         eprintln!("Traffic to {} is routed like any other.", show::some(&lifted));
     }
-    let Ok(config) = Config::load(&folder.file()) else { return Ok(()) };
+    let Ok(config) = config(folder) else { return Ok(()) };
     let live = settings::at_rest(folder, &config, &Learned::load(folder).peers)?.networks();
     let is_unchanged = |network: &&IpNet| !lifted.iter().any(|lifted| network.contains(lifted));
     match networks.iter().filter(is_unchanged).find_map(|network| live.narrowest_over(*network)) {
@@ -110,7 +110,7 @@ fn unguard(folder: &Folder, networks: &[IpNet]) -> Result<()> {
 
 /// Installs the guards, but for those inside `lifting` that are no peer's, which it returns. Hold the site's lock.
 fn enforce(folder: &Folder, lifting: &[IpNet]) -> Result<Vec<IpNet>> {
-    let (before, config) = (Guarded::load(folder), Config::load(&folder.file()));
+    let (before, config) = (Guarded::load(folder), config(folder));
     // Only a start moves the guards to another interface.
     let interface = before.interface.clone().or_else(|| config.as_ref().ok()?.site.interface.clone());
     let Some(interface) = interface.filter(|_| !before.lifted) else { return Ok(config.map(|_| Vec::new())?) };
@@ -155,4 +155,8 @@ fn lock_unless<T>(folder: &Folder, mut ask: impl FnMut(&Client) -> Result<T, api
         }
     }
     bail!("the site has neither answered nor stopped within {} s", LOCK_TIMEOUT.as_secs())
+}
+
+fn config(folder: &Folder) -> Result<Config, Usage> {
+    trial::source(folder)?.config()
 }

@@ -24,7 +24,7 @@ impl Up {
         let file = trial::config(&folder, || trial::source(&folder))?;
         // Now, since an upgrade may replace the file that this leads to.
         let program = env::current_exe();
-        let warnings = doctor::warnings(&file.0);
+        let warnings = doctor::warnings(&daemon::settings::in_force(file.0.clone(), &folder.credentials()?));
         if daemon::run(folder, file, self.key_log, &warnings)? == Ending::Stopped {
             return Ok(());
         }

@@ -1,6 +1,6 @@
 //! What must hold of a file's `[[access]]` tables.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use plait_core::policy::access::{AccessRule, MAX_RULES, MAX_TERMS, Selector};
 use plait_pki::{Credentials, Name};
@@ -15,6 +15,29 @@ pub fn selectors(rules: &[AccessRule]) -> impl Iterator<Item = (impl Fn() -> Str
             ends.iter().enumerate().map(move |(index, end)| (move || format!("access.{number}.{key}.{index}"), end))
         })
     })
+}
+
+impl Config {
+    /// A warning for each site and tag in the rules that stands for nobody.
+    pub fn idle_selectors(&self, credentials: &Credentials) -> BTreeSet<String> {
+        let peers = self.peers.iter().map(|peer| &peer.name).chain(credentials.self_enrolled().map(|(name, _)| name));
+        let (sites, tags) =
+            (HashSet::<_>::from_iter(peers.chain([&self.site.name]).map(Name::as_str)), self.tags(credentials));
+        let idle = selectors(&self.access).map(|(_, end)| end).filter(|end| match end {
+            Selector::Site(site) => !sites.contains(site.as_str()),
+            Selector::Tag(tag) => !tags.contains(tag.as_str()),
+            _ => false,
+        });
+        idle.map(|end| format!("an access rule names {end}, which stands for no site")).collect()
+    }
+
+    /// Those that some site has.
+    pub fn tags<'a>(&'a self, credentials: &'a Credentials) -> HashSet<&'a str> {
+        let in_file = self.peers.iter().flat_map(|peer| &peer.tags).chain(&self.site.tags);
+        let signed = credentials.directory().0.values().filter(|_| !credentials.is_authority());
+        let others = signed.chain(credentials.self_enrolled().map(|(_, site)| site)).flat_map(|site| &site.tags);
+        in_file.chain(others).map(Name::as_str).collect()
+    }
 }
 
 pub(super) fn rules(rules: &[AccessRule]) -> Checked {
@@ -40,7 +63,7 @@ pub(super) fn rules(rules: &[AccessRule]) -> Checked {
     })
 }
 
-/// A site that a rule in force names may since have been removed, and that must stop no start or reload.
+/// A site that a rule in force names may since have been removed, and that must stop no reload.
 pub(super) fn sites(config: &Config, credentials: &Credentials) -> Checked {
     let in_force = credentials.documents().access().unwrap_or_default();
     let peers = config.peers.iter().map(|peer| &peer.name).chain(credentials.self_enrolled().map(|(name, _)| name));

@@ -87,8 +87,13 @@ pub(super) fn against_keys(config: &Config, credentials: &Credentials) -> Checke
             fault("peer", format!("there is no [[peer]] named {authority}: every site needs its authority, to renew"))
         }
         (false, None) => only_for_authority(config, authority),
-        (true, Some(_)) => access::sites(config, credentials).and(self_enrolled(config, credentials)),
+        (true, Some(_)) => Ok(()),
     }
+}
+
+/// The network changes under a file, so these refuse a change to it, and never a start.
+pub(super) fn against_network(config: &Config, credentials: &Credentials) -> Checked {
+    access::sites(config, credentials).and(self_enrolled(config, credentials))
 }
 
 /// What would have no effect in a member's file.

@@ -43,7 +43,7 @@ impl FileLock {
 
     /// The same, and that it goes with these keys.
     pub fn check_for(&self, text: &str, credentials: &Credentials) -> Result<Config, super::Error> {
-        Source::new(&self.path, text.to_owned()).config_for(credentials)
+        Source::new(&self.path, text.to_owned()).vetted_for(credentials)
     }
 
     /// Writes through a symbolic link, and keeps the file's mode.

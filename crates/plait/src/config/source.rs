@@ -78,6 +78,13 @@ impl Source {
         Ok(config)
     }
 
+    /// For a file that is to replace the one in force.
+    pub fn vetted_for(&self, credentials: &Credentials) -> Result<Config, Error> {
+        let config = self.config_for(credentials)?;
+        check::against_network(&config, credentials).map_err(|fault| self.locate(&fault))?;
+        Ok(config)
+    }
+
     pub fn contents(&self) -> Result<Contents, Error> {
         let document = self.document()?;
         self.check_single_tables(&document)?;

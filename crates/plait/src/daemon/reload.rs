@@ -16,7 +16,7 @@ use crate::{
     events::{self, Actor},
     failure,
     folder::Folder,
-    forwarding, secrets, show, systemd,
+    secrets, show, systemd,
     trial::{self, Reload, Stage, Trial, Uptime},
 };
 
@@ -46,7 +46,11 @@ impl Daemon {
     }
 
     async fn apply_file(&self, in_force: &mut InForce, by: &Actor, revert_after: Option<Duration>) -> Result<Reloaded> {
-        let (config, text) = self.on_disk(|folder| trial::config(folder, || Source::read(&folder.file()))).await?;
+        let read = |folder: &Folder| {
+            let (credentials, source) = (folder.credentials()?, Source::read(&folder.file())?);
+            Ok((source.vetted_for(&credentials)?, source.text().to_owned()))
+        };
+        let (config, text) = self.on_disk(read).await?;
         let present = self.trial.borrow().clone();
         if revert_after.is_none() && present.as_ref().is_some_and(|trial| trial.has_rejected(&text)) {
             return Err(failure::usage(trial::overridden(&self.folder)));
@@ -89,7 +93,7 @@ impl Daemon {
         let warnings = self.router.reload(&new).await.news(&before);
         let needs_restart = settings::needs_restart(&self.first, &new);
         self.needs_restart.send_replace(needs_restart.clone());
-        self.forwarded.send_replace(forwarding::networks(&new));
+        self.config.send_replace(new.clone());
         (in_force.config, in_force.text) = (new, text);
         Ok(Reloaded { needs_restart, warnings, revert_in_s: None })
     }

@@ -14,13 +14,11 @@ use plait_pki::{Credentials, Declared, Directory, Site};
 
 use crate::{
     config::{Config, Grantee, Peer, PeerPath, selectors},
-    failure,
     folder::Folder,
 };
 
 pub fn load(folder: &Folder) -> Result<Config> {
-    let credentials = folder.store().load().map_err(|error| failure::classify(error.into()))?;
-    Ok(Config::load_for(&folder.file(), &credentials)?)
+    Ok(Config::load_for(&folder.file(), &folder.credentials()?)?)
 }
 
 /// The routes of a site that is not running.

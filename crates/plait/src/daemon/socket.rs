@@ -84,10 +84,29 @@ async fn serve_request(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::R
         Ok(Request::Refresh) => answer(daemon.control.refresh().await.map_err(Into::into)),
         Ok(Request::Unguard { network }) => answer(Ok(daemon.router.unguard(network).await)),
         Ok(Request::Explain { protocol, source, destination }) => {
-            let explanation = daemon.plane.explain(protocol, source, destination).await.and_then(|found| {
-                let plait_core::api::Explanation { peer, route, channel, rule, paths, source_is_ours, .. } = found;
-                Some(Explanation { peer: daemon.control.name_of(peer)?, route, channel, rule, paths, source_is_ours })
-            });
+            let explanation =
+                daemon.plane.explain(protocol, source, destination).await.and_then(|found| {
+                    let plait_core::api::Explanation {
+                        peer,
+                        route,
+                        channel,
+                        rule,
+                        paths,
+                        source_is_ours,
+                        inbound,
+                        access,
+                    } = found;
+                    Some(Explanation {
+                        peer: daemon.control.name_of(peer)?,
+                        route,
+                        channel,
+                        rule,
+                        paths,
+                        source_is_ours,
+                        inbound,
+                        access,
+                    })
+                });
             answer(Ok(explanation))
         }
         Ok(Request::Stream) => {

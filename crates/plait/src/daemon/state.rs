@@ -7,7 +7,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use ipnet::IpNet;
 use plait_control::{Control, Incoming, KeyLog, store::StoreWorker};
 use plait_core::api::Event;
 use plait_crypto::Engine;
@@ -28,7 +27,6 @@ use crate::{
     config::{Config, Source},
     failure,
     folder::Folder,
-    forwarding,
     guard::stored::{Learned, Stored},
     trial::{Stage, Trial, Uptime},
 };
@@ -53,8 +51,8 @@ pub struct Daemon {
     pub contacts: Tracker,
     pub inspections: Inspections,
     pub needs_restart: watch::Sender<Vec<String>>,
-    /// The networks that the file in force has this host forward to.
-    pub forwarded: watch::Sender<Vec<IpNet>>,
+    /// The file in force, for whoever cannot wait for a reload to end.
+    pub config: watch::Sender<Config>,
 }
 
 pub struct InForce {
@@ -113,7 +111,7 @@ impl Daemon {
             streams,
             started: Instant::now(),
             first: config.clone(),
-            forwarded: watch::Sender::new(forwarding::networks(&config)),
+            config: watch::Sender::new(config.clone()),
             in_force: Mutex::new(InForce { config, text, started_on_trial }),
             needs_restart: watch::Sender::default(),
         });

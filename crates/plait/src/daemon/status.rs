@@ -11,7 +11,7 @@ use plait_stream::http::Monitored;
 
 use super::{
     router::RouteReport,
-    settings::restart_warning,
+    settings::{in_force, restart_warning},
     state::Daemon,
     warnings::{first_to_expire, warnings},
 };
@@ -28,12 +28,13 @@ impl Daemon {
         let RouteReport { warnings: routes, retired, inherited } = self.router.sync().await;
         let keys = self.needs_restart.borrow().clone();
         let restart = (!keys.is_empty()).then(|| Warning::new(WarningKind::Restart, restart_warning(&keys)));
-        let forwarding = forwarding::faults(&self.forwarded.borrow());
+        let config = in_force(self.config.borrow().clone(), &report.credentials);
+        let forwarding = forwarding::faults(&forwarding::networks(&config));
         let forwarding = forwarding.iter().map(|fault| Warning::new(WarningKind::Forwarding, fault));
         let warnings = warnings(&report, SystemTime::now()).into_iter().chain(routes).chain(restart).chain(forwarding);
         let warnings = self.trial_warning().into_iter().chain(warnings).collect();
         let cert_expiry = unix(first_to_expire(&report).expires());
-        let NodeReport { credentials, table, peers, features, missing_features, .. } = report;
+        let NodeReport { credentials, table, peers, features, missing_features, managed, .. } = report;
         let mut described = Vec::new();
         for peer in peers {
             let seen = snapshot.peers.remove(&peer.id).unwrap_or_default();
@@ -45,6 +46,9 @@ impl Daemon {
             version: env!("CARGO_PKG_VERSION").into(),
             features,
             missing_features,
+            managed,
+            directory_number: credentials.documents().directory_number(),
+            access_rules: credentials.documents().access().map(|rules| rules.len()),
             uptime_s: self.started.elapsed().as_secs(),
             interface: self.first.site.interface.clone(),
             cert_expiry,
@@ -102,6 +106,8 @@ fn describe(mut peer: PeerReport, mut seen: PeerSnapshot, table: Option<&Table>)
         last_error: peer.last_error.map(|why| why.message),
         version: peer.release,
         features: peer.features,
+        managed: peer.managed,
+        departs: peer.departs,
         clock_skew_s: peer.skew_ms.map(|skew| skew as f64 / 1000.0),
         cert_expiry: peer.expires.map(unix),
         min_cipher: peer.min_cipher,

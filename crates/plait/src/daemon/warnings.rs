@@ -86,6 +86,22 @@ pub fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
         };
         warn(WarningKind::Store, format!("{fault}; no revocation or table can come into force here: {fix}"));
     }
+    if report.taken_back {
+        let message = format!("a change of routes cut this site off from {authority}, so it is not in force here");
+        warn(WarningKind::Directory, message);
+    }
+    if !report.unfollowed.is_empty() {
+        let lacks = show::some(&report.unfollowed);
+        warn(
+            WarningKind::Directory,
+            format!(
+                "the file lacks {lacks}, which {authority} has added; list that, or set `managed = true` in [site]"
+            ),
+        );
+    }
+    for (peer, former) in report.peers.iter().filter_map(|peer| Some((&peer.name, peer.former_endpoint.as_ref()?))) {
+        warn(WarningKind::Directory, format!("{peer} answers at {former}, and at no `endpoint` that it now lists"));
+    }
     if now > credentials.ca_expires() {
         let (now, expired) = (date(now), date(credentials.ca_expires()));
         warn(
@@ -97,7 +113,10 @@ pub fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
     }
     if now + CA_NOTICE > credentials.ca_expires() {
         let expires = date(credentials.ca_expires());
-        warn(WarningKind::CaExpiry, format!("the network's CA expires at {expires}; make a new network before then"));
+        warn(
+            WarningKind::CaExpiry,
+            format!("the network's CA expires at {expires}; run `plait ca rotate` on {authority}"),
+        );
     }
     if now > credentials.revocations_stale_at() {
         let issued = date(credentials.revocations_issued());

@@ -1,7 +1,9 @@
 //! Fleets of whole sites in network namespaces, driven through the `plait` program.
 
+mod access;
 mod bgp;
 mod daemon;
+mod directory;
 mod hub;
 mod membership;
 

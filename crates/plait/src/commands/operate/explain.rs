@@ -4,6 +4,7 @@ use std::io::{Write, stdout};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::bail;
+use plait_core::policy::access::Access;
 use plait_core::text::printable;
 use plait_core::wire::headers::{ICMP, ICMPV6, TCP, UDP};
 
@@ -61,6 +62,9 @@ impl Explain {
         } else {
             write!(stdout(), "{}", describe(&explanation))?;
         }
+        if explanation.access == Access::Refused {
+            bail!("this connection would be refused: no access rule allows it");
+        }
         if explanation.paths.is_empty() {
             bail!("this traffic would be dropped: its channel has no keys, or no path that is up; try `plait doctor`");
         }
@@ -75,9 +79,14 @@ fn describe(explanation: &Explanation) -> String {
     let rule = explanation.rule.as_deref().unwrap_or("none matches, so the channel is the one that takes the rest");
     let (channel, paths) =
         (explanation.channel.as_deref().unwrap_or(show::NONE), printable(&show::list(&explanation.paths)));
+    let access = match &explanation.access {
+        Access::NoRules => String::new(),
+        Access::Allowed { rule, text } => format!("access   allowed by rule {rule}: {}\n", printable(text)),
+        Access::Refused => "access   refused: no rule allows it\n".into(),
+    };
+    let (from, peer, route) = (if explanation.inbound { "from " } else { "" }, &explanation.peer, explanation.route);
     format!(
-        "rule     {rule}\nchannel  {channel}\npeer     {}, by its route {}\npath     {paths}\n",
-        explanation.peer, explanation.route
+        "{access}rule     {rule}\nchannel  {channel}\npeer     {from}{peer}, by its route {route}\npath     {paths}\n"
     )
 }
 

@@ -18,7 +18,7 @@ pub enum Command {
     Doctor(doctor::Doctor),
     /// Watch rates, delay, queues and the heaviest flows
     Top(top::Top),
-    /// Print the rule, channel, peer and path that a connection would take
+    /// Print whether a connection is allowed, and the channel, peer and path that it would take
     Explain(explain::Explain),
     /// Print a script that completes plait's commands in a shell
     Completions {

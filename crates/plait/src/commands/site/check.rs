@@ -1,15 +1,14 @@
 //! `plait check`.
 
-use std::collections::BTreeSet;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
 use plait_control::routing::Routing;
-use plait_core::policy::{access::Selector, table::Table};
+use plait_core::policy::table::Table;
 use plait_pki::Credentials;
 
-use crate::config::{Config, Grantee, Source, selectors};
+use crate::config::{Config, Grantee, Source};
 use crate::daemon::settings;
 use crate::failure::usage;
 use crate::folder::Folder;
@@ -39,7 +38,7 @@ impl Check {
         }
         if contents.config.is_some() {
             let credentials = folder.store().load().map_err(usage)?;
-            let config = source.config_for(&credentials)?;
+            let config = source.vetted_for(&credentials)?;
             let in_force = settings::in_force(config, &credentials);
             for warning in [warnings(&in_force, &credentials), routes(&in_force, &folder)].concat() {
                 eprintln!("warning: {warning}");
@@ -74,7 +73,7 @@ fn warnings(config: &Config, credentials: &Credentials) -> Vec<String> {
     for share in config.shares.iter().filter(|share| !share.dir.is_dir()) {
         warnings.push(format!("share {}: {} is not a folder", share.name, share.dir.display()));
     }
-    let tags = tags(config, credentials);
+    let tags = config.tags(credentials);
     let services = config.services.iter().map(|service| ("service", &service.name, service.allow.clone()));
     let shares = config.shares.iter().map(|share| ("share", &share.name, [&share.read[..], &share.write].concat()));
     for (kind, name, users) in services.chain(shares) {
@@ -91,7 +90,7 @@ fn warnings(config: &Config, credentials: &Credentials) -> Vec<String> {
             _ => None,
         }));
     }
-    warnings.extend(idle_selectors(config, credentials));
+    warnings.extend(config.idle_selectors(credentials));
     if !credentials.is_authority() {
         let paths = config.peers.iter().flat_map(|peer| &peer.paths).flat_map(|path| path.channels.iter().flatten());
         let services = config.services.iter().flat_map(|service| &service.channel);
@@ -102,22 +101,4 @@ fn warnings(config: &Config, credentials: &Credentials) -> Vec<String> {
     }
     warnings.dedup();
     warnings
-}
-
-/// The sites and tags in the access rules that stand for nobody. `config` is the one in force.
-pub fn idle_selectors(config: &Config, credentials: &Credentials) -> BTreeSet<String> {
-    let tags = tags(config, credentials);
-    let sites: BTreeSet<_> = config.peers.iter().map(|peer| peer.name.as_str()).chain([&*config.site.name]).collect();
-    let idle = selectors(&config.access).map(|(_, end)| end).filter(|end| match end {
-        Selector::Site(site) => !sites.contains(site.as_str()),
-        Selector::Tag(tag) => !tags.contains(tag.as_str()),
-        _ => false,
-    });
-    idle.map(|end| format!("an access rule names {end}, which stands for no site")).collect()
-}
-
-fn tags<'a>(config: &'a Config, credentials: &'a Credentials) -> BTreeSet<&'a str> {
-    let in_file = config.peers.iter().flat_map(|peer| &peer.tags).chain(&config.site.tags);
-    let signed = credentials.directory().0.values().flat_map(|site| &site.tags).filter(|_| !credentials.is_authority());
-    in_file.chain(signed).map(|tag| tag.as_str()).collect()
 }

@@ -5,8 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use ipnet::IpNet;
 use plait_core::units::Span;
-pub use plait_pki::Welcome;
-use plait_pki::{Invitation, Name, Site, Terms, Token};
+use plait_pki::{Invitation, Name, Site, Terms, Token, Welcome};
 
 use super::network::Network;
 use super::shared::enforce_revocations;

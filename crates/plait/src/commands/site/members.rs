@@ -1,5 +1,6 @@
 //! `plait sites` and `plait revoke`.
 
+use std::collections::{BTreeSet, HashMap};
 use std::io::{Write, stdout};
 use std::time::SystemTime;
 
@@ -7,14 +8,13 @@ use anyhow::Context;
 use ipnet::IpNet;
 use plait_core::api::Features;
 use plait_core::text::printable;
-use plait_pki::{MemberState, Name};
+use plait_pki::{MemberState, Name, Site, Welcome};
 use serde::Serialize;
 
-use super::invite::Welcome;
 use super::shared::{authority_config, authority_credentials, enforce_revocations};
 use crate::api::{self, Client, Contact, MemberStatus};
 use crate::config::{Config, no_such};
-use crate::daemon::Contacts;
+use crate::daemon::{Contacts, settings};
 use crate::failure::usage;
 use crate::folder::Folder;
 use crate::guard::stored::Stored;
@@ -40,6 +40,11 @@ struct Row {
     address: Vec<IpNet>,
     routes: Vec<IpNet>,
     preference: u32,
+    tags: BTreeSet<Name>,
+    /// The seconds for which it may be away before it is removed.
+    ephemeral: Option<u64>,
+    /// Whether it follows the directory; `None` if it has not told.
+    managed: Option<bool>,
     /// Unix seconds: of its certificate or, until it joins, of its token.
     expires: Option<i64>,
     revoked_channels: Vec<Name>,
@@ -59,7 +64,7 @@ impl Sites {
             return show::json(&serde_json::json!({ "sites": rows }));
         }
         let mut table = show::table([
-            "SITE", "STATE", "LINK", "ADDRESS", "ROUTES", "EXPIRES", "RELEASE", "CONTACT", "FEATURES", "FAULTS",
+            "SITE", "STATE", "LINK", "ADDRESS", "ROUTES", "TAGS", "EXPIRES", "RELEASE", "CONTACT", "FEATURES", "FAULTS",
         ]);
         let now = show::unix(SystemTime::now());
         for row in rows {
@@ -67,6 +72,8 @@ impl Sites {
                 _ if row.authority => "authority",
                 MemberState::Invited => "invited",
                 MemberState::InvitationExpired => "token expired",
+                MemberState::Active if row.managed == Some(false) => "member, unmanaged",
+                MemberState::Active if row.ephemeral.is_some() => "member, ephemeral",
                 MemberState::Active => "member",
                 MemberState::Lapsed => "expired, may renew",
                 MemberState::Expired => "expired",
@@ -87,6 +94,7 @@ impl Sites {
                 row.up.map_or(show::NONE, show::up).into(),
                 show::list(row.address.iter().map(IpNet::addr)),
                 routes,
+                show::list(&row.tags),
                 expires.map_or(show::NONE.into(), |when| show::from_now(when - now)),
                 row.contact.release.as_deref().map_or(show::NONE.into(), printable),
                 match row.contact.last_contact {
@@ -128,6 +136,9 @@ fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
         address: config.site.address.clone(),
         routes: config.site.routes.clone(),
         preference: 0,
+        tags: config.site.tags.clone(),
+        ephemeral: None,
+        managed: None,
         expires: Some(show::unix(credentials.certificate().expires())),
         revoked_channels: Vec::new(),
         features: Features::supported(),
@@ -135,10 +146,15 @@ fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
         faults: own.as_ref().map(|own| own.warnings.iter().map(|warning| warning.message.clone()).collect()),
         unanswered: None,
     }];
+    let mut declared = settings::declared(&config).sites.0;
+    let peers: HashMap<_, _> = own.iter().flat_map(|own| &own.peers).map(|peer| (peer.name.as_str(), peer)).collect();
     for member in folder.store().authority().members(SystemTime::now())? {
-        let (address, peer) = (Welcome::of(&member).address, config.peer(&member.name));
-        let routes = peer.iter().flat_map(|peer| &peer.routes);
-        let up = own.iter().flat_map(|own| &own.peers).find(|peer| member.name == *peer.name).map(|peer| peer.up);
+        let (welcome, peer) = (Welcome::of(&member), peers.get(member.name.as_str()));
+        let place = declared.remove(&member.name).or(member.site).unwrap_or_default();
+        let Site { mut address, mut routes, preference, tags, ephemeral, .. } = place;
+        // The file has an address outside the tunnel's network as a route.
+        address.extend(welcome.address.into_iter().filter(|own| routes.contains(&own.addr().into())));
+        routes.retain(|route| address.iter().all(|own| IpNet::from(own.addr()) != *route));
         let MemberStatus { contact, faults, unanswered } = running.remove(member.name.as_str()).unwrap_or_default();
         rows.push(Row {
             contact: stored.members.get(member.name.as_str()).cloned().unwrap_or(contact),
@@ -146,13 +162,13 @@ fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
             unanswered,
             authority: false,
             state: member.state,
-            up,
-            routes: routes
-                .filter(|route| !address.iter().any(|own| IpNet::from(own.addr()) == **route))
-                .copied()
-                .collect(),
+            up: peer.map(|peer| peer.up),
+            managed: peer.and_then(|peer| peer.managed),
             address,
-            preference: peer.map_or(0, |peer| peer.preference),
+            routes,
+            preference,
+            tags,
+            ephemeral,
             expires: member.expires.map(show::unix),
             revoked_channels: member.revoked_channels,
             features: member.features,

@@ -1,5 +1,6 @@
 //! `plait route`, `plait tag` and `plait remove`.
 
+use std::collections::HashSet;
 use std::time::SystemTime;
 
 use ipnet::IpNet;
@@ -7,6 +8,7 @@ use plait_core::api::Feature;
 use plait_pki::{Member, MemberState, Name};
 
 use super::network::{Network, refresh, report};
+use crate::api::Client;
 use crate::config::parse_network;
 use crate::failure::usage;
 use crate::folder::Folder;
@@ -50,7 +52,7 @@ impl Route {
                 Self::Add(_) => {}
             }
         }
-        let (unmanaged, routes) = (unmanaged(&network, name), show::list(&site.routes));
+        let (unmanaged, routes) = (unmanaged(&network, name, folder), show::list(&site.routes));
         if !network.place(name, site)? {
             eprintln!("Nothing is changed. The routes of {name}: {routes}");
             return network.apply().map(drop);
@@ -97,9 +99,14 @@ fn check_is_gone(route: IpNet, name: &Name, network: &Network) -> anyhow::Result
 }
 
 /// The members that a change to this site's routes concerns, and that are known not to follow it.
-fn unmanaged(network: &Network, site: &Name) -> Vec<Name> {
+fn unmanaged(network: &Network, site: &Name, folder: &Folder) -> Vec<Name> {
+    let peers = Client::new(folder.socket()).status().map(|status| status.peers).unwrap_or_default();
+    let told: HashSet<_> = peers.into_iter().filter(|peer| peer.managed == Some(false)).map(|peer| peer.name).collect();
     let concerned = network.members.iter().filter(|member| *site == network.config.site.name || member.name == *site);
-    concerned.filter(|member| is_old(member)).map(|member| member.name.clone()).collect()
+    concerned
+        .filter(|member| is_old(member) || told.contains(&*member.name))
+        .map(|member| member.name.clone())
+        .collect()
 }
 
 #[derive(clap::Subcommand)]

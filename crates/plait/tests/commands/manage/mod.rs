@@ -1,8 +1,9 @@
-//! The record of a site, changes on trial, backups, and the authority's questions.
+//! The network's sites and rules, the record of a site, changes on trial, backups, and the authority's questions.
 
 mod backup;
 mod events;
 mod inspection;
+mod network;
 mod packaged;
 mod trial;
 

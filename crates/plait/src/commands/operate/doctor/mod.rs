@@ -14,6 +14,7 @@ use plait_core::policy::table::Table;
 use self::diagnosis::{Diagnosis, Severity};
 use crate::api::{self, Client, Status, Topic};
 use crate::config::Config;
+use crate::daemon::settings;
 use crate::failure::Reported;
 use crate::folder::Folder;
 use crate::{secrets, show, trial};
@@ -85,7 +86,7 @@ fn examine(folder: &Folder, status: Result<Status, api::Error>) -> Diagnosis {
         diagnosis.fault("keys", error.to_string(), fix);
     });
     let config = trial::source(folder).and_then(|source| match &credentials {
-        Ok(credentials) => source.config_for(credentials),
+        Ok(credentials) => source.vetted_for(credentials).map(|config| settings::in_force(config, credentials)),
         Err(_) => source.config(),
     });
     let config =
@@ -98,6 +99,11 @@ fn examine(folder: &Folder, status: Result<Status, api::Error>) -> Diagnosis {
     });
     if let Ok(credentials) = &credentials {
         site::certificates(&mut diagnosis, credentials, now);
+    }
+    if let (Ok(config), Ok(credentials)) = (&config, &credentials) {
+        for idle in config.idle_selectors(credentials) {
+            diagnosis.warn("access", idle, "correct the rule, or give a site that tag with `plait tag add`");
+        }
     }
     if let Ok(config) = &config {
         host::blockers(&mut diagnosis, config, status.as_ref().ok());

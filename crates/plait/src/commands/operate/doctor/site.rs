@@ -1,12 +1,13 @@
 //! Checks of the site's certificates, and of what it reports while it runs.
 
+use std::collections::HashMap;
 use std::time::SystemTime;
 
 use plait_control::failure::{LinkFailureKind, RefusalKind};
-use plait_core::api::{Degraded, Encapsulation, Limit, Pacing, PathSnapshot, Transport};
+use plait_core::api::{Degraded, Encapsulation, Feature, Limit, Pacing, PathSnapshot, Transport};
 use plait_core::drops::Dropped;
 use plait_data::SOCKET_BUFFER;
-use plait_pki::{Credentials, Member, MemberState, Refusal};
+use plait_pki::{Credentials, Member, MemberState, Refusal, Welcome};
 
 use super::diagnosis::{Diagnosis, Severity};
 use crate::api::{CA_NOTICE, ChannelStatus, PeerStatus, Status, WarningKind};
@@ -50,7 +51,7 @@ pub fn certificates(diagnosis: &mut Diagnosis, credentials: &Credentials, now: S
     if left(credentials.ca_expires()) < CA_NOTICE {
         let when = show::from_now(show::unix(credentials.ca_expires()) - show::unix(now));
         let severity = if left(credentials.ca_expires()).is_zero() { Severity::Fault } else { Severity::Warning };
-        let fix = "make a new network with `plait init` in another folder, and move the sites to it";
+        let fix = format!("run `plait ca rotate` on {authority}");
         diagnosis.add(severity, "expiry", format!("the CA's expiry is {when}"), fix);
     }
     if now > credentials.revocations_stale_at() {
@@ -104,6 +105,11 @@ pub fn running(diagnosis: &mut Diagnosis, status: &Status, config: Option<&Confi
                 diagnosis.warn("running", &warning.message, "run the `plait doctor` of the release that is running")
             }
             WarningKind::Trial => diagnosis.warn("trial", &warning.message, "`plait events` tells what was changed"),
+            WarningKind::Directory => diagnosis.warn(
+                "directory",
+                &warning.message,
+                format!("compare with `plait sites` on {}", status.authority),
+            ),
             WarningKind::Restart => diagnosis.warn("restart", &warning.message, "systemctl restart plait"),
             WarningKind::Table => diagnosis.fault(
                 "table",
@@ -134,8 +140,32 @@ pub fn running(diagnosis: &mut Diagnosis, status: &Status, config: Option<&Confi
         let cause = format!("the crypto card is out of service, and the CPU does its work: {fault}");
         diagnosis.warn("card", cause, "check the card's driver, and try it with `plait engine --provider NAME`");
     }
+    let members: HashMap<_, _> = members.iter().map(|member| (member.name.as_str(), member)).collect();
     for running in status.peers.iter().filter(|peer| !peer.revoked) {
-        peer(diagnosis, running, config, members.iter().find(|member| member.name == *running.name));
+        let member = members.get(running.name.as_str()).copied();
+        peer(diagnosis, running, config, member);
+        member.zip(config).into_iter().for_each(|(member, config)| directory(diagnosis, running, member, config));
+    }
+}
+
+/// On the authority: whether a member has the networks that it should.
+fn directory(diagnosis: &mut Diagnosis, peer: &PeerStatus, member: &Member, config: &Config) {
+    let name = &peer.name;
+    if peer.departs {
+        let cause = format!("{name} lacks networks that were added here");
+        diagnosis.warn("directory", cause, format!("`plait doctor --site {name}` says which, and why"));
+    }
+    if member.state == MemberState::Active && !member.features.has(Feature::Directory) {
+        let Welcome { address, routes, authority_routes } = Welcome::of(member);
+        let given: Vec<_> = address.iter().map(|own| own.addr().into()).chain(routes).chain(authority_routes).collect();
+        // A hub with transit announces its own.
+        let own = config.site.routes.iter().filter(|_| !config.site.transit);
+        let added: Vec<_> = own.chain(&peer.routes).filter(|route| !given.contains(route)).collect();
+        if !added.is_empty() {
+            let cause =
+                format!("{name}'s release does not follow the directory, and it joined without {}", show::some(&added));
+            diagnosis.warn("directory", cause, "see that its file lists that; or upgrade it, and set `managed = true`");
+        }
     }
 }
 
