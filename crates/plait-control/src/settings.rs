@@ -11,6 +11,7 @@ use plait_crypto::Cipher;
 use url::Url;
 
 #[derive(Debug, Clone, PartialEq)]
+#[cfg_attr(test, derive(Default))]
 pub struct Settings {
     /// Whether the site [follows](Settings::follow) the directory.
     pub managed: bool,

@@ -3,11 +3,12 @@
 use plait_control::message::{MAX_FIRST_MESSAGE, Message};
 use serde_json::{Value, json};
 
-/// One of each message of the first release. Never edit a line: every later release must read them all.
-const FROZEN: &str = include_str!("messages-1.jsonl");
+/// One of each message of the first release, and then of what the directory added. Never edit a line: every later
+/// release must read them all.
+const FROZEN: &str = concat!(include_str!("messages-1.jsonl"), include_str!("messages-2.jsonl"));
 
 #[test]
-fn the_first_releases_messages_are_read_and_written_unchanged() {
+fn earlier_releases_messages_are_read_and_written_unchanged() {
     for line in FROZEN.lines() {
         let message = Message::decode(line.as_bytes()).unwrap();
         let written: Value = serde_json::from_slice(&message.encode()[4..]).unwrap();
@@ -64,7 +65,9 @@ fn every_list_has_a_limit() {
     fn reasons(count: usize) -> Value {
         names(count).into_iter().map(|name| (name, json!("why"))).collect()
     }
-    let cases: [(usize, Sample); 15] = [
+    let cases: [(usize, Sample); 17] = [
+        (65_536, |n| json!({"type": "route_changes", "added": [], "removed": vec!["10.0.0.0/8"; n]})),
+        (16, |n| json!({"type": "stance", "documents": Value::from_iter(names(n).into_iter().map(|kind| (kind, 1)))})),
         (8, |n| json!({"type": "paths", "paths": vec![json!({}); n]})),
         (256, |n| json!({"type": "paths", "paths": [{"channels": names(n)}]})),
         (255, |n| json!({"type": "paths", "paths": [{"channels": ["a".repeat(n)]}]})),

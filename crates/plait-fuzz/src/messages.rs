@@ -35,6 +35,7 @@ pub fn control_seeds() -> Vec<Vec<u8>> {
     let messages = include_str!("../../plait-control/tests/messages-1.jsonl").lines();
     let hello = r#"{"type":"hello","release":"9","instance":1,"time_ms":1,"features":["port_ranges","teleport"]}"#;
     messages
+        .chain(include_str!("../../plait-control/tests/messages-2.jsonl").lines())
         .chain([
             hello,
             // A name server's answer: a is 10.0.0.1.
@@ -70,6 +71,7 @@ pub fn identity_seeds() -> Vec<Vec<u8>> {
         [&grant["site"], &grant["channels"][0]].map(|text| BASE64_STANDARD.decode(text.as_str().unwrap()).unwrap());
     let texts = [
         include_str!("../../plait-pki/tests/samples/v1/token.txt"),
+        include_str!("../../plait-pki/tests/samples/directory/token.txt"),
         include_str!("../../plait-pki/tests/samples/v1/office/trust.pem"),
     ];
     certificates.into_iter().chain(texts.map(Vec::from)).collect()

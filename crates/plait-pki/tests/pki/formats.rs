@@ -8,7 +8,7 @@ use std::path::Path;
 use plait_core::api::Features;
 use plait_pki::{Error, Grant, JoinRequest, MemberState, Refusal, Token};
 
-use crate::network::{DAY, Network, copy, name};
+use crate::network::{DAY, Network, copy, name, net};
 
 const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/v1");
 
@@ -60,4 +60,38 @@ fn a_later_format_is_refused_by_name() {
     let network = Network::new();
     fs::write(network.cloud.folder().join("members.json"), r#"{"version": 2, "members": "elsewhere"}"#).unwrap();
     assert!(matches!(network.cloud.load(), Err(Error::TooNew { version: 2, .. })));
+}
+
+#[test]
+fn the_first_releases_folders_gain_a_directory_and_can_change_their_ca() {
+    let mut network = first_release();
+    let (office, authority) = (network.store("office"), network.cloud.clone());
+    assert_eq!(office.load().unwrap().documents().access(), None);
+    authority.authority().record_features("office", Features::supported(), network.now).unwrap();
+    assert!(authority.authority().rotate(network.now).unwrap());
+    network.pass(DAY);
+    network.link(&office, "cloud", &authority).unwrap();
+    assert!(network.update(&authority, &office).unwrap());
+    assert_eq!(network.renew(&office).unwrap().directory().get("cloud").unwrap().routes, [net("10.20.0.0/16")]);
+    assert!(authority.authority().record_move(&network.proof(&office).unwrap(), network.now).unwrap());
+}
+
+/// Half-way through a second change of CA, with a rule, a reusable token and a site that has used it.
+#[test]
+fn folders_with_a_directory_still_work() {
+    let (mut network, samples) = (Network::new(), Path::new(SAMPLES).with_file_name("directory"));
+    fs::remove_dir_all(network.cloud.folder()).unwrap();
+    ["cloud", "office"].into_iter().for_each(|site| copy(&samples.join(site), network.store(site).folder()));
+    network.now += 4 * DAY;
+    let office = network.store("office");
+    network.link(&office, "cloud", &network.cloud).unwrap();
+    assert!(network.update(&network.cloud, &office).unwrap());
+    let credentials = office.load().unwrap();
+    let worker = credentials.directory().get("worker").unwrap();
+    assert_eq!((&worker.routes, worker.ephemeral), (&vec![net("10.64.7.0/24")], Some(600)));
+    assert_eq!(credentials.documents().access().unwrap()[0].allow[0].to_string(), "tcp/5432");
+    assert_eq!(network.cloud.load().unwrap().self_enrolled().count(), 1);
+    assert!(network.cloud.authority().retire(network.now).unwrap().unwrap().is_complete());
+    let token: Token = fs::read_to_string(samples.join("token.txt")).unwrap().parse().unwrap();
+    assert!(token.site.is_none() && credentials.shares_network_with(&token));
 }

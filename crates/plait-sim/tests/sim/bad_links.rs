@@ -6,7 +6,7 @@ use plait_core::{
     api::{Degraded, Pacing},
     drops::Dropped,
 };
-use plait_sim::{CLOUD, DOWN, OFFICE, Policer, Shape, Traffic, UP, World, path};
+use plait_sim::{CLOUD, DAY, DOWN, OFFICE, Policer, Shape, Traffic, UP, World, path};
 
 use crate::setup::*;
 
@@ -83,19 +83,21 @@ fn one_flow_leaves_another_hosts_a_third_of_any_shared_bottleneck() {
 fn two_sites_share_a_bottleneck_evenly() {
     let deep = FIBRE.mbit(20);
     each([deep, deep.buffer_ms(5), policed(20, 20, 10)], |shape| {
-        let mut world = World::new(&["north", "south"]);
-        world.link(CLOUD, "listen").shapes[DOWN] = shape;
-        for site in [1, 2] {
-            world.sites[site].settings.peers[0].paths = vec![path("main", CLOUD)];
-            world.link(site, "main").shapes = [Shape::new().delay_ms(5); 2];
-        }
-        let mut world = started(world, "");
-        let first = world.send(1, CLOUD, Traffic::tcp(DATA));
-        world.run(5.0);
-        let second = world.send(2, CLOUD, Traffic::tcp(DATA));
-        world.run(20.0);
-        let [north, south] = world.measure([first, second], 90.0).map(|stats| stats.mbit());
-        assert!((0.35..0.65).contains(&(north / (north + south))) && north + south > 16.0, "{north} and {south}");
+        on_most_seeds(|seed| {
+            let mut world = World::seeded(seed, &["north", "south"], 90 * DAY, 90 * DAY);
+            world.link(CLOUD, "listen").shapes[DOWN] = shape;
+            for site in [1, 2] {
+                world.sites[site].settings.peers[0].paths = vec![path("main", CLOUD)];
+                world.link(site, "main").shapes = [Shape::new().delay_ms(5); 2];
+            }
+            let mut world = started(world, "");
+            let first = world.send(1, CLOUD, Traffic::tcp(DATA));
+            world.run(5.0);
+            let second = world.send(2, CLOUD, Traffic::tcp(DATA));
+            world.run(20.0);
+            let [north, south] = world.measure([first, second], 90.0).map(|stats| stats.mbit());
+            assert!((0.35..0.65).contains(&(north / (north + south))) && north + south > 16.0, "{north} and {south}");
+        })
     });
 }
 

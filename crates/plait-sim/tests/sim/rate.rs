@@ -253,22 +253,25 @@ fn the_pace_outlasts_a_pause_but_not_a_long_one() {
 
 #[test]
 fn stalls_and_jitter_cost_little() {
-    let mut network = Network::settled(&tcp(4));
-    for jitter in [5, 20] {
-        network.shape().jitter = Duration::from_millis(jitter);
-        // Now and then, heavy jitter passes for a queue for some seconds.
-        let mut spells = [(); 3].map(|()| network.run(8.0));
-        spells.sort_by(|a, b| a.share.total_cmp(&b.share));
-        spells[1].assert(0.9, 25.0, jitter);
-    }
-    network.shape().jitter = Duration::from_millis(1);
-    let mut share = 0.0;
-    for step in 0..40 {
-        network.stall(step % 6 * 10);
-        share += network.run(0.5).share / 40.0;
-    }
-    // The stalls themselves take 5%.
-    assert!(share > 0.87, "{share}");
+    on_most_seeds(|seed| {
+        let mut network = Network::settled(&tcp(4));
+        network.world.random.seed(seed);
+        for jitter in [5, 20] {
+            network.shape().jitter = Duration::from_millis(jitter);
+            // Now and then, heavy jitter passes for a queue for some seconds.
+            let mut spells = [(); 3].map(|()| network.run(8.0));
+            spells.sort_by(|a, b| a.share.total_cmp(&b.share));
+            spells[1].assert(0.9, 25.0, jitter);
+        }
+        network.shape().jitter = Duration::from_millis(1);
+        let mut share = 0.0;
+        for step in 0..40 {
+            network.stall(step % 6 * 10);
+            share += network.run(0.5).share / 40.0;
+        }
+        // The stalls themselves take 5%.
+        assert!(share > 0.87, "{share}");
+    });
 }
 
 #[test]

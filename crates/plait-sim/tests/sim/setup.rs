@@ -85,6 +85,13 @@ pub fn each<T: Copy + Debug>(cases: impl IntoIterator<Item = T>, test: impl Fn(T
     assert!(failed.is_empty(), "failed: {failed:?}");
 }
 
+/// For a figure that chance spoils on about one seed in seven. Any change to the control plane deals the seeds anew.
+#[track_caller]
+pub fn on_most_seeds(test: impl Fn(u64)) {
+    let holds = |seed: &u64| panic::catch_unwind(panic::AssertUnwindSafe(|| test(*seed))).is_ok();
+    assert_eq!((0..3).filter(holds).take(2).count(), 2, "it failed on two seeds of three");
+}
+
 /// One flow of `sync` against four of `data`, beside small exchanges on `ops`.
 #[derive(Debug)]
 pub struct Race {

@@ -30,7 +30,10 @@ fn a_failed_join_blocks_nothing_and_a_good_one_can_be_repeated() -> Result<()> {
     office.run(&join)?;
     let file: toml::Table = text(&office)?.parse()?;
     let file = serde_json::to_value(file)?;
-    assert_eq!(file["site"], json!({"name": "office", "address": ["10.213.0.3/16"], "routes": ["192.168.1.0/24"]}));
+    assert_eq!(
+        file["site"],
+        json!({"name": "office", "address": ["10.213.0.3/16"], "routes": ["192.168.1.0/24"], "managed": true})
+    );
     assert_eq!(file["peer"][0]["routes"], json!(["10.213.0.1/32", "10.20.0.0/16"]));
     office.run("check")?;
 

@@ -22,7 +22,7 @@ fn rules_hold_through_the_hub_for_both_families_and_for_fragments() -> Result<()
     admit(&cloud, &mut north, "--tag branch")?;
     admit(&cloud, &mut south, "")?;
     let hosts = [&cloud.host, &north.host, &south.host];
-    let _echoes = hosts.map(|host| [ECHO, 8].map(|port| Echo::start(host, port).unwrap()));
+    let _echoes = hosts.map(|host| [ECHO, 8].map(|port| Echo::start_at(host, (Ipv6Addr::UNSPECIFIED, port)).unwrap()));
     reaches(&south.host, inside(2))?;
     cloud.append(RULE)?;
     cloud.run("reload")?;

@@ -52,7 +52,8 @@ fn a_reload_moves_the_sites_address() -> Result<()> {
     pair.cloud.set("peer.office", "routes = ['10.213.0.77/32']")?;
     pair.office.run("reload")?;
     pair.cloud.run("reload")?;
-    assert_eq!(ip(&pair.office.host, "-o address show plait0")?.lines().count(), 1);
+    let addresses = || ip(&pair.office.host, "-o address show plait0");
+    eventually("the old one goes", || Ok(addresses()?.lines().map(|line| line.contains("10.213.0.77/")).eq([true])))?;
     reaches(&pair.cloud.host, Ipv4Addr::new(10, 213, 0, 77))
 }
 

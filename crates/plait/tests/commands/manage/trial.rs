@@ -117,6 +117,7 @@ fn the_guards_that_a_trial_added_go_with_it_and_older_ones_stay() -> Result<()> 
     pair.enrol("--route 10.20.0.0/16", "")?;
     pair.up()?;
     let office = &pair.office;
+    office.remove("site.managed")?;
     office.set("peer.cloud", "routes = ['10.213.0.1/32']")?;
     office.run("reload")?;
     office.set("peer.cloud", "routes = ['10.213.0.1/32', '198.51.100.0/24']")?;

@@ -101,3 +101,6 @@ fn follow_endpoints(path: &PathSettings, all: &[PathSettings], site: &Site) -> P
         ..path.clone()
     }
 }
+
+#[cfg(test)]
+mod tests;
