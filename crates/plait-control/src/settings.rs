@@ -21,14 +21,21 @@ pub struct Settings {
     pub local: Vec<IpNet>,
     /// Networks that never go through the tunnel; `None` if the file does not say.
     pub outside: Option<Vec<IpNet>>,
-    /// Networks that the directory gives to the tunnel, and that the site has taken back.
-    pub withdrawn: Vec<IpNet>,
+    pub unconfirmed: Unconfirmed,
     pub transit: bool,
     pub rate: Option<Rate>,
     pub failback_after: Duration,
     pub rekey_after: Duration,
     pub min_cipher: Cipher,
     pub peers: Vec<PeerSettings>,
+}
+
+/// The networks that the directory has added since the authority last answered.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Unconfirmed {
+    pub networks: Vec<IpNet>,
+    /// Whether they have been taken back.
+    pub withdrawn: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]

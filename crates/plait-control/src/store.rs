@@ -122,7 +122,11 @@ impl StoreWorker {
                 let changed = store.accept_revocations(&documents, now)?;
                 self.publish_if(changed, now)
             }
-            StoreRequest::AcceptDocuments(updates) => store.accept_documents(updates, now)?,
+            StoreRequest::AcceptDocuments(updates) => {
+                // On the authority, they may have retired a CA, whose successor must then sign everything.
+                response.snapshot = store.accept_documents(updates, now)?.then(|| self.maintain(now)).transpose()?;
+                return Ok(response);
+            }
             StoreRequest::PrepareRenewal(channels) => {
                 response.request = Some(store.request(channels)?);
                 false

@@ -42,7 +42,7 @@ fn a_list_of_features_is_bounded() {
 #[test]
 fn a_peers_words_cannot_steer_a_terminal() {
     let json = format!(r#"{{"type": "denied", "reason": "a\n\u001b[2Jb{}"}}"#, "c".repeat(1000));
-    let Ok(Message::Denied { reason }) = Message::decode(json.as_bytes()) else { panic!() };
+    let Ok(Message::Denied { reason, .. }) = Message::decode(json.as_bytes()) else { panic!() };
     assert!(reason.0.starts_with("a[2Jbc") && reason.0.len() == 300);
 }
 

@@ -113,7 +113,7 @@ impl Site {
         let settings = Settings {
             managed: false,
             addresses: Vec::new(),
-            withdrawn: Vec::new(),
+            unconfirmed: Default::default(),
             local: vec![format!("10.{number}.0.0/16").parse().unwrap()],
             outside: None,
             transit: false,

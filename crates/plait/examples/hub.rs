@@ -140,7 +140,7 @@ fn start(number: usize, store: Store, runtime: &Runtime) -> Result<Peer> {
     let settings = Settings {
         managed: true,
         addresses: Vec::new(),
-        withdrawn: Vec::new(),
+        unconfirmed: Default::default(),
         local: vec![ipnet::Ipv4Net::from(address(number)).into()],
         outside: None,
         transit: false,

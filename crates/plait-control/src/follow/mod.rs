@@ -10,7 +10,7 @@ use plait_pki::{Credentials, Directory, Site};
 
 use crate::{
     routing::Networks,
-    settings::{PathSettings, PeerSettings, Settings},
+    settings::{PathSettings, PeerSettings, Settings, Unconfirmed},
 };
 
 impl Settings {
@@ -21,6 +21,22 @@ impl Settings {
             false if self.managed => self.follow(credentials.directory(), credentials.site()),
             false => self.clone(),
         }
+    }
+
+    /// A managed member's, had its own networks and the authority's stayed as they were when it last `confirmed` them.
+    pub fn as_confirmed(&self, credentials: &Credentials, confirmed: &Directory) -> Self {
+        let mut directory = Directory::clone(credentials.directory());
+        for name in [credentials.site(), credentials.authority()] {
+            let Site { address, routes, former_routes, .. } = confirmed.get(name).cloned().unwrap_or_default();
+            directory
+                .0
+                .entry(name.clone())
+                .and_modify(|site| *site = Site { address, routes, former_routes, ..site.clone() });
+        }
+        let earlier = self.follow(&directory, credentials.site());
+        let kept: BTreeSet<_> = earlier.networks().collect();
+        let networks = self.in_force(credentials).networks().filter(|network| !kept.contains(network)).collect();
+        Self { unconfirmed: Unconfirmed { networks, withdrawn: false }, ..earlier }
     }
 
     /// The authority's peers are those of its file, and those that joined with a reusable token.

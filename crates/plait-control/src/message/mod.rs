@@ -15,7 +15,7 @@ use plait_core::{
     text::excerpt,
     units::Rate,
 };
-use plait_pki::{Document, Grant, JoinRequest, Request, Updates, Versions, features};
+use plait_pki::{Document, Grant, JoinRequest, Refusal, Request, Updates, Versions, features};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -107,6 +107,8 @@ pub enum Message {
     },
     Denied {
         reason: Text,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cause: Option<DenialCause>,
     },
 
     /// The first message of a connection under a channel's certificates.
@@ -276,12 +278,26 @@ impl Message {
     }
 }
 
+/// The denials that a site can do something about.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DenialCause {
+    /// The keys that it showed are revoked.
+    Revoked,
+    /// The authority has a fault of its own, which may pass.
+    Fault,
+    #[serde(other)]
+    Other,
+}
+
 /// What to tell a site whose request failed. This machine's own troubles are not its business.
-pub(crate) fn denial(error: &plait_pki::Error) -> Text {
-    match error {
-        plait_pki::Error::Refused(refusal) => Text(refusal.to_string()),
-        _ => Text("the authority has a fault of its own; see its log".into()),
-    }
+pub(crate) fn denial(error: &plait_pki::Error) -> Message {
+    let (reason, cause) = match error {
+        plait_pki::Error::Refused(refusal @ Refusal::Revoked(_)) => (refusal.to_string(), Some(DenialCause::Revoked)),
+        plait_pki::Error::Refused(refusal) => (refusal.to_string(), None),
+        _ => ("the authority has a fault of its own; see its log".into(), Some(DenialCause::Fault)),
+    };
+    Message::Denied { reason: Text(reason), cause }
 }
 
 fn to_base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {

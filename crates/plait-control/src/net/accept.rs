@@ -115,9 +115,7 @@ impl Control {
         }
         let (answer, outcome) = match response.map(|response| response.grant) {
             Ok(grant) => (Message::Granted { grant: grant.expect("enrolment ends in a grant") }, Ok(())),
-            Err(error) => {
-                (Message::Denied { reason: denial(&error) }, Err(invalid(format!("it may not join: {error}"))))
-            }
+            Err(error) => (denial(&error), Err(invalid(format!("it may not join: {error}")))),
         };
         answer.write(&mut tls).await?;
         tls.shutdown().await?;

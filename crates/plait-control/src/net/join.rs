@@ -12,14 +12,24 @@ use super::{
     resolve::look_up,
 };
 use crate::{
-    failure::Unavailable,
-    message::{ALPN_JOIN, MAX_MESSAGE, Message},
+    message::{ALPN_JOIN, DenialCause, MAX_MESSAGE, Message},
     routing::Networks,
     settings::{PathSettings, Proxy},
 };
 
+#[derive(Debug, thiserror::Error)]
+pub enum NotJoined {
+    #[error("{0}")]
+    Temporary(String),
+    /// Other keys might be admitted.
+    #[error("{0}")]
+    Revoked(String),
+    #[error("{0}")]
+    Refused(String),
+}
+
 /// Asks the authority at `endpoint` to admit this site. `tls` is from [`plait_pki::join_client`], so the request leaves
-/// only once the other end has proved that it is the authority. The error is permanent if that said no.
+/// only once the other end has proved that it is the authority.
 ///
 /// A site that joins again may have `guarded` networks that cover the endpoint, and then needs the `mark` to pass them.
 pub async fn join(
@@ -29,14 +39,14 @@ pub async fn join(
     request: JoinRequest,
     guarded: &Networks,
     mark: Option<u32>,
-) -> Result<Grant, Unavailable> {
+) -> Result<Grant, NotJoined> {
     let path = PathSettings { endpoint: endpoint.to_owned(), proxy, ..PathSettings::default() };
     tls.alpn_protocols = vec![ALPN_JOIN.to_vec()];
     let (connector, request) = (TlsConnector::from(Arc::new(tls)), Message::Join { request });
     let hop = path.first_hop();
     let addresses = look_up(hop, || guarded.clone(), mark)
         .await
-        .map_err(|error| Unavailable::Temporary(format!("cannot resolve {hop}: {error}")))?;
+        .map_err(|error| NotJoined::Temporary(format!("cannot resolve {hop}: {error}")))?;
     // Only the winner is sent the request.
     let handshake = |address| {
         let (connector, path) = (&connector, &path);
@@ -51,8 +61,12 @@ pub async fn join(
     };
     match answer.await {
         Ok(Message::Granted { grant }) => Ok(grant),
-        Ok(Message::Denied { reason }) => Err(Unavailable::Permanent(reason.0)),
-        Ok(_) => Err(Unavailable::Temporary("an answer that this release does not understand".into())),
-        Err(error) => Err(Unavailable::Temporary(describe(&error))),
+        Ok(Message::Denied { reason, cause }) => Err(match cause {
+            Some(DenialCause::Revoked) => NotJoined::Revoked(reason.0),
+            Some(DenialCause::Fault) => NotJoined::Temporary(reason.0),
+            Some(DenialCause::Other) | None => NotJoined::Refused(reason.0),
+        }),
+        Ok(_) => Err(NotJoined::Temporary("an answer that this release does not understand".into())),
+        Err(error) => Err(NotJoined::Temporary(describe(&error))),
     }
 }

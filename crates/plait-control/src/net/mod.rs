@@ -42,7 +42,7 @@ pub use self::{
     accept::listen,
     calls::PeerStream,
     connect::proxy_answer,
-    join::join,
+    join::{NotJoined, join},
     resolve::{dns_answer, name_servers},
 };
 use self::{calls::Calls, outbox::Outbox};

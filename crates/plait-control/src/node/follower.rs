@@ -4,12 +4,8 @@
 //! A change is confirmed when the authority answers a ping that was sent under it. If it does not, the change is taken
 //! back. If that does not help either, the authority is merely away, and the change returns.
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use ipnet::IpNet;
 use plait_pki::{Credentials, Directory, Name, Site};
 
 use super::{
@@ -73,18 +69,10 @@ impl Follower {
             self.trial =
                 Some(Trial { change, stage: Stage::Applied, since: now, ping: None, failures: 0, absences: 0 });
         }
-        let Some(confirmed) = self.confirmed.as_ref().filter(|_| self.has_taken_back()) else { return followed };
-        let mut directory = Directory::clone(credentials.directory());
-        for name in [credentials.site(), credentials.authority()] {
-            let Site { address, routes, former_routes, .. } = confirmed.get(name).cloned().unwrap_or_default();
-            directory
-                .0
-                .entry(name.clone())
-                .and_modify(|site| *site = Site { address, routes, former_routes, ..site.clone() });
-        }
-        let earlier = file.follow(&directory, credentials.site());
-        let kept: BTreeSet<IpNet> = earlier.networks().collect();
-        Settings { withdrawn: followed.networks().filter(|network| !kept.contains(network)).collect(), ..earlier }
+        let Some(confirmed) = self.confirmed.as_ref().filter(|_| self.trial.is_some()) else { return followed };
+        let mut earlier = file.as_confirmed(credentials, confirmed);
+        earlier.unconfirmed.withdrawn = self.has_taken_back();
+        if self.has_taken_back() { earlier } else { Settings { unconfirmed: earlier.unconfirmed, ..followed } }
     }
 
     pub fn has_taken_back(&self) -> bool {
@@ -107,7 +95,7 @@ impl Follower {
             Stage::Applied if is_answered => {
                 let change = trial.change.clone();
                 self.confirm(change);
-                return false;
+                return true;
             }
             Stage::TakenBack if is_answered => {
                 trial.failures += 1;

@@ -13,10 +13,11 @@ use plait_core::{
     policy::{access::AccessPolicy, route::PeerId, table::Table},
     throttle::Throttle,
 };
-use plait_pki::{Certificate, Clock, Credentials, Document, Name, Proof, SignedTable, Tls};
+use plait_pki::{Certificate, Clock, Credentials, Document, Proof, SignedTable, Tls};
 
 use super::{
     io::{Orders, Output},
+    peer::Attendance,
     time::{Alarm, Now},
 };
 use crate::{
@@ -44,8 +45,7 @@ pub(super) struct LocalSite {
     pub routes_changed: bool,
     /// Whether the store has yet to hear of a change in the addresses to remember.
     pub endpoints_changed: bool,
-    /// Ephemeral peers that the store has yet to be asked to remove.
-    pub absent: Vec<Name>,
+    pub attendance: Attendance,
     /// The server names that lead to streams, with their peers and channels.
     pub labels: HashMap<String, (PeerId, String)>,
     pub spis: Spis,
@@ -79,7 +79,7 @@ impl LocalSite {
             announcement: Arc::default(),
             routes_changed: false,
             endpoints_changed: false,
-            absent: Vec::new(),
+            attendance: Attendance::default(),
             labels: HashMap::new(),
             spis: Spis::new(random.u32(..)),
             orders,

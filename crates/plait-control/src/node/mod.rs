@@ -166,7 +166,8 @@ impl Node {
             self.site.routes_changed |= !self.file.managed && !self.credentials().is_authority();
             return self.site.output(Output::Routing);
         }
-        if !self.credentials().is_authority() {
+        let Settings { local, peers, .. } = &self.site.settings;
+        if !self.credentials().is_authority() && (&settings.local, &settings.peers) != (local, peers) {
             let [old, new] = [&self.site.settings, &settings].map(|all| BTreeSet::from_iter(all.networks()));
             let [added, removed] = [&new - &old, &old - &new].map(|all| excerpt(&format!("{:?}", Vec::from_iter(all))));
             tracing::info!(
@@ -403,8 +404,8 @@ impl Node {
             self.handle_directory();
             return self.advance_all();
         }
-        if !self.site.absent.is_empty() {
-            let request = StoreRequest::RemoveAbsent(mem::take(&mut self.site.absent));
+        if !self.site.attendance.overdue.is_empty() {
+            let request = StoreRequest::RemoveAbsent(mem::take(&mut self.site.attendance.overdue));
             self.site.output(Output::Store(Requester::Own, request));
         }
         let authority = self.authority().and_then(|id| self.peers.get_mut(&id));

@@ -115,7 +115,7 @@ impl Node {
         Routing {
             addresses: self.site.settings.addresses.clone(),
             local: self.site.settings.local.clone(),
-            withdrawn: self.site.settings.withdrawn.clone(),
+            unconfirmed: self.site.settings.unconfirmed.clone(),
             outside: self.site.settings.outside.clone(),
             binds: self.site.settings.binds(),
             peers: self.peers.values().map(describe).collect(),

@@ -11,9 +11,9 @@ use super::{
     Routing,
     networks::{Networks, is_default, subtract},
 };
+use crate::settings::Unconfirmed;
 
-/// The most networks that stay guarded though no peer has them. Only a peer that could read their traffic anyway can
-/// add to them.
+/// The most networks that stay guarded though no peer has them. Past it, the nearest are guarded as one.
 pub(super) const MAX_RETIRED: usize = 16_384;
 const MAX_UPLINKS: usize = 256;
 
@@ -23,6 +23,9 @@ const MAX_UPLINKS: usize = 256;
 pub struct Guards {
     /// Every network that was given to the tunnel, and that the operator has not taken out.
     pub(super) networks: Networks,
+    /// Those of them that only an unconfirmed change of the directory has added.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    unconfirmed: Vec<IpNet>,
     /// The site's own addresses and `routes`.
     pub(super) local: Networks,
     /// The file's `outside`, or until the file has one, what was inherited.
@@ -55,10 +58,13 @@ impl Guards {
         }
         // A wide network of the site's takes out only what was guarded before it was listed.
         let new_local: Networks = local.0.difference(&self.local.0).copied().collect();
+        self.follow_trial(&routing.unconfirmed, &live);
+        // A guard is not dropped for a wider one that may yet be taken back.
+        let lasting: Networks = live.iter().filter(|network| !self.unconfirmed.contains(network)).collect();
         let is_kept =
-            |network: &IpNet| !live.covers(*network) && !new_local.covers(*network) && !self.is_outside(*network);
-        let is_kept = |network: &IpNet| is_kept(network) && !routing.withdrawn.contains(network);
-        self.networks = self.networks.iter().filter(is_kept).take(MAX_RETIRED).chain(live.iter()).collect();
+            |network: &IpNet| !lasting.covers(*network) && !new_local.covers(*network) && !self.is_outside(*network);
+        let retired = self.networks.iter().filter(is_kept).collect::<Networks>().summarised(MAX_RETIRED);
+        self.networks = retired.iter().chain(live.iter()).collect();
         self.local = local;
 
         let defaults = host.interfaces.iter().filter(|interface| interface.has_default_route);
@@ -70,6 +76,16 @@ impl Guards {
             self.outside = self.captured_uplinks(routing, host).into_iter().collect();
             (self.settled, self.inherited) = (true, true);
         }
+    }
+
+    /// A change that is taken back takes with it the guards that it added, and no others.
+    fn follow_trial(&mut self, trial: &Unconfirmed, live: &Networks) {
+        self.unconfirmed.retain(|network| trial.networks.contains(network));
+        if trial.withdrawn {
+            self.unconfirmed.drain(..).for_each(|network| _ = self.networks.0.remove(&network));
+        }
+        let is_new = |network: &&IpNet| live.0.contains(*network) && !self.networks.0.contains(*network);
+        self.unconfirmed.extend(trial.networks.iter().filter(is_new));
     }
 
     /// Notes which networks are connected LANs: those that the operator put on an interface that is up and is no uplink.

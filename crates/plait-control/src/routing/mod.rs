@@ -18,15 +18,14 @@ use ipnet::IpNet;
 use plait_core::api::Bind;
 
 pub use self::{guards::Guards, networks::Networks, plan::Plan};
-use crate::settings::{PeerSettings, Settings};
+use crate::settings::{PeerSettings, Settings, Unconfirmed};
 
 /// The routes that the control plane wants, at one moment.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Routing {
     /// For its interface.
     pub addresses: Vec<IpNet>,
-    /// See [`Settings::withdrawn`].
-    pub withdrawn: Vec<IpNet>,
+    pub unconfirmed: Unconfirmed,
     /// The site's own addresses and networks.
     pub local: Vec<IpNet>,
     /// `None` if the file does not say.
@@ -55,7 +54,7 @@ impl Routing {
         let paths = || settings.peers.iter().flat_map(|peer| &peer.paths);
         Self {
             addresses: settings.addresses.clone(),
-            withdrawn: settings.withdrawn.clone(),
+            unconfirmed: settings.unconfirmed.clone(),
             local: settings.local.clone(),
             outside: settings.outside.clone(),
             peers: settings.peers.iter().map(describe).collect(),
@@ -84,7 +83,6 @@ pub(crate) fn learn(announced: &[IpNet], peer: &PeerSettings, settings: &Setting
     let taken = announced.iter().map(IpNet::trunc).filter(|route| {
         allowed.covers(*route)
             && !stated.0.contains(route)
-            && !settings.withdrawn.contains(route)
             && !own.covers(*route)
             && !route.supernet().is_some_and(|wider| others.covers(wider))
     });

@@ -1,6 +1,6 @@
 //! A set of networks.
 
-use std::{collections::BTreeSet, iter::successors, net::IpAddr};
+use std::{cmp::Reverse, collections::BTreeSet, iter::successors, net::IpAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,22 @@ impl Networks {
     /// Whether `address` is covered just because everything is, and not as part of a network that a peer has.
     pub fn covers_only_by_default(&self, address: IpAddr) -> bool {
         self.narrowest_over(address).is_some_and(|network| is_default(&network))
+    }
+
+    /// At most `limit` networks that hold all of these. Those with the longest prefix in common are joined first.
+    pub(super) fn summarised(mut self, limit: usize) -> Self {
+        while self.0.len() > limit {
+            let common = |(one, next): (IpNet, IpNet)| {
+                successors(Some(one), IpNet::supernet).find(|wider| wider.contains(&next))
+            };
+            let mut joints: Vec<_> = self.iter().zip(self.iter().skip(1)).filter_map(common).collect();
+            joints.sort_by_key(|joint| Reverse(joint.prefix_len()));
+            for joint in joints.into_iter().take(self.0.len() - limit) {
+                self.0.extract_if(joint..=IpNet::from(joint.broadcast()), |_| true).for_each(drop);
+                self.0.insert(joint);
+            }
+        }
+        self
     }
 
     pub fn iter(&self) -> impl Iterator<Item = IpNet> + Clone {

@@ -143,7 +143,7 @@ impl Guards {
         }
         if plan.retired.len() >= MAX_RETIRED {
             plan.warnings.push(format!(
-                "{MAX_RETIRED} networks that no peer has are guarded, which is the limit; lift some with `plait unguard`"
+                "{MAX_RETIRED} networks that no peer has are guarded, so that near ones are now guarded as one; lift some with `plait unguard`"
             ));
         }
     }

@@ -138,6 +138,7 @@ fn no_route_captures_the_part_of_a_lan_that_this_host_is_in() {
 #[test]
 fn a_hub_that_keeps_changing_its_routes_fills_no_memory() {
     let (mut guards, mut now) = (Guards::new_site(), routing("", ""));
+    guards.adopt(nets::<Vec<_>>("192.168.1.0/24 fd00::/64"));
     for third in 0..=70 {
         let host = |fourth| IpNet::from(std::net::IpAddr::from([10, 0, third, fourth]));
         now.peers.get_mut("hub").unwrap().learned = (0..=255).map(host).collect();
@@ -145,6 +146,25 @@ fn a_hub_that_keeps_changing_its_routes_fills_no_memory() {
     }
     let plan = guards.plan(&now, &Host::default());
     assert_eq!((plan.retired.len(), plan.warnings.len()), (guards::MAX_RETIRED, 1));
+    assert!(["192.168.1.9", "fd00::9", "10.0.0.0", "10.0.69.255"].into_iter().all(|address| holds(&plan, address)));
+    assert!(!holds(&plan, "10.0.71.0"));
+}
+
+#[test]
+fn a_change_that_is_taken_back_lifts_only_the_guards_that_it_added() {
+    let added = "10.30.0.0/16 10.40.0.0/16";
+    let step = |guards: &mut Guards, routes, networks, withdrawn| {
+        let unconfirmed = Unconfirmed { networks: nets(networks), withdrawn };
+        let plan = plan(guards, &Routing { unconfirmed, ..routing(routes, "") }, &[]);
+        ["10.30.1.9", "10.30.2.9", "10.40.0.9"].map(|address| holds(&plan, address))
+    };
+    let mut guards = Guards::new_site();
+    step(&mut guards, "10.30.1.0/24 10.40.0.0/16", "", false);
+    assert_eq!(step(&mut guards, added, added, false), [true; 3]);
+    assert_eq!(step(&mut guards.clone(), "", "", false), [true; 3], "removed on the authority meanwhile");
+    assert_eq!(step(&mut guards, "", added, false), [true; 3], "stopped meanwhile");
+    assert_eq!(step(&mut guards, "", added, true), [true, false, true]);
+    assert_eq!(step(&mut guards, "", added, false), [true, false, true], "stopped afterwards");
 }
 
 #[test]
@@ -154,7 +174,7 @@ fn an_announcement_takes_nothing_that_is_anothers() {
     let settings = Settings {
         managed: false,
         addresses: Vec::new(),
-        withdrawn: Vec::new(),
+        unconfirmed: Default::default(),
         local: nets("10.1.0.0/16"),
         outside: None,
         transit: false,

@@ -58,7 +58,7 @@ impl Authority<'_> {
         if *replace {
             transaction.revoke_site(site, &record)?;
             let revoked_channels = if record.revoked { Default::default() } else { record.revoked_channels };
-            record = Record { revoked_channels, replaced: Some(seconds(now)), site: record.site, ..Record::default() };
+            record = Record { revoked_channels, replaced: Some(seconds(now)), ..Record::default() };
         } else if record.key.is_some() {
             return Ok(transaction.token(endpoints, Some(site), Secret::NONE));
         }
@@ -201,6 +201,10 @@ impl Transaction<'_> {
         };
         match self.registry.members.get(site) {
             _ if *site == self.own.site => conflict("is this site's own name"),
+            // Whoever holds the token chose the name, and must not get what is meant for another site.
+            Some(Record { site: Some(_), .. }) => {
+                conflict(&format!("joined with a reusable token: `plait remove {site}` frees the name"))
+            }
             Some(record) if is_revoked(record) && !replace => conflict("is revoked: add --replace to admit it again"),
             Some(record) => Ok(record.clone()),
             None => {

@@ -173,23 +173,15 @@ impl<'a> Authority<'a> {
         if *site == transaction.own.site {
             return Err(Error::Conflict(format!("{site} is the authority, which cannot be removed")));
         }
-        let record = transaction.registry_mut().members.remove(site);
-        transaction.revoke_removed(site, &record.clone().unwrap_or_default())?;
-        transaction.disk.save_registry(&transaction.registry).map(|()| record.is_some())
+        Ok(!transaction.remove([site])?.is_empty())
     }
 
     /// Removes those of the sites that are ephemeral, and returns them.
     pub fn remove_ephemeral(&self, sites: &[Name], now: SystemTime) -> Result<Vec<Name>, Error> {
-        let (mut transaction, mut removed) = (self.transaction(now)?, Vec::new());
-        for site in sites {
-            if let Some(record) = transaction.registry.members.get(site).filter(|record| record.is_ephemeral()).cloned()
-            {
-                transaction.revoke_removed(site, &record)?;
-                transaction.registry_mut().members.remove(site);
-                removed.push(site.clone());
-            }
-        }
-        transaction.disk.save_registry(&transaction.registry).map(|()| removed)
+        let mut transaction = self.transaction(now)?;
+        let is_ephemeral = |site: &&Name| transaction.registry.members.get(*site).is_some_and(Record::is_ephemeral);
+        let ephemeral: Vec<_> = sites.iter().filter(is_ephemeral).collect();
+        transaction.remove(ephemeral)
     }
 
     /// Whether the revocation list shows that there was a site of this name.

@@ -14,7 +14,7 @@ use crate::documents::{ACCESS, BUNDLE, DIRECTORY, MAX_KINDS, MAX_SIZE};
 use crate::encoding::Bytes;
 use crate::error::at_most;
 use crate::signed_map::SignedMap;
-use crate::{Declared, Directory, Documents, Error, Name, Owners, Role, Site, Updates, Versions};
+use crate::{Declared, Directory, Documents, Error, Name, Owners, Role, Site, Update, Updates, Versions};
 
 type Values = BTreeMap<String, String>;
 
@@ -28,8 +28,14 @@ impl Authority<'_> {
 /// Signs the authority's own documents again, if a peer shows them with higher numbers.
 pub(crate) fn supersede_documents(disk: Disk<'_>, shown: &Updates, now: SystemTime) -> Result<bool, Error> {
     at_most(MAX_KINDS, "kinds of document", shown.len())?;
-    let transaction = Transaction::open(disk, now)?;
-    let (mut documents, mut changed) = (transaction.disk.documents(&transaction.trust)?, false);
+    let mut transaction = Transaction::open(disk, now)?;
+    let is_by_new_ca = |bundle: &Update| bundle.head().is_signed_by(Kind::Map(BUNDLE), &transaction.ca.root);
+    // Only a retirement has the new CA sign, so this authority was restored from before one.
+    let mut changed = transaction.old_ca.is_some() && shown.get(BUNDLE).is_some_and(is_by_new_ca);
+    if changed {
+        transaction.retire()?;
+    }
+    let mut documents = transaction.disk.documents(&transaction.trust)?;
     for (kind, own) in &mut documents.0 {
         let Some(shown) = shown.get(kind).filter(|shown| shown.number() > own.number()) else { continue };
         shown.head().open(Kind::Map(kind), &transaction.trust)?;
@@ -104,7 +110,8 @@ impl Transaction<'_> {
         if *name == self.own.site {
             (site.role, site.features) = (Role::Authority, Features::supported());
         } else if let Some(record) = self.registry.members.get(name) {
-            site.features = record.features.clone();
+            // A site chooses its own list, and must not be able to fill the directory with it.
+            site.features = record.features.intersection(&Features::supported());
         }
     }
 }

@@ -58,6 +58,10 @@ impl Authority<'_> {
         let known = known.filter(|record| record.key == Some(key) && has_token(record)).cloned();
         let placed =
             known.as_ref().is_some_and(|record| record.site.is_some() || declared.sites.get(&claim.site).is_some());
+        let lapsed = |record: &Record| record.expires.filter(|at| seconds(now) > transaction.registry.grace_ends(*at));
+        if let Some(expired) = known.as_ref().and_then(lapsed) {
+            return Err(Refusal::Expired(expired).into());
+        }
         let record = match known {
             Some(record) if placed || record.revoked => record,
             // An authority that was restored may know a site by its key alone.

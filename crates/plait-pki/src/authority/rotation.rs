@@ -126,7 +126,7 @@ impl Transaction<'_> {
         self.disk.folder.flush()
     }
 
-    fn retire(&mut self) -> Result<(), Error> {
+    pub(super) fn retire(&mut self) -> Result<(), Error> {
         self.reissue_own()?;
         self.trust = Trust::new([self.ca.root.der.as_ref()].into_iter())?.after(&self.trust);
         self.old_ca = None;

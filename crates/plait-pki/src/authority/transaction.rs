@@ -242,19 +242,28 @@ impl<'a> Transaction<'a> {
 
     /// Revokes the key on record, and whatever else was issued to the name.
     pub fn revoke_site(&mut self, site: &Name, record: &Record) -> Result<(), Error> {
-        let by_key = record.key.and_then(|key| self.key_revocation(site, key, record.latest_expiry));
-        self.sign_revocations(by_key.into_iter().chain([self.name_revocation(site, None, record)]).collect())
+        self.sign_revocations(self.site_revocations(site, record))
     }
 
-    /// Revokes a site that is to be forgotten.
-    pub fn revoke_removed(&mut self, site: &Name, record: &Record) -> Result<(), Error> {
-        match record.key.filter(|_| record.is_ephemeral() && self.registry.is_brief(EPHEMERAL_LIFETIME)) {
-            Some(key) => {
-                let until = record.latest_expiry.max(self.ca.expiry(EPHEMERAL_LIFETIME, seconds(self.now)));
-                self.sign_revocations(vec![Change::Revoke(Entry::new(site, key, None, until))])
+    /// Revokes sites and forgets them, and returns those that were on record.
+    pub fn remove<'n>(&mut self, sites: impl IntoIterator<Item = &'n Name>) -> Result<Vec<Name>, Error> {
+        let (mut changes, mut removed) = (Vec::new(), Vec::new());
+        for site in sites {
+            let record = self.registry_mut().members.remove(site);
+            removed.extend(record.is_some().then(|| site.clone()));
+            let record = record.unwrap_or_default();
+            match record.key.filter(|_| record.is_ephemeral() && self.registry.is_brief(EPHEMERAL_LIFETIME)) {
+                Some(key) => {
+                    let until = record.latest_expiry.max(self.ca.expiry(EPHEMERAL_LIFETIME, seconds(self.now)));
+                    changes.push(Change::Revoke(Entry::new(site, key, None, until)));
+                }
+                None => changes.extend(self.site_revocations(site, &record)),
             }
-            None => self.revoke_site(site, record),
         }
+        if !changes.is_empty() {
+            self.sign_revocations(changes)?;
+        }
+        self.disk.save_registry(&self.registry).map(|()| removed)
     }
 
     pub fn revoke_key(&mut self, site: &Name, key: Digest, expires: u64) -> Result<(), Error> {
@@ -290,6 +299,11 @@ impl<'a> Transaction<'a> {
             }
         }
         if changes.is_empty() { Ok(()) } else { self.sign_revocations(changes) }
+    }
+
+    fn site_revocations(&self, site: &Name, record: &Record) -> Vec<Change> {
+        let by_key = record.key.and_then(|key| self.key_revocation(site, key, record.latest_expiry));
+        by_key.into_iter().chain([self.name_revocation(site, None, record)]).collect()
     }
 
     fn key_revocation(&self, site: &Name, key: Digest, expires: u64) -> Option<Change> {

@@ -1,5 +1,6 @@
 //! Tokens for a group, and sites that are removed.
 
+use plait_core::api::Features;
 use plait_pki::{Caller, Error, MemberState, Refusal, Site, Store, Terms, Token};
 
 use crate::network::{DAY, Network, SECOND, name, net, refusal};
@@ -40,6 +41,13 @@ fn its_holder_takes_nothing_that_is_in_use_or_out_of_bounds() {
     }
     assert_eq!(join(&network, &token, "two", &[]).unwrap().address, [net("10.213.0.4/16")], "a refusal spends nothing");
     assert_eq!(refusal(join(&network, &token, "three", &[])), Refusal::TokenUsedUp);
+    for replace in [false, true] {
+        assert!(matches!(network.invite("one", replace), Err(Error::Conflict(_))), "what is meant for a named site");
+    }
+    let padding = Features((0..256).map(|number| format!("{number:063}")).collect());
+    network.cloud.authority().record_features("one", padding, network.now).unwrap();
+    network.pass(SECOND);
+    assert_eq!(network.cloud.load().unwrap().directory().get("one").unwrap().features, Features::default());
 }
 
 #[test]
@@ -62,6 +70,8 @@ fn a_site_may_ask_again_after_the_token_has_ended_but_no_other_may() {
     network.pass(91 * DAY);
     assert!(matches!(refusal(join(&network, &token, "two", &[])), Refusal::TokenExpired(_)));
     assert!(network.cloud.authority().tokens(network.now).unwrap().is_empty());
+    network.pass(30 * DAY);
+    assert!(matches!(refusal(network.claim(&store, &own)), Refusal::Expired(_)), "past `renew_grace`");
 }
 
 #[test]

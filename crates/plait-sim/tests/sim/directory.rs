@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use ipnet::IpNet;
+use plait_control::settings::Unconfirmed;
 use plait_pki::{Declared, Terms, Versions};
 use plait_sim::{CLOUD, DAY, OFFICE, UP, World, path};
 
@@ -182,7 +183,7 @@ fn a_route_that_cuts_a_member_off_is_taken_back_there() {
     world.reload(CLOUD, |cloud| cloud.settings.local.push(needed));
     assert_within(run_depending_on(&mut world, needed, 40), 15.0, 17.0);
     assert!(world.carries(OFFICE, CLOUD) && world.node(OFFICE).report().taken_back);
-    assert_eq!(world.node(OFFICE).routing().withdrawn, [needed]);
+    assert_eq!(world.node(OFFICE).routing().unconfirmed, Unconfirmed { networks: vec![needed], withdrawn: true });
 
     restart(&mut world, OFFICE);
     // Three tries, and no more.
@@ -225,6 +226,11 @@ fn an_ephemeral_site_is_removed_once_it_has_been_away_for_its_time() {
     sites.into_iter().for_each(|site| world.start(site));
     world.run(500.0);
     assert!(sites.into_iter().all(|site| world.carries(site, CLOUD)));
+    world.link(CLOUD, "listen").cut();
+    world.run(700.0);
+    world.link(CLOUD, "listen").mend();
+    world.run(60.0);
+    assert!(sites.into_iter().all(|site| world.carries(site, CLOUD)), "the hub's own outage is nobody's absence");
     sites[1..].iter().for_each(|site| world.crash(*site));
     let peers = |world: &World| Vec::from_iter(world.node(CLOUD).report().peers.into_iter().map(|peer| peer.name));
     world.run(590.0);

@@ -87,6 +87,24 @@ fn members_return_to_an_authority_restored_from_before_the_rotation() {
 }
 
 #[test]
+fn an_authority_restored_from_before_the_retirement_learns_of_it() {
+    let mut world = triangle();
+    world.command(|authority, now| authority.rotate(now));
+    let backup = world.clone_site(CLOUD);
+    world.run(5.0);
+    assert!(retire(&mut world).is_empty());
+    world.run(1.0);
+    world.kill(CLOUD);
+    world.sites[CLOUD].store = world.sites[backup].store.clone();
+    world.start(CLOUD);
+    world.run(3.0);
+    assert!(world.carries(NORTH, CLOUD) && trusted(&world, NORTH) == trusted(&world, CLOUD));
+    world.revoke("south", None);
+    world.run(1.0);
+    assert!(!world.report(NORTH, SOUTH).reachable);
+}
+
+#[test]
 fn a_network_that_nobody_tends_outlives_its_first_ca() {
     const YEAR: i64 = 365 * DAY as i64;
     let mut world = World::with_lifetime(&["office"], 4 * 365 * DAY, 4 * 365 * DAY).running();

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use plait_control::{
     routing::Routing,
     settings::{PathSettings, PeerSettings, Settings},
-    store::NetworkConfig,
+    store::{NetworkConfig, StoreWorker},
 };
 use plait_core::{api::Features, policy::access::Selector};
 use plait_pki::{Credentials, Declared, Directory, Site};
@@ -27,9 +27,17 @@ pub fn at_rest(
     config: &Config,
     learned: &BTreeMap<String, Vec<IpNet>>,
 ) -> Result<Routing, plait_pki::Error> {
-    let settings = match config.site.managed || config.table.is_some() {
-        true => settings(config).in_force(&folder.store().load()?),
-        false => settings(config),
+    let file = settings(config);
+    let settings = match StoreWorker::new(folder.store(), None).confirmed().filter(|_| config.site.managed) {
+        // Only a running site can try a change and take it back, so one that is unconfirmed adds no guard and lifts none.
+        Some(confirmed) => {
+            let credentials = folder.store().load()?;
+            let (mut earlier, local) = (file.as_confirmed(&credentials, &confirmed), file.in_force(&credentials).local);
+            earlier.local.retain(|network| local.contains(network));
+            earlier
+        }
+        None if config.site.managed || config.table.is_some() => file.in_force(&folder.store().load()?),
+        None => file,
     };
     Ok(Routing::at_rest(&settings, learned))
 }
@@ -54,7 +62,7 @@ pub fn settings(config: &Config) -> Settings {
     Settings {
         managed: site.managed,
         addresses: site.address.clone(),
-        withdrawn: Vec::new(),
+        unconfirmed: Default::default(),
         local: addresses.chain(site.routes.iter().copied()).collect(),
         outside: site.outside.clone(),
         transit: site.transit,

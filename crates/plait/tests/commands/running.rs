@@ -38,7 +38,7 @@ fn a_failed_join_blocks_nothing_and_a_good_one_can_be_repeated() -> Result<()> {
     office.run("check")?;
 
     exits_with(&site("thief")?, &join, 1, "already been used")?;
-    exits_with(&cloud, "invite office", 2, "--replace")?;
+    exits_with(&cloud, "invite office", 0, "--replace")?;
     exits_with(&cloud, &wrong, 2, "--dir")?;
     cloud.stop()?;
     exits_with(&office, &join, 0, "already joined")?;

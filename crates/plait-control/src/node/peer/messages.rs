@@ -60,7 +60,9 @@ impl Peer {
             link.rounds.retry_now();
             link.send(Message::State(site.state.clone()), site);
         }
-        if let Some(routes) = link.sent.gossip.routes(&self.settings.routes, link.shares_directory, site) {
+        if let Some(theirs) = self.unannounced(link, site)
+            && let Some(routes) = link.sent.gossip.routes(&theirs, link.shares_directory, site)
+        {
             link.send(routes, site);
         }
         // What a member has only in memory, it may lose after the old CA is gone.
@@ -75,6 +77,13 @@ impl Peer {
             link.ping_if_silent(site, alarm);
         }
         link.check(site, alarm)
+    }
+
+    /// The routes to leave out of an announcement: the peer's own and, if it takes them from the directory and so may
+    /// take them back, the authority's. `None` until that is known.
+    fn unannounced(&self, link: &Link, site: &LocalSite) -> Option<Vec<IpNet>> {
+        let follows = link.shares_directory && site.credentials().is_authority() && link.theirs.as_ref()?.managed;
+        Some(self.settings.routes.iter().chain(site.settings.local.iter().filter(|_| follows)).copied().collect())
     }
 
     pub(super) fn dispatch(
@@ -109,7 +118,7 @@ impl Peer {
             Message::Granted { grant } if from_authority => {
                 self.ask_store(Requester::Peer(self.id), StoreRequest::Install(grant), site)
             }
-            Message::Denied { reason } => {
+            Message::Denied { reason, .. } => {
                 self.warn(LinkFailure::new(Certificate, format!("renewal was refused: {}", reason.0)), site)
             }
             Message::Table { document } if document.number() > site.state.stored => {

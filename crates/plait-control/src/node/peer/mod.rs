@@ -1,5 +1,6 @@
 //! One peer: which link it has, when to dial it, and whether it is up.
 
+mod absence;
 mod clones;
 mod messages;
 mod rekey;
@@ -13,6 +14,7 @@ use std::{
 use plait_core::api::{Command, Event, PathConfig};
 use plait_pki::Refusal;
 
+pub(super) use self::absence::Attendance;
 pub use self::clones::CloneReport;
 pub(super) use self::state::Peer;
 use super::{
@@ -33,9 +35,6 @@ use crate::{
 const TIE_BREAK_DELAY: Duration = Duration::from_secs(2);
 /// The least time between a link's end and the next attempt.
 const REDIAL_PAUSE: Duration = Duration::from_millis(20);
-/// The least time that an ephemeral site has to link after it has joined, or the authority has started.
-const FIRST_LINK_TIMEOUT: Duration = Duration::from_secs(15);
-const LONGEST_ABSENCE: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 
 impl Peer {
     pub fn handle_settings(&mut self, settings: &PeerSettings, site: &mut LocalSite) {
@@ -187,7 +186,7 @@ impl Peer {
         match (requester, response) {
             (_, Ok(StoreResponse { request: Some(request), .. })) => link.ask(Message::Renew { request }, site),
             (_, Ok(StoreResponse { grant: Some(grant), .. })) => link.send(Message::Granted { grant }, site),
-            (Requester::Renewal(_), Err(error)) => link.send(Message::Denied { reason: denial(&error) }, site),
+            (Requester::Renewal(_), Err(error)) => link.send(denial(&error), site),
             _ => {}
         }
     }
@@ -231,25 +230,6 @@ impl Peer {
         self.advance_state(site);
         self.advance_absence(site, &mut alarm);
         self.deadline = alarm.0;
-    }
-
-    /// On the authority: has an ephemeral site removed, once it has been away for its time.
-    fn advance_absence(&mut self, site: &mut LocalSite, alarm: &mut Alarm) {
-        let directory = site.credentials().is_authority().then(|| site.credentials().directory());
-        let entry = directory.and_then(|directory| directory.0.get_key_value(self.name()));
-        let is_here = self.up || self.link.as_ref().is_some_and(|link| !link.is_unresponsive(site));
-        let Some((name, seconds)) = entry.and_then(|(name, entry)| Some((name, entry.ephemeral?))).filter(|_| !is_here)
-        else {
-            return self.remove_at = None;
-        };
-        let least = if self.release.is_none() { FIRST_LINK_TIMEOUT } else { Duration::ZERO };
-        let due =
-            *self.remove_at.get_or_insert(site.now.mono + Duration::from_secs(seconds).clamp(least, LONGEST_ABSENCE));
-        if alarm.passed(due, site.now) {
-            site.absent.push(name.clone());
-            // In case the store fails.
-            alarm.passed(*self.remove_at.insert(site.now.mono + FIRST_LINK_TIMEOUT), site.now);
-        }
     }
 
     /// Gives the data plane this site's paths. During a round, only what leaves the lanes as they are may change.
@@ -309,6 +289,7 @@ impl Peer {
         self.dialler.stop(self.id, site);
         self.keys.drop_all(site);
         self.labels.clear(site);
+        site.attendance.leave(self.id);
         site.command(Command::RemovePeer(self.id));
     }
 

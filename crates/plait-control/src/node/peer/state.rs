@@ -12,7 +12,7 @@ use plait_crypto::Cipher;
 use plait_pki::{Certificate, Refusal};
 use rustls::NamedGroup;
 
-use super::clones::Sighting;
+use super::{absence::Absence, clones::Sighting};
 use crate::{
     failure::{ChannelRefusal, LinkFailure, RefusalKind},
     message::Reasons,
@@ -56,8 +56,7 @@ pub struct Peer {
     pub features: Features,
     /// Whether it follows the directory, if it has told.
     pub managed: Option<bool>,
-    /// When an ephemeral peer that is away is to be removed.
-    pub(super) remove_at: Option<Instant>,
+    pub(super) absence: Option<Absence>,
     pub skew_ms: Option<i64>,
     /// A key exchange on its last link that was not post-quantum.
     pub classical: Option<NamedGroup>,
@@ -88,7 +87,7 @@ impl Peer {
             release: None,
             features: Features::default(),
             managed: None,
-            remove_at: None,
+            absence: None,
             skew_ms: None,
             classical: None,
             clone: None,

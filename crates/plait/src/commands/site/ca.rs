@@ -41,7 +41,9 @@ impl Ca {
                 Some(rotation) if rotation.is_complete() => {
                     tracing::debug!(event = "ca_retired", "the old CA is retired");
                     report(refresh(folder)?);
-                    eprintln!("The old CA's key is deleted. Backups from before `ca rotate` no longer serve.");
+                    eprintln!(
+                        "The old CA's key is deleted. Take a new backup: those from before `ca rotate` no longer serve."
+                    );
                 }
                 Some(rotation) => return Err(usage(format!("the old CA is still needed. {}", waiting(&rotation)))),
                 None => {

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use anyhow::Context;
 use ipnet::IpNet;
-use plait_control::failure::Unavailable;
+use plait_control::NotJoined;
 use plait_control::routing::Guards;
 use plait_control::settings::Proxy;
 use plait_pki::{Clock, Credentials, Grant, Name, Token, Welcome, join_client};
@@ -25,6 +25,7 @@ use crate::folder::Folder;
 use crate::guard::stored::{Guarded, Stored};
 
 const MAX_INPUT: u64 = 16 << 10;
+const MAX_KEY_SETS: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Join {
@@ -85,20 +86,18 @@ impl Join {
         if earlier.is_none() {
             Guarded::create(folder)?;
         }
-        let enrol = |token: Token| enrol(folder, token, &endpoints, proxy.as_ref());
-        let Enrolled { token, grant, endpoint } = match member.filter(|_| token.site.is_none()) {
-            // It may have been removed since, as an ephemeral site is, and only the authority knows.
-            Some(member) => match enrol(token.clone().with_keys_of(member)) {
-                Err(error) if matches!(error.downcast_ref(), Some(Unavailable::Permanent(_))) => {
-                    enrol(token.with_keys_of(member).with_next_keys())?
-                }
-                Err(error) if has_file && error.is::<Unavailable>() => {
-                    eprintln!("{site} has already joined. Whether it is still a member is not known: {error:#}");
-                    return Ok(());
-                }
-                enrolled => enrolled?,
-            },
-            None => enrol(token)?,
+        // A member of a group may have been removed since, as an ephemeral site is, and only the authority knows.
+        let member = member.filter(|_| token.site.is_none());
+        let token = member.into_iter().fold(token, Token::with_keys_of);
+        let Enrolled { token, grant, endpoint } = match enrol_with_good_keys(folder, token, &endpoints, proxy.as_ref())
+        {
+            Err(error)
+                if has_file && member.is_some() && matches!(error.downcast_ref(), Some(NotJoined::Temporary(_))) =>
+            {
+                eprintln!("{site} has already joined. Whether it is still a member is not known: {error:#}");
+                return Ok(());
+            }
+            enrolled => enrolled?,
         };
         let welcome = Welcome::deserialize(&grant.welcome).context("the authority's answer is malformed")?;
         let has_address = |config: &Config| welcome.address.iter().all(|address| config.site.address.contains(address));
@@ -176,6 +175,23 @@ struct Enrolled<'a> {
     endpoint: &'a Endpoint,
 }
 
+/// A site of a group whose keys have been revoked makes new ones. A join that was cut short leaves such keys too.
+fn enrol_with_good_keys<'a>(
+    folder: &Folder,
+    mut token: Token,
+    endpoints: &'a [Endpoint],
+    proxy: Option<&Proxy>,
+) -> anyhow::Result<Enrolled<'a>> {
+    for _ in 1..MAX_KEY_SETS {
+        match enrol(folder, token.clone(), endpoints, proxy) {
+            Err(error) if token.site.is_none() && matches!(error.downcast_ref(), Some(NotJoined::Revoked(_))) => {}
+            outcome => return outcome,
+        }
+        token = token.with_next_keys();
+    }
+    enrol(folder, token, endpoints, proxy)
+}
+
 /// Asks at the first endpoint that answers. The first answer names the channels, and the second has their certificates.
 fn enrol<'a>(
     folder: &Folder,
@@ -197,7 +213,7 @@ fn enrol<'a>(
         let endpoint = endpoints.next().context("the token has no endpoint")?;
         match ask(endpoint, &[]).and_then(|first| ask(endpoint, &first.offered)) {
             Err(error)
-                if matches!(error.downcast_ref(), Some(Unavailable::Temporary(_))) && endpoints.peek().is_some() =>
+                if matches!(error.downcast_ref(), Some(NotJoined::Temporary(_))) && endpoints.peek().is_some() =>
             {
                 eprintln!("warning: {error:#}");
             }

@@ -160,3 +160,16 @@ fn the_ca_is_changed_by_two_commands_that_can_be_repeated() -> Result<()> {
     office.up()?;
     office.wait()
 }
+
+#[test]
+fn a_join_that_was_cut_short_is_no_obstacle_once_its_keys_are_revoked() -> Result<()> {
+    let ((cloud, _office), worker) = (linked()?, site("worker")?);
+    let token = cloud.run("invite --reusable")?;
+    for _ in 0..3 {
+        join(&worker, &token, "--name worker")?;
+        fs::remove_file(worker.folder().join("pki/site.json"))?;
+        fs::remove_file(worker.file())?;
+        cloud.run("remove worker")?;
+    }
+    join(&worker, &token, "--name worker").map(drop)
+}
