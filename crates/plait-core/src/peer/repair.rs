@@ -9,7 +9,7 @@ use super::{Peer, channel::Channel};
 use crate::{
     context::Context,
     drops::Dropped,
-    path::congestion::Coverage,
+    path::{Path, congestion::Coverage},
     policy::table::Multipath,
     tx::{encode::Marks, layout::Layout, resend::SMALL},
     wire::{
@@ -45,6 +45,7 @@ impl Peer {
         let first = shared.order.load(Relaxed);
         shared.order.store(order_after(first, layout.segments()), Relaxed);
         if keeps {
+            resender.set_round_trip(self.paths.iter().map(Path::base_rtt).max().unwrap_or_default());
             resender.keep(layout, first, path, on.finder.is_losing() && spec.multipath != Multipath::Duplicate, now);
         }
         first

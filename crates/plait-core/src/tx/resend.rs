@@ -22,6 +22,9 @@ use crate::wire::{esp::order_after, frame::Gap};
 /// The memory of the packets that are kept for one peer, and for all. Past either, the oldest go.
 pub const PEER_BYTES: usize = 8 << 20;
 pub const SITE_BYTES: usize = 32 << 20;
+/// A near peer's share is less: four round trips at 1 Gbit/s, above which nothing is repaired, and at least this.
+const LEAST_PEER_BYTES: usize = 1 << 20;
+const BYTES_PER_MICROSECOND: usize = 4 * 125;
 /// Requests can add this share to a channel's traffic, and save up this much of it.
 pub const SHARE: f64 = 0.25;
 pub const FIRST_ALLOWANCE: f64 = 32e3;
@@ -61,6 +64,7 @@ pub struct Resender {
     copies: VecDeque<(Instant, u32)>,
     tail: VecDeque<(Instant, u32)>,
     allowance: f64,
+    peer_limit: usize,
 }
 
 struct Kept {
@@ -77,7 +81,13 @@ struct Kept {
 impl Resender {
     pub fn new(memory: Memory) -> Self {
         let (kept, requested, copies, tail) = Default::default();
-        Self { kept, memory, requested, copies, tail, allowance: FIRST_ALLOWANCE }
+        Self { kept, memory, requested, copies, tail, allowance: FIRST_ALLOWANCE, peer_limit: PEER_BYTES }
+    }
+
+    /// That of the peer's longest path. Without this bound, a burst on a LAN fills the memory before a probe shows it too fast.
+    pub fn set_round_trip(&mut self, round_trip: Duration) {
+        let bytes = (round_trip.as_micros() as usize).saturating_mul(BYTES_PER_MICROSECOND);
+        self.peer_limit = bytes.clamp(LEAST_PEER_BYTES, PEER_BYTES);
     }
 
     /// Keeps a batch that is numbered from `first` and goes on `path`. With `copy`, second copies follow it.
@@ -107,8 +117,8 @@ impl Resender {
             self.memory.totals().for_each(|total| _ = total.fetch_add(kept.footprint(), Relaxed));
             self.kept.push_back(kept);
         }
-        let is_full =
-            |Memory { peer, site }: &Memory| peer.load(Relaxed) > PEER_BYTES || site.load(Relaxed) > SITE_BYTES;
+        let limit = self.peer_limit;
+        let is_full = |Memory { peer, site }: &Memory| peer.load(Relaxed) > limit || site.load(Relaxed) > SITE_BYTES;
         while is_full(&self.memory) && self.forget_oldest() {}
     }
 
@@ -235,6 +245,20 @@ mod tests {
             }
         }
         assert_eq!(resent, 530);
+    }
+
+    #[test]
+    fn less_is_kept_for_a_near_peer() {
+        let (mut pool, now) = (Pool::new(0), Instant::now());
+        let layout = ten_packets(&mut pool);
+        let megabytes = [100, 6_000, 20_000].map(|micros| {
+            let (memory, round_trip) = (Memory::default(), Duration::from_micros(micros));
+            let mut resender = Resender::new(memory.clone());
+            resender.set_round_trip(round_trip);
+            (1..10_000).step_by(10).for_each(|first| resender.keep(&layout, first, 0, false, now));
+            (memory.peer.load(Relaxed) + 500_000) / 1_000_000
+        });
+        assert_eq!(megabytes, [1, 3, 8]);
     }
 
     #[test]
