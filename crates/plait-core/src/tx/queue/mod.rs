@@ -21,6 +21,8 @@ use crate::{
 pub const MAX_BYTES: usize = 8 << 20;
 /// The same on a path so short that no flow needs more to keep it full.
 const NEAR_BYTES: usize = 4 << 20;
+/// As many as that holds of full-sized ones. More small ones would only wait, behind a sender that ignores loss.
+const NEAR_PACKETS: usize = 2048;
 const NEAR: Duration = Duration::from_millis(2);
 /// Flows share a queue of their own only if their hashes agree in this many buckets.
 const BUCKETS: u32 = 4096;
@@ -138,11 +140,11 @@ impl Queue {
         if self.flows[index].footprint >= self.flows[self.largest].footprint {
             self.largest = index;
         }
-        while self.footprint > self.limit() && self.shed(pool, drops) {}
+        while self.is_overfull() && self.shed(pool, drops) {}
     }
 
-    fn limit(&self) -> usize {
-        if self.is_near { NEAR_BYTES } else { MAX_BYTES }
+    fn is_overfull(&self) -> bool {
+        if self.is_near { self.footprint > NEAR_BYTES || self.items > NEAR_PACKETS } else { self.footprint > MAX_BYTES }
     }
 
     /// Drops the largest flow's oldest packet. False if there is no packet.

@@ -145,3 +145,15 @@ fn a_stream_gets_its_credit_in_turns_and_is_never_dropped() {
     bench.queue.drain().for_each(|item| item.discard(Dropped::NoPath, &mut bench.pool, &bench.drops));
     assert_eq!((granted.load(Relaxed), bench.drops.counts().len()), (4000, 0));
 }
+
+#[test]
+fn a_flood_of_small_packets_queues_no_longer_on_a_short_path_than_one_of_large() {
+    let held = |payload| {
+        let mut bench = Bench { rtt: Duration::from_micros(300), ..Bench::new() };
+        bench.push(Sample::udp(1, 9), 0);
+        bench.pop(1500).unwrap();
+        (0..20_000).for_each(|_| bench.push(Sample::udp(1, 9).payload(payload), 0));
+        20_000 - bench.dropped()
+    };
+    assert_eq!([held(64), held(1400)], [2048, 2048]);
+}
