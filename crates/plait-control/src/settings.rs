@@ -10,8 +10,7 @@ use plait_core::units::Rate;
 use plait_crypto::Cipher;
 use url::Url;
 
-#[derive(Debug, Clone, PartialEq)]
-#[cfg_attr(test, derive(Default))]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Settings {
     /// Whether the site [follows](Settings::follow) the directory.
     pub managed: bool,

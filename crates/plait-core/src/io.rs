@@ -52,6 +52,9 @@ pub enum Action {
         lane: LaneId,
         priority: u8,
     },
+    /// On a site with no `listen`: opens listening sockets on a new port, in place of any earlier ones, for direct
+    /// links. Answered with [`Io::Listening`].
+    Listen(Option<Bind>),
     /// Changes the priority at which a UDP socket is read.
     SetPriority {
         socket: SocketId,
@@ -81,6 +84,8 @@ pub enum Io {
         socket: SocketId,
         error: String,
     },
+    /// The port, if the sockets could be opened.
+    Listening(Option<u16>),
     /// The MTU of the local route, if it could be found.
     RouteMtu {
         lane: LaneId,

@@ -264,6 +264,11 @@ impl Dispatcher {
                 let mtu = self.sockets.dial(remote, bind.as_ref()).and_then(|socket| socket.route_mtu());
                 return Some(Io::RouteMtu { lane, mtu: mtu.ok() });
             }
+            Action::Listen(bind) => {
+                let port = self.sockets.listen_anew(bind.as_ref());
+                let port = port.inspect_err(|error| tracing::warn!("cannot open a port for direct links: {error}"));
+                return Some(Io::Listening(port.ok().flatten()));
+            }
             Action::Event(event) => {
                 return self.events.try_send(event).err().map(|full| Io::EventLost(full.into_inner()));
             }

@@ -1,6 +1,10 @@
 //! The UDP sockets that the tunnel's ids and targets stand for.
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{
+    io,
+    net::{Ipv6Addr, SocketAddr},
+    sync::Arc,
+};
 
 use plait_core::{
     api::Bind,
@@ -30,15 +34,33 @@ pub struct Sockets {
 impl Sockets {
     pub fn new(setup: &Setup, pollers: Vec<Arc<Poller>>) -> io::Result<Self> {
         let options = udp::Options { mark: setup.mark, gro: setup.offload, buffer: SOCKET_BUFFER };
-        let (priorities, mut listeners) = (usize::from(PRIORITIES), Vec::new());
+        let mut sockets = Self { options, pollers, listeners: Vec::new(), dialled: FxHashMap::default(), buffer: None };
         if let Some(address) = setup.listen {
-            listeners.extend(Udp::listen(address, priorities * pollers.len(), &options)?.into_iter().map(Arc::new));
+            sockets.listen(address, None)?;
         }
-        for (index, socket) in listeners.iter().enumerate() {
-            pollers[index / priorities].watch_udp(socket, (index % priorities) as u8)?;
+        Ok(sockets)
+    }
+
+    /// Listens on a port that the kernel picks, and returns it.
+    pub fn listen_anew(&mut self, bind: Option<&Bind>) -> io::Result<Option<u16>> {
+        let any = SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0));
+        match bind {
+            Some(Bind::Interface(name)) => self.listen(any, Some(name)),
+            Some(Bind::Address(local)) => self.listen(SocketAddr::new(*local, 0), None),
+            None => self.listen(any, None),
+        }?;
+        self.listen_port()
+    }
+
+    fn listen(&mut self, address: SocketAddr, device: Option<&str>) -> io::Result<()> {
+        let priorities = usize::from(PRIORITIES);
+        let group = Udp::listen(address, device, priorities * self.pollers.len(), &self.options)?;
+        self.listeners = group.into_iter().map(Arc::new).collect();
+        for (index, socket) in self.listeners.iter().enumerate() {
+            self.pollers[index / priorities].watch_udp(socket, (index % priorities) as u8)?;
         }
-        let buffer = listeners.first().and_then(|socket| socket.receive_buffer().ok());
-        Ok(Self { options, pollers, listeners, dialled: FxHashMap::default(), buffer })
+        self.buffer = self.listeners.first().and_then(|socket| socket.receive_buffer().ok());
+        Ok(())
     }
 
     pub fn listen_port(&self) -> io::Result<Option<u16>> {

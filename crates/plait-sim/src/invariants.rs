@@ -65,7 +65,7 @@ impl Ledger {
                     self.sending.insert((*peer, keys.channel.clone()), keys.lanes.clone());
                 }
             }
-            Command::SetAccess(_) | Command::Forget { .. } | Command::DropKeys { .. } => {}
+            _ => {}
         }
     }
 

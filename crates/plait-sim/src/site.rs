@@ -43,6 +43,8 @@ pub struct Site {
     /// The share by which its monotonic clock is fast. Set it while the site is stopped.
     pub drift: f64,
     pub gso: Gso,
+    /// Whether its file has `listen`.
+    pub listens: bool,
     /// Whether the kernel refuses new UDP sockets.
     pub out_of_sockets: bool,
     /// Whether its TLS lacks the post-quantum key exchange.
@@ -75,6 +77,8 @@ pub(crate) struct Process {
     pub tunnel_timer: Timer,
     /// Its UDP sockets, by serial.
     pub sockets: BTreeMap<u64, Socket>,
+    /// The link and the port of its listening UDP sockets.
+    pub listener: Option<(usize, u16)>,
     /// The connection and end of each link, and of each carrier by its serial.
     pub links: BTreeMap<LinkId, (usize, usize)>,
     pub carriers: BTreeMap<u64, (usize, usize)>,
@@ -111,17 +115,11 @@ impl Site {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::new(folder.path().join("pki"));
         let settings = Settings {
-            managed: false,
-            addresses: Vec::new(),
-            unconfirmed: Default::default(),
             local: vec![format!("10.{number}.0.0/16").parse().unwrap()],
-            outside: None,
-            transit: false,
-            rate: None,
             failback_after: Duration::from_secs(10),
             rekey_after: Duration::from_secs(600),
             min_cipher: Cipher::Aes128Gcm,
-            peers: Vec::new(),
+            ..Settings::default()
         };
         Self {
             name: name.into(),
@@ -133,6 +131,7 @@ impl Site {
             skew: 0,
             drift: 0.0,
             gso: Gso::Works,
+            listens: true,
             out_of_sockets: false,
             classical: false,
             process: None,
@@ -159,7 +158,7 @@ impl Site {
     pub(crate) fn start(&mut self, random: &mut fastrand::Rng, now: Now) {
         assert!(!self.is_running(), "{} is already running", self.name);
         self.worker = StoreWorker::new(self.store.clone(), self.network.clone());
-        let options = Options { listen_port: Some(LISTEN_PORT), offload: true, interface_mtu: 9000 };
+        let options = Options { listen_port: self.listens.then_some(LISTEN_PORT), offload: true, interface_mtu: 9000 };
         let mut tunnel = Tunnel::new(Engine::software(), options, random.u64(..), now.mono);
         let shared = tunnel.shared().clone();
         let pipeline = Pipeline::new(shared.clone(), Coalescer::new(false, false), false);
@@ -184,6 +183,7 @@ impl Site {
             node_timer: Timer::default(),
             tunnel_timer: Timer::default(),
             sockets: BTreeMap::new(),
+            listener: self.listens.then_some((self.links[0], LISTEN_PORT)),
             links: BTreeMap::new(),
             carriers: BTreeMap::new(),
             dialling: Vec::new(),

@@ -210,7 +210,7 @@ impl Path {
                 self.carriers.find(socket).into_iter().for_each(|it| it.writable = writable)
             }
             Io::Closed(socket) => self.carriers.close(|_, carrier| carrier.socket == socket, cx),
-            Io::Sent(..) | Io::EventLost(_) => {}
+            Io::Sent(..) | Io::Listening(_) | Io::EventLost(_) => {}
         }
     }
 

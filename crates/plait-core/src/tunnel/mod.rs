@@ -165,6 +165,7 @@ impl Tunnel {
             | Io::OpenFailed { socket, .. }
             | Io::Writable { socket, .. }
             | Io::Closed(socket) => Some(socket.peer),
+            Io::Listening(_) => None,
             Io::RouteMtu { lane, .. } => Some(lane.peer),
             Io::EventLost(event) => Some(event.peer()),
         };

@@ -16,7 +16,7 @@ use plait_core::{
 use super::{Event, World};
 use crate::{
     packet::{Packet, UDP_HEADERS},
-    site::{Gso, LISTEN_PORT, Socket},
+    site::{Gso, Socket},
     tcp::Segment,
 };
 
@@ -113,6 +113,11 @@ impl World {
                 None => drop(self.process(site).sockets.remove(&socket.serial).expect("a socket is closed once")),
             },
             Action::Event(event) => self.after_on(site, Duration::ZERO, move |world| world.event(site, event)),
+            Action::Listen(bind) => {
+                let (link, port) = (self.bound_link(site, bind.as_ref()), self.sites[site].last_port + 1);
+                (self.sites[site].last_port, self.process(site).listener) = (port, Some((link, port)));
+                return Some(Io::Listening(Some(port)));
+            }
             Action::SetPriority { .. } => {}
         }
         None
@@ -120,10 +125,13 @@ impl World {
 
     fn transmit(&mut self, site: usize, transmit: &mut Transmit) -> SendErrors {
         let (count, peer, gso) = (transmit.batch.count(), transmit.lane.peer, self.sites[site].gso);
-        let (listen, process) = (self.sites[site].links[0], self.sites[site].process.as_mut().unwrap());
+        let process = self.sites[site].process.as_mut().unwrap();
         self.largest_batch = self.largest_batch.max(count);
         let (link, port, to) = match transmit.target {
-            Target::Listener { to, .. } => (listen, LISTEN_PORT, v4(to.remote)),
+            Target::Listener { to, .. } => {
+                let (link, port) = process.listener.expect("the site listens");
+                (link, port, v4(to.remote))
+            }
             Target::Dialled(id) => {
                 let Some(socket) = process.sockets.get_mut(&id.serial) else {
                     return SendErrors { failed: count, ..SendErrors::default() };
@@ -169,7 +177,7 @@ impl World {
     pub(super) fn receive_udp(&mut self, link: usize, port: u16, packet: &Packet<'_>) {
         let site = self.links[link].site;
         let Some(process) = &self.sites[site].process else { return };
-        let listens = link == self.sites[site].links[0] && port == LISTEN_PORT;
+        let listens = process.listener == Some((link, port));
         let connected = |socket: &Socket| (socket.link, socket.port, socket.remote) == (link, port, packet.from);
         if listens || process.sockets.values().any(connected) {
             let from = Endpoints { remote: packet.from.into(), local: listens.then_some(IpAddr::V4(*packet.to.ip())) };

@@ -34,17 +34,22 @@ pub struct Udp {
 impl Udp {
     /// Binds `count` sockets to one address. Each datagram goes to the socket whose index is its fourth byte modulo
     /// `count`. `[::]` takes both families, or IPv4 alone where there is no IPv6.
-    pub fn listen(address: SocketAddr, count: usize, options: &Options) -> io::Result<Vec<Self>> {
+    pub fn listen(address: SocketAddr, device: Option<&str>, count: usize, options: &Options) -> io::Result<Vec<Self>> {
         let mut address = socket::bindable(address);
         let mut group = Vec::new();
         for _ in 0..count {
             let udp = Self::new(address, options)?;
-            udp.socket.set_reuse_port(true)?;
+            if let Some(device) = device {
+                udp.socket.bind_device(Some(device.as_bytes()))?;
+            }
+            // Asked for any port, the kernel would otherwise also offer those of other groups.
+            udp.socket.set_reuse_port(address.port() != 0)?;
             match udp.is_v6 {
                 true => udp.set(libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, &1)?,
                 false => udp.set(libc::IPPROTO_IP, libc::IP_PKTINFO, &1)?,
             }
             udp.socket.bind(&address.into())?;
+            udp.socket.set_reuse_port(true)?;
             address.set_port(udp.local_address()?.port());
             group.push(udp);
         }
@@ -183,7 +188,7 @@ mod tests {
     fn a_batch_is_steered_and_is_answered_from_the_address_that_was_dialled() {
         let options = Options { mark: None, gro: true, buffer: 1 << 20 };
         for listen in ["[::]:0", "0.0.0.0:0"] {
-            let group = Udp::listen(listen.parse().unwrap(), 4, &options).unwrap();
+            let group = Udp::listen(listen.parse().unwrap(), None, 4, &options).unwrap();
             let remote = SocketAddr::from(([127, 0, 0, 9], group[0].local_address().unwrap().port()));
             let dialler = Udp::dial(remote, None, None, &options).unwrap();
             dialler.send(&[6; 250], 100, 0xba, None, None).unwrap();
