@@ -24,4 +24,7 @@ pub mod store;
 pub mod zone;
 
 pub use key_log::KeyLog;
-pub use net::{Control, Incoming, NotJoined, PeerStream, Setup, dns_answer, join, listen, name_servers, proxy_answer};
+pub use net::{
+    Control, Incoming, NotJoined, PeerStream, Setup, StoreHold, dns_answer, join, listen, listen_beside, name_servers,
+    proxy_answer,
+};

@@ -195,7 +195,8 @@ impl StoreWorker {
         self.snapshot(now)
     }
 
-    fn snapshot(&self, now: SystemTime) -> Result<StoreSnapshot, Error> {
+    /// It writes nothing.
+    pub fn snapshot(&self, now: SystemTime) -> Result<StoreSnapshot, Error> {
         // The revision first, so that a write in between is found by the next poll.
         let (revision, credentials) = (self.store.revision(), self.store.load()?);
         let members = if credentials.is_authority() { self.store.authority().members(now)? } else { Vec::new() };

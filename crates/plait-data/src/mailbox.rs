@@ -19,6 +19,8 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::{
     carrier::Carrier,
+    dispatcher::Frozen,
+    pause::Pause,
     poller::{clear, signal},
 };
 
@@ -38,6 +40,11 @@ pub enum Input {
     },
     /// Runs after all earlier input.
     Call(Call),
+    RenewCarriers(PeerId),
+    /// The sockets that came in a takeover hold nothing from before it any more.
+    Settle,
+    /// Stops the dispatcher after all earlier input, and lends it out.
+    Freeze(Sender<Frozen>),
 }
 
 /// It gets the tunnel, and what only the dispatcher knows of the site.
@@ -54,6 +61,7 @@ pub struct Mailbox {
     has_rung: AtomicBool,
     /// Readable for good once the threads are to end.
     pub stop: OwnedFd,
+    pub pause: Pause,
 }
 
 /// The dispatcher's end.
@@ -68,7 +76,8 @@ impl Mailbox {
         let signal = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let (inputs, notices, frames) = (unbounded(), bounded(MAX_NOTICES), unbounded());
         let (bell, has_rung, stop) = (signal()?, AtomicBool::new(false), signal()?);
-        let mailbox = Self { inputs: inputs.0, notices: notices.0, frames: frames.0, bell, has_rung, stop };
+        let pause = Pause::new(signal()?);
+        let mailbox = Self { inputs: inputs.0, notices: notices.0, frames: frames.0, bell, has_rung, stop, pause };
         Ok((mailbox, Inbox { inputs: inputs.1, notices: notices.1, frames: frames.1 }))
     }
 

@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     sync::{Arc, Mutex},
     thread::JoinHandle,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use plait_core::{
@@ -19,7 +19,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::{
     carrier::Carrier,
     config::Setup,
-    dispatcher::Dispatcher,
+    dispatcher::{Dispatcher, Frozen},
     mailbox::{Input, Mailbox},
     poller::signal,
     stream::StreamFlow,
@@ -28,8 +28,9 @@ use crate::{
 
 /// The events that may wait for the control plane; more are repeated later.
 const MAX_EVENTS: usize = 4096;
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// No method blocks, so each may be called from an asynchronous task.
+/// No method blocks unless it says so, and so each may be called from an asynchronous task.
 #[derive(Clone)]
 pub struct Plane {
     mailbox: Arc<Mailbox>,
@@ -42,13 +43,44 @@ impl Plane {
     ///
     /// The port is bound with `SO_REUSEPORT`, so bind the TCP port first to learn whether another site has it.
     pub fn start(setup: Setup) -> io::Result<(Self, mpsc::Receiver<Event>)> {
+        let (plane, events, frozen) = Self::start_frozen(setup, true)?;
+        frozen.thaw();
+        Ok((plane, events))
+    }
+
+    /// As [`Self::start`], but nothing is read or sent yet. `binds` is false if the listening sockets are to come from
+    /// an earlier process.
+    pub fn start_frozen(setup: Setup, binds: bool) -> io::Result<(Self, mpsc::Receiver<Event>, Frozen)> {
         let ((mailbox, inbox), (events, heard)) = (Mailbox::new()?, mpsc::channel(MAX_EVENTS));
         let (mailbox, mut threads) = (Arc::new(mailbox), Vec::new());
-        let dispatcher = Dispatcher::new(setup, &mailbox, inbox, events, &mut threads);
-        let dispatcher = dispatcher.inspect_err(|_| signal(&mailbox.stop))?;
+        mailbox.pause.begin();
+        let dispatcher = Dispatcher::new(setup, binds, &mailbox, inbox, events, &mut threads).inspect_err(|_| {
+            signal(&mailbox.stop);
+            mailbox.pause.end();
+        })?;
         let shared = dispatcher.shared().clone();
-        threads.push(spawn("plait-dispatch".to_owned(), &mailbox, |_| dispatcher.run())?);
-        Ok((Self { mailbox, shared, threads: Arc::new(Mutex::new(threads)) }, heard))
+        let (frozen, thawed) = Frozen::new(Box::new(dispatcher));
+        threads.push(spawn("plait-dispatch".to_owned(), &mailbox, move |_| {
+            thawed.recv().map_or(Ok(()), Dispatcher::run)
+        })?);
+        Ok((Self { mailbox, shared, threads: Arc::new(Mutex::new(threads)) }, heard, frozen))
+    }
+
+    /// Blocks until every earlier command has taken effect, and every thread stands still.
+    pub fn freeze(&self) -> io::Result<Frozen> {
+        let (borrower, frozen) = crossbeam_channel::bounded(0);
+        self.mailbox.send(Input::Freeze(borrower));
+        frozen.recv_timeout(FREEZE_TIMEOUT).map_err(|_| io::Error::other("the data plane does not come to rest"))
+    }
+
+    /// Call it a moment after a takeover, whether that failed or not.
+    pub fn settle(&self) {
+        self.mailbox.send(Input::Settle);
+    }
+
+    /// See [`Tunnel::renew_carriers`].
+    pub fn renew_carriers(&self, peer: PeerId) {
+        self.mailbox.send(Input::RenewCarriers(peer));
     }
 
     pub fn send(&self, command: Command) {

@@ -24,6 +24,7 @@ use rustix::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ready {
     Stop,
+    Pause,
     Wake,
     Timer,
     Udp {
@@ -32,7 +33,8 @@ pub enum Ready {
     },
     /// By its serial.
     Carrier(u64),
-    Tun,
+    /// By its queue.
+    Tun(usize),
 }
 
 impl Ready {
@@ -40,10 +42,11 @@ impl Ready {
         let (kind, number) = match self {
             Self::Udp { priority, fd } => (priority, fd.into()),
             Self::Carrier(serial) => (8, serial),
-            Self::Tun => (9, 0),
+            Self::Tun(queue) => (9, queue as u64),
             Self::Timer => (10, 0),
             Self::Wake => (11, 0),
-            Self::Stop => (12, 0),
+            Self::Pause => (12, 0),
+            Self::Stop => (13, 0),
         };
         EventData::new_u64(number << 8 | u64::from(kind))
     }
@@ -53,15 +56,16 @@ impl Ready {
         match data.u64() as u8 {
             priority @ 0..8 => Self::Udp { priority, fd: number as u32 },
             8 => Self::Carrier(number),
-            9 => Self::Tun,
+            9 => Self::Tun(number as usize),
             10 => Self::Timer,
             11 => Self::Wake,
+            12 => Self::Pause,
             _ => Self::Stop,
         }
     }
 }
 
-/// A file leaves the set when it is closed.
+/// A file leaves the set when it is closed, unless another process has it too.
 pub struct Poller {
     epoll: OwnedFd,
     sockets: Mutex<FxHashMap<u32, Weak<Udp>>>,
@@ -88,6 +92,11 @@ impl Poller {
             Err(Errno::NOENT) => Ok(epoll::add(&self.epoll, &file, ready.encode(), flags)?),
             result => Ok(result?),
         }
+    }
+
+    pub fn forget(&self, file: impl AsFd) {
+        // It fails only for a file that is not in the set.
+        let _ = epoll::delete(&self.epoll, file);
     }
 
     pub fn watch_udp(&self, socket: &Arc<Udp>, priority: u8) -> io::Result<()> {

@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{Ipv6Addr, SocketAddr},
+    os::fd::OwnedFd,
     sync::Arc,
 };
 
@@ -32,10 +33,11 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    pub fn new(setup: &Setup, pollers: Vec<Arc<Poller>>) -> io::Result<Self> {
+    /// `binds` is false if the listening sockets are to come from an earlier process.
+    pub fn new(setup: &Setup, binds: bool, pollers: Vec<Arc<Poller>>) -> io::Result<Self> {
         let options = udp::Options { mark: setup.mark, gro: setup.offload, buffer: SOCKET_BUFFER };
         let mut sockets = Self { options, pollers, listeners: Vec::new(), dialled: FxHashMap::default(), buffer: None };
-        if let Some(address) = setup.listen {
+        if let Some(address) = setup.listen.filter(|_| binds) {
             sockets.listen(address, None)?;
         }
         Ok(sockets)
@@ -53,11 +55,32 @@ impl Sockets {
     }
 
     fn listen(&mut self, address: SocketAddr, device: Option<&str>) -> io::Result<()> {
+        let group = Udp::listen(address, device, self.group_size(), &self.options)?;
+        self.listeners.clear();
+        self.add_listeners(group)
+    }
+
+    pub fn adopt_listeners(&mut self, files: Vec<OwnedFd>) -> io::Result<()> {
+        self.add_listeners(files.into_iter().map(|file| self.adopt(file)).collect::<Result<_, _>>()?)
+    }
+
+    /// Gives each receiver its share of an earlier process's group. One that is too large stays so, since closing a
+    /// socket would lose what it holds.
+    pub fn grow_listeners(&mut self) -> io::Result<()> {
+        let Some(first) = self.listeners.first() else { return Ok(()) };
+        self.add_listeners(first.grow(self.listeners.len(), self.group_size(), &self.options)?)
+    }
+
+    fn group_size(&self) -> usize {
+        usize::from(PRIORITIES) * self.pollers.len()
+    }
+
+    fn add_listeners(&mut self, sockets: Vec<Udp>) -> io::Result<()> {
         let priorities = usize::from(PRIORITIES);
-        let group = Udp::listen(address, device, priorities * self.pollers.len(), &self.options)?;
-        self.listeners = group.into_iter().map(Arc::new).collect();
-        for (index, socket) in self.listeners.iter().enumerate() {
-            self.pollers[index / priorities].watch_udp(socket, (index % priorities) as u8)?;
+        for socket in sockets.into_iter().map(Arc::new) {
+            let index = self.listeners.len();
+            self.pollers[index / priorities % self.pollers.len()].watch_udp(&socket, (index % priorities) as u8)?;
+            self.listeners.push(socket);
         }
         self.buffer = self.listeners.first().and_then(|socket| socket.receive_buffer().ok());
         Ok(())
@@ -89,7 +112,23 @@ impl Sockets {
     }
 
     pub fn close(&mut self, id: SocketId) {
-        self.dialled.remove(&id.serial);
+        if let Some((socket, receiver)) = self.dialled.remove(&id.serial) {
+            self.pollers[receiver].forget(socket);
+        }
+    }
+
+    pub fn listeners(&self) -> &[Arc<Udp>] {
+        &self.listeners
+    }
+
+    pub fn adopt(&self, file: OwnedFd) -> io::Result<Udp> {
+        Udp::adopt(file, &self.options)
+    }
+
+    /// Another process may have left GRO on.
+    pub fn settle(&self) {
+        let all = self.listeners.iter().chain(self.dialled.values().map(|(socket, _)| socket));
+        all.filter(|_| !self.options.gro).for_each(|socket| socket.set_gro(false));
     }
 
     /// A socket that nobody reads until it is [opened](Self::open).

@@ -40,6 +40,8 @@ pub struct Senders {
     tickets: Tickets,
     /// The batches that may yet be submitted. One turn can make a batch for each lane, and so take it below zero.
     room: isize,
+    /// What that is while none is under way.
+    most_room: isize,
 }
 
 impl Senders {
@@ -51,11 +53,16 @@ impl Senders {
                 run_sender(&queue, &done, &gates, mailbox)
             })?);
         }
-        Ok(Self { jobs, sent, tickets, room: (count + SPARE_BATCHES) as isize })
+        let room = (count + SPARE_BATCHES) as isize;
+        Ok(Self { jobs, sent, tickets, room, most_room: room })
     }
 
     pub fn has_room(&self) -> bool {
         self.room > 0
+    }
+
+    pub fn are_idle(&self) -> bool {
+        self.room == self.most_room
     }
 
     /// Whether it is for them. A frame that has nothing to wait for is sent sooner by the caller.
@@ -75,21 +82,21 @@ impl Senders {
     }
 }
 
-/// One queue of the TUN device, and the way of its frames to the dispatcher.
+/// The TUN device, and the way of its frames to the dispatcher.
 pub struct Reader {
     pub tun: Arc<Tun>,
-    pub queue: usize,
+
     pub shared: Arc<Shared>,
     /// The batches that the dispatcher has emptied.
     pub empty: Queue<FrameBatch>,
 }
 
 impl Reader {
-    fn read(&self, work: &mut Work, mailbox: &Mailbox) -> io::Result<()> {
+    fn read(&self, queue: usize, work: &mut Work, mailbox: &Mailbox) -> io::Result<()> {
         // The dispatcher empties batches before all else, so this is no wait for the link.
         let Ok(mut batch) = self.empty.recv() else { return Ok(()) };
         while !batch.is_full()
-            && let Some(len) = read(&self.tun, self.queue, batch.buffer(), &self.shared.drops)?
+            && let Some(len) = read(&self.tun, queue, batch.buffer(), &self.shared.drops)?
         {
             batch.push(len);
             work.add(len);
@@ -146,12 +153,18 @@ pub fn run_receiver(
         if readiness.ready.contains(&Ready::Stop) {
             return Ok(());
         }
+        if readiness.ready.contains(&Ready::Pause) {
+            mailbox.pause.wait();
+            continue;
+        }
         receiver.receive_ready(&readiness.ready, poller);
         receiver.flush(Instant::now());
         receiver.pipeline.poll_notices().for_each(|notice| mailbox.notify(notice));
         let (mut work, _) = receiver.take_round();
-        if let Some(reader) = reader.as_ref().filter(|_| readiness.ready.contains(&Ready::Tun)) {
-            reader.read(&mut work, mailbox)?;
+        for ready in &readiness.ready {
+            if let (Ready::Tun(queue), Some(reader)) = (*ready, &reader) {
+                reader.read(queue, &mut work, mailbox)?;
+            }
         }
         if let Some(pause) = moderation.handle_round(work, Instant::now()) {
             std::thread::sleep(pause);

@@ -20,9 +20,14 @@ pub const KEEPALIVE: TcpKeepalive =
 ///
 /// Accepted sockets inherit `TCP_NODELAY` and keepalives, which saves five system calls on each.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    match bind(address, false) {
+    listen_beside(address, false)
+}
+
+/// The same. If it `shares`, the port may be that of another socket with `SO_REUSEPORT`.
+pub fn listen_beside(address: SocketAddr, shares: bool) -> io::Result<TcpListener> {
+    match bind(address, false, shares) {
         // The tunnel's own address, or a floating one, may come after the server that listens on it.
-        Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => bind(address, true).inspect(|_| {
+        Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => bind(address, true, shares).inspect(|_| {
             tracing::warn!(
                 "this host does not have {} yet; port {} is served once it does",
                 address.ip(),
@@ -33,10 +38,11 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     }
 }
 
-fn bind(address: SocketAddr, freebind: bool) -> io::Result<TcpListener> {
+fn bind(address: SocketAddr, freebind: bool, shares: bool) -> io::Result<TcpListener> {
     plait_sys::socket::listen_tcp(address, |socket| {
         // IP_FREEBIND holds for IPv6 sockets too.
         socket.set_freebind_v4(freebind)?;
+        plait_sys::socket::share_port(socket, shares)?;
         socket.set_tcp_nodelay(true)?;
         socket.set_tcp_keepalive(&KEEPALIVE)
     })

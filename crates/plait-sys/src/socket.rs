@@ -21,6 +21,11 @@ pub fn listen_tcp(address: SocketAddr, configure: impl FnOnce(&Socket) -> io::Re
     TcpListener::from_std(socket.into())
 }
 
+/// Lets a socket be bound beside another that allows it too, if it `shares`.
+pub fn share_port(socket: &Socket, shares: bool) -> io::Result<()> {
+    if shares { socket.set_reuse_port(true) } else { Ok(()) }
+}
+
 /// A non-blocking socket of the address's family. One for IPv6 takes IPv4 too.
 pub fn open(address: SocketAddr, kind: Type) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;

@@ -62,6 +62,10 @@ impl Folder {
         self.run.join("control.sock")
     }
 
+    pub fn takeover_socket(&self) -> PathBuf {
+        self.run.join("takeover.sock")
+    }
+
     pub fn events(&self) -> PathBuf {
         self.state.join("events")
     }

@@ -1,8 +1,17 @@
 //! What systemd is told. Outside a unit of `Type=notify`, all this does nothing.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, env, process, time::Duration};
 
 use sd_notify::NotifyState;
+
+pub fn is_supervised() -> bool {
+    env::var_os("NOTIFY_SOCKET").is_some()
+}
+
+/// From here on, systemd listens to that process and not to this one.
+pub fn hand_over_to(process: u32) {
+    notify(&[NotifyState::Watchdog, NotifyState::MainPid(process)]);
+}
 
 pub fn ready() {
     notify(&[NotifyState::Ready]);
@@ -27,10 +36,11 @@ pub fn stopping() {
 
 /// Feeds the watchdog for as long as this is polled and `check` returns.
 pub async fn watchdog<F: Future<Output = ()>>(check: impl Fn() -> F) -> Infallible {
-    let mut microseconds = 0;
-    if !sd_notify::watchdog_enabled(false, &mut microseconds) {
-        return std::future::pending().await;
-    }
+    // A successor has no `WATCHDOG_PID`, since its number was not known before it started.
+    let is_ours = env::var("WATCHDOG_PID").ok().is_none_or(|pid| pid.parse() == Ok(process::id()));
+    let interval =
+        env::var("WATCHDOG_USEC").ok().and_then(|text| text.parse().ok()).filter(|usec| is_ours && *usec > 0);
+    let Some(microseconds) = interval else { return std::future::pending().await };
     loop {
         check().await;
         notify(&[NotifyState::Watchdog]);

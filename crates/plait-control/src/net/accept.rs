@@ -37,7 +37,14 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Listens on `address`. `[::]` takes both families, or IPv4 alone on a host without IPv6. Needs a tokio runtime.
 pub fn listen(address: SocketAddr, mark: Option<u32>) -> io::Result<TcpListener> {
-    plait_sys::socket::listen_tcp(address, |socket| configure(socket, mark))
+    listen_beside(address, mark, false)
+}
+
+/// The same. If it `shares`, the port may be that of another socket with `SO_REUSEPORT`.
+pub fn listen_beside(address: SocketAddr, mark: Option<u32>, shares: bool) -> io::Result<TcpListener> {
+    plait_sys::socket::listen_tcp(address, |socket| {
+        configure(socket, mark).and_then(|()| plait_sys::socket::share_port(socket, shares))
+    })
 }
 
 impl Control {
@@ -50,16 +57,17 @@ impl Control {
                     pending.leave(source, |(waiting, _)| *waiting == id);
                 },
                 // An evicted handshake holds its descriptor until it has been dropped.
-                accepted = listener.accept(), if handshakes.len() < MAX_PENDING + 64 => match accepted {
-                    Ok((socket, from)) => {
+                accepted = self.while_serving(|| listener.accept()), if handshakes.len() < MAX_PENDING + 64 => match accepted {
+                    None => return handshakes.detach_all(),
+                    Some(Ok((socket, from))) => {
                         let source = from.ip().to_canonical();
                         let task = handshakes.spawn(self.clone().handshake(socket, source));
                         if let Some((_, evicted)) = pending.enter(source, (task.id(), task)) {
                             evicted.abort();
                         }
                     }
-                    Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                    Err(error) => {
+                    Some(Err(error)) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                    Some(Err(error)) => {
                         self.with(|state, _| state.warn(format!("cannot accept connections for now: {error}")));
                         sleep(ACCEPT_PAUSE).await;
                     }

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use zeroize::Zeroizing;
 
 use super::{
-    Control,
+    Control, Phase, State,
     connect::{Connection, HANDSHAKE_TIMEOUT, classify, connect, describe, within},
     outbox::{Frame, Outbox},
 };
@@ -72,8 +72,16 @@ impl Control {
     }
 
     fn offer(&self, candidate: Candidate, tls: Connection) -> Result<(), (NotLinked, Box<Connection>)> {
-        self.with(|state, now| match state.node.handle_link(candidate, now) {
+        let dials = candidate.attempt.is_some();
+        let admit = |state: &mut State, now| match *self.0.phase.borrow() {
+            Phase::Retired => Err("another process has taken over".into()),
+            _ => state.node.handle_link(candidate, now),
+        };
+        self.with(|state, now| match admit(state, now) {
             Ok(link) => {
+                if dials {
+                    self.0.plane.renew_carriers(link.peer);
+                }
                 let ((frames, queue), closed) = (mpsc::unbounded_channel(), CancellationToken::new());
 
                 state.links.insert(link, Outbox::new(frames, closed.clone()));
@@ -95,6 +103,7 @@ impl Control {
         let read = async {
             loop {
                 self.0.plane.ready().await;
+                self.unpaused().await;
                 match Message::read(&mut reader, MAX_MESSAGE).await {
                     Ok(message) => self.dispatch(link, message),
                     Err(error) => return describe(&error),

@@ -10,11 +10,12 @@ mod link;
 mod outbox;
 mod resolve;
 mod stream;
+mod takeover;
 
 use std::{
     collections::{BTreeMap, HashMap},
     process,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -39,13 +40,14 @@ use tokio_util::{
 };
 
 pub use self::{
-    accept::listen,
+    accept::{listen, listen_beside},
     calls::PeerStream,
     connect::proxy_answer,
     join::{NotJoined, join},
     resolve::{dns_answer, name_servers},
+    takeover::StoreHold,
 };
-use self::{calls::Calls, outbox::Outbox};
+use self::{calls::Calls, outbox::Outbox, takeover::Phase};
 use crate::{
     KeyLog,
     message::Message,
@@ -94,6 +96,9 @@ struct Shared {
     alarm: Notify,
     routing: watch::Sender<()>,
     links: TaskTracker,
+    /// Changed only under the lock on `state`.
+    phase: watch::Sender<Phase>,
+    retired_store: OnceLock<StoreHold>,
 }
 
 struct State {
@@ -110,6 +115,13 @@ struct State {
 impl Control {
     /// Needs a tokio runtime.
     pub fn start(setup: Setup) -> (Self, mpsc::Receiver<Incoming>) {
+        let (control, incoming) = Self::start_paused(setup);
+        control.resume();
+        (control, incoming)
+    }
+
+    /// As [`Self::start`], but it acts on nothing until it is [resumed](Self::resume).
+    pub fn start_paused(setup: Setup) -> (Self, mpsc::Receiver<Incoming>) {
         let Setup { settings, worker, snapshot, learned, plane, listener, mark, key_log } = setup;
         let (now, for_orders) = (Now::system(), plane.clone());
         let orders = Box::new(move |peer, channel: &str| for_orders.order(peer, channel));
@@ -138,8 +150,9 @@ impl Control {
             alarm: Notify::new(),
             routing: watch::Sender::new(()),
             links: TaskTracker::new(),
+            phase: watch::Sender::new(Phase::Paused),
+            retired_store: OnceLock::new(),
         }));
-        control.with(|_, _| ());
         tokio::spawn(control.clone().run_timers());
         if let Some(listener) = listener {
             tokio::spawn(control.clone().accept(listener));
@@ -212,8 +225,13 @@ impl Control {
         // A site whose control plane has panicked could no longer revoke anyone. A restart mends that.
         let mut state = self.0.state.lock().unwrap_or_else(|_| process::abort());
         let outcome = act(&mut state, Now::system());
-        while let Some(output) = state.node.poll_output() {
-            self.act_on(output, &mut state);
+        let phase = *self.0.phase.borrow();
+        while phase != Phase::Paused
+            && let Some(output) = state.node.poll_output()
+        {
+            if phase == Phase::Serving {
+                self.act_on(output, &mut state);
+            }
         }
         let deadline = state.node.poll_timeout();
         if deadline < std::mem::replace(&mut state.deadline, deadline) {
@@ -275,6 +293,7 @@ impl Control {
 
     async fn run_timers(self) {
         loop {
+            self.unpaused().await;
             let deadline = self.with(|state, now| {
                 state.node.handle_timeout(now);
                 state.deadline = state.node.poll_timeout();

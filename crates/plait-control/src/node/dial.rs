@@ -15,6 +15,7 @@ use plait_core::{
 
 use super::{
     addresses::Addresses,
+    handover::format::Endpoint,
     io::{Attempt, Output},
     local::LocalSite,
     time::{Alarm, backoff},
@@ -92,6 +93,34 @@ impl Dialler {
             let suited = known.addresses.iter().copied().filter(|address| path.suits(address));
             path.addresses = Addresses::remembered(suited.collect(), now);
             path.remembered = path.addresses.to_remember();
+        }
+    }
+
+    pub fn export(&self) -> Vec<Endpoint> {
+        let export = |path: &PathDialler| Endpoint {
+            path: path.settings.name.clone(),
+            first_hop: path.settings.first_hop().to_owned(),
+            addresses: path.addresses.iter().collect(),
+        };
+        self.in_use().map(export).collect()
+    }
+
+    /// Goes on with the endpoint and the address that an earlier process used, as a reload would.
+    pub fn import(&mut self, used: &Endpoint) {
+        let endpoints = self.endpoints_of(&used.path);
+        let place = endpoints.iter().position(|path| path.settings.first_hop() == used.first_hop);
+        if let Some(place) = place {
+            endpoints[..=place].rotate_right(1);
+        }
+        let Some(path) = endpoints.first_mut().filter(|path| path.literal().is_none()) else { return };
+        path.addresses = Addresses::new(Vec::from_iter(used.addresses.iter().copied().filter(|it| path.suits(it))));
+        match path.addresses.in_use() {
+            Some(address) if place.is_some() => {
+                path.addresses.succeed(address);
+                path.remembered = path.addresses.to_remember();
+            }
+            Some(_) => (path.borrows_addresses, path.dial_at) = (true, path.dial_at + HANDOVER),
+            None => {}
         }
     }
 

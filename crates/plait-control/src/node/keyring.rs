@@ -6,13 +6,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::api::{ChannelKeys, Command, SpiLease};
+use plait_core::api::{
+    ChannelKeys, Command, SpiLease,
+    handover::{Damaged, Reader, Span, Writer},
+};
 use plait_core::policy::{route::PeerId, table::Table};
 use plait_crypto::Cipher;
 use plait_pki::Certificate;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    handover::format,
     handshake::{DerivedKeys, Lane},
     local::LocalSite,
     time::Alarm,
@@ -184,6 +188,55 @@ impl Keyring {
     pub fn watch(&self, channel: &str) -> Option<CancellationToken> {
         self.current(channel).and(self.channels.get(channel)).map(|held| held.streams.child_token())
     }
+
+    pub fn export(&self, writer: &mut Writer) -> format::Keyring {
+        let all = self.channels.iter().flat_map(|(name, held)| held.generations.iter().map(move |keys| (name, keys)));
+        let generations = all.map(|(channel, keys)| format::Generation {
+            channel: channel.clone(),
+            lanes: keys.lanes.clone(),
+            own: writer.bytes(keys.own.der()),
+            theirs: writer.bytes(keys.theirs.der()),
+            cipher: keys.cipher,
+            spis: keys.lease.spis().to_vec(),
+            table: writer.table(&keys.table),
+            sending: keys.sending,
+            rekey_at: writer.moment(keys.rekey_at),
+            outdated_at: keys.outdated_at.map(|at| writer.moment(at)),
+            expires_at: writer.moment(keys.expires_at),
+        });
+        format::Keyring { generations: generations.collect(), table: self.table.as_ref().map(|it| writer.table(it)) }
+    }
+
+    pub fn import(
+        &mut self,
+        state: &format::Keyring,
+        reader: &mut Reader<'_>,
+        site: &mut LocalSite,
+    ) -> Result<(), Damaged> {
+        if let Some(table) = state.table {
+            let table = reader.table(table, site.table.as_ref())?;
+            self.send_with(Vec::new(), &table, false, site);
+        }
+        for keys in &state.generations {
+            let generations = &mut self.channels.entry(keys.channel.clone()).or_default().generations;
+            if generations.len() == MAX_GENERATIONS {
+                return Err(Damaged("number of keys"));
+            }
+            generations.push(Generation {
+                lanes: keys.lanes.clone(),
+                own: read_certificate(keys.own, reader)?,
+                rekey_at: reader.instant(keys.rekey_at),
+                theirs: read_certificate(keys.theirs, reader)?,
+                cipher: keys.cipher,
+                lease: site.spis.claim(&keys.spis).ok_or(Damaged("SPI"))?,
+                table: reader.table(keys.table, site.table.as_ref())?,
+                outdated_at: keys.outdated_at.map(|at| reader.instant(at)),
+                sending: keys.sending,
+                expires_at: reader.instant(keys.expires_at),
+            });
+        }
+        Ok(())
+    }
 }
 
 impl Generation {
@@ -199,4 +252,8 @@ impl Generation {
         }
         alarm.passed(self.expires_at, site.now).then(|| "the rekey is an hour overdue".into())
     }
+}
+
+pub(super) fn read_certificate(der: Span, reader: &Reader<'_>) -> Result<Certificate, Damaged> {
+    Certificate::from_der(reader.bytes(der)?).or(Err(Damaged("certificate")))
 }

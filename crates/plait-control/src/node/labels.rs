@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use aws_lc_rs::hmac;
-use plait_core::policy::{route::PeerId, table::Table};
+use plait_core::{
+    api::handover::{Damaged, Reader, Secret, Writer},
+    policy::{route::PeerId, table::Table},
+};
 use zeroize::Zeroizing;
 
 use super::local::LocalSite;
@@ -45,6 +48,17 @@ impl Labels {
 
     pub fn clear(&mut self, site: &mut LocalSite) {
         self.listed.drain(..).for_each(|label| drop(site.labels.remove(&label)));
+    }
+
+    pub fn export(&self, writer: &mut Writer) -> Vec<Secret> {
+        self.secrets.iter().map(|secret| writer.secret(&**secret)).collect()
+    }
+
+    pub fn import(&mut self, secrets: &[Secret], reader: &Reader<'_>) -> Result<(), Damaged> {
+        for secret in secrets.iter().rev() {
+            self.handle_link(&Zeroizing::new(reader.secret(*secret)?.try_into().or(Err(Damaged("link secret")))?));
+        }
+        Ok(())
     }
 }
 

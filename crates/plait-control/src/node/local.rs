@@ -51,7 +51,7 @@ pub(super) struct LocalSite {
     pub spis: Spis,
     pub orders: Orders,
     pub outputs: VecDeque<Output>,
-    instance: u32,
+    pub instance: u32,
     serial: u64,
     random: fastrand::Rng,
     warnings: Throttle,

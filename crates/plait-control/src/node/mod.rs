@@ -8,6 +8,7 @@ mod addresses;
 mod dial;
 mod follower;
 mod gossip;
+pub mod handover;
 mod handshake;
 mod io;
 mod keyring;

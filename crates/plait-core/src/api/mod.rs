@@ -3,6 +3,7 @@
 mod command;
 mod config;
 mod features;
+pub mod handover;
 mod snapshot;
 mod spi;
 

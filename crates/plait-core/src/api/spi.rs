@@ -51,6 +51,21 @@ impl Spis {
         }
         Some(SpiLease { spis, in_use: self.in_use.clone() })
     }
+
+    /// The `seed` with which a process that takes over goes on counting.
+    pub fn last(&self) -> u32 {
+        self.last
+    }
+
+    /// Leases the SPIs of keys that an earlier process made. `None` if one is in use.
+    pub fn claim(&mut self, spis: &[u32]) -> Option<SpiLease> {
+        let mut lease = SpiLease { spis: Vec::new(), in_use: self.in_use.clone() };
+        for spi in spis {
+            let is_free = self.in_use.lock().insert(spi >> 8);
+            lease.spis.push(is_free.then_some(*spi)?);
+        }
+        Some(lease)
+    }
 }
 
 impl SpiLease {

@@ -32,6 +32,11 @@ impl Carriers {
         self.open.get(channel)
     }
 
+    /// Each with its channel.
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &Carrier)> {
+        self.open.iter()
+    }
+
     pub fn find(&mut self, socket: SocketId) -> Option<&mut Carrier> {
         self.open.values_mut().find(|carrier| carrier.socket == socket)
     }

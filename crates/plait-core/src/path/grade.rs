@@ -3,7 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::monitor::Monitor;
-use crate::api::Degraded;
+use crate::api::{
+    Degraded,
+    handover::{self, duration, micros},
+};
 
 /// The loss from which a path is lossy, with repair and without. It is well again under half of that.
 const LOSS_REPAIRED: f64 = 0.06;
@@ -52,6 +55,15 @@ impl Grade {
 
     pub fn degraded(&self) -> Option<Degraded> {
         self.lossy.is_on.then_some(Degraded::Loss).or(self.crowded.is_on.then_some(Degraded::Delay))
+    }
+
+    pub fn export(&self) -> handover::Grade {
+        handover::Grade { is_lossy: self.lossy.is_on, is_crowded: self.crowded.is_on, base_micros: micros(self.base) }
+    }
+
+    pub fn import(state: &handover::Grade) -> Self {
+        let [lossy, crowded] = [state.is_lossy, state.is_crowded].map(|is_on| Latch { is_on, ..Latch::default() });
+        Self { lossy, crowded, base: duration(state.base_micros), peak: None }
     }
 }
 

@@ -35,7 +35,7 @@ pub struct Lane {
     /// send.
     pub socket: Option<SocketId>,
     pub port: Option<u16>,
-    previous: Option<SocketId>,
+    pub previous: Option<SocketId>,
     /// Whether the present socket has had an echo.
     proven: bool,
     /// Where packets go.

@@ -3,7 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::monitor::Monitor;
-use crate::api::Encapsulation::{self, Tcp, Udp};
+use crate::api::{
+    Encapsulation::{self, Tcp, Udp},
+    handover::{self, Reader, Writer},
+};
 
 /// UDP that died within this time of coming up must last as long before it is used again.
 const UDP_FLAP: Duration = Duration::from_secs(3);
@@ -82,5 +85,28 @@ impl Liveness {
         self.died |= changed && !up;
         (self.up_since, self.over) = (up.then(|| self.up_since.unwrap_or(now)), over);
         Change { udp: udp_changed.then_some(udp), path: changed }
+    }
+
+    pub fn export(&self, writer: &Writer) -> handover::Liveness {
+        handover::Liveness {
+            monitors: self.monitors.each_ref().map(|monitor| monitor.export(writer)),
+            over_tcp: self.over == Tcp,
+            up_since: self.up_since.map(|since| writer.moment(since)),
+            died: self.died,
+            udp_changed: writer.moment(self.udp_changed),
+            udp_flaps: self.udp_flaps,
+        }
+    }
+
+    pub fn import(state: &handover::Liveness, reader: &Reader<'_>, now: Instant) -> Self {
+        Self {
+            monitors: state.monitors.each_ref().map(|monitor| Monitor::import(monitor, reader, now)),
+            over: if state.over_tcp { Tcp } else { Udp },
+            up_since: state.up_since.map(|since| reader.instant(since)),
+            died: state.died,
+            udp_changed: reader.instant(state.udp_changed),
+            udp_was_up: state.monitors[Udp as usize].up,
+            udp_flaps: state.udp_flaps,
+        }
     }
 }

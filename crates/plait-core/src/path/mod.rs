@@ -8,6 +8,7 @@ mod carriers;
 pub mod congestion;
 mod fallback;
 mod grade;
+mod handover;
 mod lane;
 mod liveness;
 pub mod monitor;

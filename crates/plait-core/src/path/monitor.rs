@@ -9,6 +9,7 @@ use std::{
 };
 
 use crate::{
+    api::handover::{self, Reader, Writer, count, duration},
     path::congestion::Feedback,
     rx::shared::Arrival,
     wire::frame::{Probe, Purpose},
@@ -257,6 +258,49 @@ impl Monitor {
     /// After this, an answer is overdue.
     pub fn answer_time(&self) -> Duration {
         self.rtt.unwrap_or(Duration::from_millis(100)) * 5 / 4 + BUSY_INTERVAL
+    }
+
+    pub(crate) fn export(&self, writer: &Writer) -> handover::Monitor {
+        handover::Monitor {
+            epoch: self.epoch,
+            started: writer.moment(self.started),
+            up: self.up,
+            since: writer.moment(self.since),
+            sent_packets: self.sent_packets,
+            sent_bytes: self.sent_bytes,
+            next_id: self.next_id,
+            peer: self.peer,
+            rtt_micros: self.rtt.map(handover::micros),
+            least_micros: [&self.round_trip, &self.outward.delay, &self.inward.delay].map(Delay::least),
+            losses: [&self.outward, &self.inward].map(|direction| (direction.sent as f32, direction.lost as f32)),
+        }
+    }
+
+    /// The probes that were under way are forgotten: their answers have waited for the takeover, and not in the path.
+    pub(crate) fn import(state: &handover::Monitor, reader: &Reader<'_>, now: Instant) -> Self {
+        let delay =
+            |least: Option<i64>| Delay { latest: least.unwrap_or(0), window: least.map(|it| (it, now)), earlier: None };
+        let direction = |least, (sent, lost): (f32, f32)| Direction {
+            delay: delay(least),
+            sent: sent.clamp(0.0, 1e12).into(),
+            lost: lost.clamp(-1e12, 1e12).into(),
+            ..Direction::default()
+        };
+        let [round_trip, outward, inward] = state.least_micros;
+        Self {
+            started: reader.instant(state.started),
+            up: state.up,
+            since: reader.instant(state.since).min(now),
+            sent_packets: count(state.sent_packets),
+            sent_bytes: count(state.sent_bytes),
+            next_id: state.next_id,
+            peer: state.peer,
+            rtt: state.rtt_micros.map(duration),
+            round_trip: delay(round_trip.map(|least| least.clamp(0, u32::MAX.into()))),
+            outward: direction(outward, state.losses[0]),
+            inward: direction(inward, state.losses[1]),
+            ..Self::new(state.epoch, now)
+        }
     }
 
     fn micros(&self, at: Instant) -> i64 {

@@ -1,6 +1,7 @@
 //! One peer: its channels' queues, its paths, and the scheduler between them.
 
 mod channel;
+mod handover;
 mod keys;
 mod repair;
 mod select;

@@ -6,11 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{drops::Dropped, wire::headers::Headers};
+use crate::{api::handover::FirstFragment, drops::Dropped, wire::headers::Headers};
 
 /// The fragmented packets that are remembered. Past this, the oldest is forgotten.
 pub const MAX_FRAGMENTED: usize = 1024;
 const LIFETIME: Duration = Duration::from_secs(30);
+/// A packet that is older has all but surely passed, and is not worth handing over.
+const UNDER_WAY: Duration = Duration::from_secs(2);
 
 /// What was decided of recent first fragments: their channel, unless `T` says otherwise.
 pub struct Fragments<T = usize> {
@@ -67,6 +69,21 @@ impl<T: Copy> Fragments<T> {
             self.firsts.remove(&key);
         }
         self.by_age.shrink_to(2 * self.by_age.len());
+    }
+
+    pub(crate) fn export(&self, now: Instant) -> impl Iterator<Item = (FirstFragment, T)> {
+        let recent = self.firsts.iter().filter(move |(_, first)| now < first.at + UNDER_WAY);
+        recent.map(|(&(source, destination, protocol, id), first)| {
+            (FirstFragment { source, destination, protocol, id, header_len: first.header_len }, first.class)
+        })
+    }
+
+    pub(crate) fn import(&mut self, first: &FirstFragment, class: T, now: Instant) {
+        let key = (first.source, first.destination, first.protocol, first.id);
+        let first = First { class, header_len: first.header_len, at: now };
+        if self.by_age.len() < MAX_FRAGMENTED && self.firsts.insert(key, first).is_none() {
+            self.by_age.push_back(key);
+        }
     }
 
     pub fn footprint(&self) -> usize {

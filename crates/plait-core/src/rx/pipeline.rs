@@ -119,6 +119,11 @@ impl Pipeline {
         self.routes = None;
     }
 
+    /// After a takeover, one pipeline must look after the packets that came in the reorder buffers.
+    pub fn adopt_held(&mut self) {
+        self.holding = self.shared.holding();
+    }
+
     pub fn poll_notices(&mut self) -> impl Iterator<Item = Notice> {
         self.notices.drain(..)
     }

@@ -1,6 +1,7 @@
 //! Joins the parts of a packet that was too large for its path.
 
 use crate::{
+    api::handover::{Damaged, Parts, Reader, Writer},
     drops::Dropped,
     wire::{frame::Part, rewrite::CE},
 };
@@ -71,6 +72,26 @@ impl Reassembler {
         pending.marked |= *class & CE == CE;
         *class |= if pending.marked { CE } else { 0 };
         (pending.missing == 0).then_some(&mut pending.packet)
+    }
+
+    pub(crate) fn export(&self, writer: &mut Writer) -> Vec<Parts> {
+        let export = |&Pending { id, count, missing, marked, seen, ref packet }| Parts {
+            id,
+            count,
+            missing,
+            marked,
+            seen,
+            packet: writer.bytes(packet),
+        };
+        self.pending.iter().filter(|pending| pending.missing > 0).map(export).collect()
+    }
+
+    pub(crate) fn import(&mut self, state: &[Parts], reader: &Reader<'_>) -> Result<(), Damaged> {
+        self.pending.clear();
+        for &Parts { id, count, missing, marked, seen, packet } in state.iter().take(MAX_PENDING) {
+            self.pending.push(Pending { id, count, missing, marked, seen, packet: reader.bytes(packet)?.to_vec() });
+        }
+        Ok(())
     }
 }
 

@@ -76,11 +76,12 @@ impl Shared {
     /// Where a channel's order numbers stand, for a handshake to tell the peer.
     pub fn order(&self, peer: PeerId, channel: &str) -> OrderMark {
         let channel = self.channel(peer, channel);
-        OrderMark { epoch: channel.epoch, next: channel.order.load(Relaxed) }
+        OrderMark { epoch: channel.epoch.load(Relaxed), next: channel.order.load(Relaxed) }
     }
 
     pub fn channel(&self, peer: PeerId, name: &str) -> Arc<ChannelShared> {
-        let new = || ChannelShared { epoch: self.random(), order: AtomicU32::new(1), ..Default::default() }.into();
+        let new =
+            || ChannelShared { epoch: self.random().into(), order: AtomicU32::new(1), ..Default::default() }.into();
         lock(&self.peers).entry(peer).or_default().channels.entry(name.to_owned()).or_insert_with(new).clone()
     }
 
@@ -90,6 +91,17 @@ impl Shared {
 
     pub fn random(&self) -> u32 {
         lock(&self.random).u32(..)
+    }
+
+    /// A peer's channels, those of earlier and coming tables included.
+    pub(crate) fn channels(&self, peer: PeerId) -> BTreeMap<String, Arc<ChannelShared>> {
+        lock(&self.peers).get(&peer).map(|peer| peer.channels.clone()).unwrap_or_default()
+    }
+
+    /// The keys whose reorder buffers hold packets.
+    pub(crate) fn holding(&self) -> Vec<Arc<InboundSa>> {
+        let holds = |sa: &&Arc<InboundSa>| sa.reorder.as_ref().is_some_and(|it| lock(it).poll_timeout().is_some());
+        self.associations.read().unwrap_or_else(PoisonError::into_inner).values().filter(holds).cloned().collect()
     }
 
     /// Forgets the paths that nothing uses. A channel stays, since a handshake may have stated its order numbers.
@@ -135,7 +147,7 @@ pub struct ChannelShared {
     pub(crate) tally: Arc<Tally>,
     pub(crate) keyings: AtomicU64,
     pub(crate) drops: Drops,
-    epoch: u32,
+    pub(crate) epoch: AtomicU32,
     /// The next order number. Only the tunnel writes it.
     pub(crate) order: AtomicU32,
     /// How long the reorder buffer waits.

@@ -3,6 +3,7 @@
 //! After each input, its driver carries out every [`Tunnel::poll_action`], and sends what [`Tunnel::poll_transmit`]
 //! gives for as long as it has room. Work for one peer never visits the others.
 
+mod handover;
 mod outbound;
 mod snapshot;
 

@@ -17,7 +17,10 @@ use super::{
     pool::Pool,
     segment::Packet,
 };
-use crate::wire::{esp::order_after, frame::Gap};
+use crate::{
+    api::handover::{self, Damaged, Reader, Writer},
+    wire::{esp::order_after, frame::Gap, headers::Headers},
+};
 
 /// The memory of the packets that are kept for one peer, and for all. Past either, the oldest go.
 pub const PEER_BYTES: usize = 8 << 20;
@@ -194,6 +197,50 @@ impl Resender {
         if self.kept.is_empty() {
             (self.kept, self.requested, self.copies, self.tail) = Default::default();
         }
+    }
+
+    pub(crate) fn export(&self, writer: &mut Writer) -> Vec<handover::Kept> {
+        let mut copied: Vec<_> = self.copies.iter().chain(&self.tail).map(|(_, order)| *order).collect();
+        copied.sort_unstable();
+        let export = |kept: &Kept| handover::Kept {
+            order: kept.order,
+            packet: writer.bytes(&kept.bytes),
+            path: kept.path,
+            sent: writer.moment(kept.sent),
+            due: kept.is_requested || copied.binary_search(&kept.order).is_ok(),
+        };
+        self.kept.iter().map(export).collect()
+    }
+
+    /// `paths` says where each of the exporter's paths is now.
+    pub(crate) fn import(
+        &mut self,
+        state: &[handover::Kept],
+        paths: &[Option<usize>],
+        flow_seed: u32,
+        reader: &Reader<'_>,
+    ) -> Result<(), Damaged> {
+        for &handover::Kept { order, packet, path, sent, due } in state {
+            let Some(&Some(path)) = paths.get(usize::from(path)) else { continue };
+            let bytes = Some(reader.bytes(packet)?).filter(|bytes| bytes.len() <= u16::MAX.into());
+            let (bytes, headers) =
+                bytes.and_then(|it| Some((it, Headers::parse(it).ok()?))).ok_or(Damaged("packet"))?;
+            let kept = Kept {
+                order,
+                bytes: bytes.into(),
+                flow: headers.flow(flow_seed),
+                path: path as u8,
+                sent: reader.instant(sent),
+                tries: 0,
+                granted: None,
+                is_requested: due,
+            };
+            self.allowance = MAX_ALLOWANCE.min(self.allowance + SHARE * bytes.len() as f64);
+            self.memory.totals().for_each(|total| _ = total.fetch_add(kept.footprint(), Relaxed));
+            self.requested.extend(due.then_some(order));
+            self.kept.push_back(kept);
+        }
+        Ok(())
     }
 
     fn find(&self, order: u32) -> Option<usize> {

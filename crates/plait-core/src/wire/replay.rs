@@ -36,6 +36,20 @@ impl<const WORDS: usize> Window<WORDS> {
         true
     }
 
+    /// The highest number, and the words from its own downwards.
+    pub fn words(&self) -> (u64, impl Iterator<Item = u64>) {
+        (self.highest, (0..=self.highest / 64).rev().take(WORDS).map(|block| self.seen[Self::word(block)]))
+    }
+
+    /// From [`Self::words`] of a window of any size. What that did not reach counts as seen.
+    pub fn from_words(highest: u64, words: impl Iterator<Item = u64>) -> Self {
+        let mut window = Self { highest, seen: [u64::MAX; WORDS] };
+        for (block, word) in (0..=highest / 64).rev().take(WORDS).zip(words) {
+            window.seen[Self::word(block)] = word;
+        }
+        window
+    }
+
     fn word(block: u64) -> usize {
         (block % WORDS as u64) as usize
     }

@@ -8,6 +8,7 @@ mod data;
 mod network;
 mod observe;
 mod operator;
+mod takeover;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

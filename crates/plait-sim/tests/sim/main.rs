@@ -20,3 +20,4 @@ mod rotation;
 mod schedules;
 mod setup;
 mod store;
+mod takeover;

@@ -7,7 +7,8 @@ mod message;
 use std::{
     io,
     net::{IpAddr, SocketAddr},
-    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    ops::Range,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
 };
 
 pub use message::{Datagram, RecvBatch};
@@ -35,9 +36,23 @@ impl Udp {
     /// Binds `count` sockets to one address. Each datagram goes to the socket whose index is its fourth byte modulo
     /// `count`. `[::]` takes both families, or IPv4 alone where there is no IPv6.
     pub fn listen(address: SocketAddr, device: Option<&str>, count: usize, options: &Options) -> io::Result<Vec<Self>> {
-        let mut address = socket::bindable(address);
-        let mut group = Vec::new();
-        for _ in 0..count {
+        Self::join(socket::bindable(address), device, 0..count, options)
+    }
+
+    /// Binds more sockets beside this one, so that its group of `present` has `count`.
+    pub fn grow(&self, present: usize, count: usize, options: &Options) -> io::Result<Vec<Self>> {
+        let device = self.socket.device()?.map(|name| String::from_utf8_lossy(&name).into_owned());
+        Self::join(self.local_address()?, device.as_deref(), present..count, options)
+    }
+
+    fn join(
+        mut address: SocketAddr,
+        device: Option<&str>,
+        places: Range<usize>,
+        options: &Options,
+    ) -> io::Result<Vec<Self>> {
+        let (count, mut group) = (places.end, Vec::new());
+        for _ in places {
             let udp = Self::new(address, options)?;
             if let Some(device) = device {
                 udp.socket.bind_device(Some(device.as_bytes()))?;
@@ -76,6 +91,26 @@ impl Udp {
         }
         udp.socket.connect(&remote.into())?;
         Ok(udp)
+    }
+
+    /// Takes a socket that another process has set up. GRO stays on, since joined datagrams may be waiting.
+    pub fn adopt(file: OwnedFd, options: &Options) -> io::Result<Self> {
+        let socket = Socket::from(file);
+        let udp = Self { is_v6: socket.local_addr()?.is_ipv6(), socket };
+        if let Some(mark) = options.mark {
+            udp.socket.set_mark(mark)?;
+        }
+        if options.gro {
+            udp.set_gro(true);
+        }
+        Ok(udp)
+    }
+
+    /// Once it is off, joined datagrams that are waiting can no longer be told apart.
+    pub fn set_gro(&self, on: bool) {
+        if let Err(error) = self.set(libc::SOL_UDP, libc::UDP_GRO, &libc::c_int::from(on)) {
+            tracing::debug!("no UDP GRO: {error}");
+        }
     }
 
     pub fn local_address(&self) -> io::Result<SocketAddr> {
@@ -129,10 +164,8 @@ impl Udp {
         if sockopt::set_socket_send_buffer_size_force(&udp, options.buffer).is_err() {
             udp.socket.set_send_buffer_size(options.buffer)?;
         }
-        if options.gro
-            && let Err(error) = udp.set(libc::SOL_UDP, libc::UDP_GRO, &1)
-        {
-            tracing::debug!("no UDP GRO: {error}");
+        if options.gro {
+            udp.set_gro(true);
         }
         Ok(udp)
     }

@@ -2,12 +2,12 @@
 
 use std::{env, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
 use super::operate::doctor;
 use crate::{
     Global,
-    daemon::{self, Ending},
+    daemon::{self, Ending, Launch},
     events, log, trial,
 };
 
@@ -16,16 +16,29 @@ pub struct Up {
     /// Append every ESP key to this file, as Wireshark's esp_sa table. Whoever reads it can read the traffic
     #[arg(long, value_name = "FILE")]
     key_log: Option<PathBuf>,
+    /// Replace the running process with no packet lost, as for an upgrade. If that fails, it keeps serving
+    #[arg(long)]
+    takeover: bool,
+    /// Fail, and do not run the site here, unless systemd runs it. For the package's scripts
+    #[arg(long, hide = true, requires = "takeover")]
+    in_unit: bool,
 }
 
 impl Up {
     pub fn run(self, global: &Global) -> anyhow::Result<()> {
         let folder = global.folder()?;
         let file = trial::config(&folder, || trial::source(&folder))?;
+        if self.takeover && daemon::is_delegated(&folder)? {
+            eprintln!("A new process has taken over, inside the site's unit.");
+            return Ok(());
+        }
+        ensure!(!self.in_unit, "systemd runs no site that can hand over");
         // Now, since an upgrade may replace the file that this leads to.
         let program = env::current_exe();
         let warnings = doctor::warnings(&daemon::settings::in_force(file.0.clone(), &folder.credentials()?));
-        if daemon::run(folder, file, self.key_log, &warnings)? == Ending::Stopped {
+        let launch =
+            Launch { key_log: self.key_log, takes_over: self.takeover, program: program.as_ref().ok().cloned() };
+        if daemon::run(folder, file, launch, &warnings)? == Ending::Stopped {
             return Ok(());
         }
         events::finish();

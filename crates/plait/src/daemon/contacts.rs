@@ -73,6 +73,12 @@ impl Tracker {
         state.contacts.clone()
     }
 
+    /// Undoes [`Self::stop`].
+    pub fn resume(&self, folder: &Folder) {
+        let state = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        state.keeper.get_or_insert_with(|| Keeper::start(folder.clone(), state.contacts.clone()));
+    }
+
     /// The result ends the last write.
     pub fn stop(&self, report: &NodeReport) -> impl Future<Output = ()> + use<> {
         let contacts = self.update(report);

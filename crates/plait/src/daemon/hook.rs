@@ -24,9 +24,10 @@ struct Wanted {
 }
 
 impl Hook {
-    pub fn start(site: String) -> Self {
+    /// `told` are the peers that an earlier process has reported up.
+    pub fn start(site: String, told: BTreeSet<String>) -> Self {
         let (wanted, changes) = watch::channel(Wanted::default());
-        Self { wanted, task: tokio::spawn(follow(site, changes)) }
+        Self { wanted, task: tokio::spawn(follow(site, told, changes)) }
     }
 
     /// `up` names the peers that are up.
@@ -37,13 +38,23 @@ impl Hook {
     /// Reports every peer down.
     pub async fn stop(self) {
         self.wanted.send_modify(|wanted| wanted.up.clear());
+        self.finish().await;
+    }
+
+    /// The peers that it has reported up, or is about to.
+    pub fn up(&self) -> Vec<String> {
+        self.wanted.borrow().up.iter().cloned().collect()
+    }
+
+    /// Ends the runs that are due, and reports nothing more.
+    pub async fn finish(self) {
         drop(self.wanted);
         _ = timeout(STOP_TIMEOUT, self.task).await;
     }
 }
 
-async fn follow(site: String, mut changes: watch::Receiver<Wanted>) {
-    let (mut told, mut last_fault) = (BTreeSet::<String>::new(), None);
+async fn follow(site: String, mut told: BTreeSet<String>, mut changes: watch::Receiver<Wanted>) {
+    let mut last_fault = None;
     while changes.changed().await.is_ok() {
         let Wanted { command, up } = changes.borrow_and_update().clone();
         let gone = told.difference(&up).map(|peer| (peer, "down"));

@@ -12,22 +12,28 @@ mod socket;
 mod state;
 mod status;
 mod streams;
+mod takeover;
 mod warnings;
 
 use std::{
+    convert::Infallible,
+    fs::File,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow};
-use plait_control::KeyLog;
+use plait_control::{KeyLog, node::handover::format::Use};
 use plait_crypto::Engine;
-use plait_stream::{http, net};
 use plait_sys::privileges;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub use self::contacts::Contacts;
-use self::state::Daemon;
+pub use self::{contacts::Contacts, takeover::is_delegated};
+use self::{
+    socket::Socket,
+    state::{Daemon, Parts, Running},
+    takeover::{Connection, Inherited, Successors},
+};
 use crate::{
     config::Config,
     events::{self, Actor},
@@ -43,12 +49,33 @@ const MAX_RUNTIME_THREADS: usize = 8;
 #[derive(PartialEq)]
 pub enum Ending {
     Stopped,
-    /// The site must be started again, to take back a key that only a start applies.
+    /// The site must be started again: to take back a key that only a start applies, or because the process that it
+    /// was taking over from has died.
     Restart,
 }
 
+/// What the command line says of a start.
+pub struct Launch {
+    pub key_log: Option<PathBuf>,
+    /// Whether to take over from a site that is running.
+    pub takes_over: bool,
+    /// Where this program was when it started.
+    pub program: Option<PathBuf>,
+}
+
+/// How a process comes by the right to run the site.
+enum Claim {
+    Lock(File),
+    Predecessor(Connection),
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
 /// Runs the site until it is told to stop. No thread may have started yet. `warnings` are for the log.
-pub fn run(folder: Folder, file: (Config, String), key_log: Option<PathBuf>, warnings: &[String]) -> Result<Ending> {
+pub fn run(folder: Folder, file: (Config, String), launch: Launch, warnings: &[String]) -> Result<Ending> {
     // Other processes' variables cannot be read without the capabilities.
     let by = events::actor();
     privileges::confine().context("cannot drop privileges")?;
@@ -57,15 +84,29 @@ pub fn run(folder: Folder, file: (Config, String), key_log: Option<PathBuf>, war
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     privileges::raise_descriptor_limit();
     folder.make()?;
-    let _lock = folder.lock()?.context("this site is running already; `plait reload` applies a changed file")?;
-    let key_log = key_log.as_deref().map(open_key_log).transpose()?;
+    let running = "this site is running already; `plait reload` applies a changed file, and `plait up --takeover` replaces the process";
+    let lock = (!launch.takes_over).then(|| folder.lock()?.context(running)).transpose()?;
+    let key_log = launch.key_log.as_deref().map(open_key_log).transpose()?;
     let settings = plait_crypto::Settings { cache: Some(folder.state().to_owned()), ..file.0.engine.clone() };
     let engine = Engine::new(&settings).map_err(failure::usage)?;
 
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let threads = engine.workers().clamp(1, MAX_RUNTIME_THREADS);
     let runtime = runtime.worker_threads(threads).thread_name("control").enable_all().build()?;
-    let outcome = runtime.block_on(serve(folder, file, by, engine, key_log));
+    let claim = lock.map_or_else(|| takeover::claim(&folder), |lock| Ok(Claim::Lock(lock)))?;
+    let outcome = runtime.block_on(async {
+        // Before anything that must be undone.
+        let signals =
+            Signals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
+        let hang_up = signal(SignalKind::hangup())?;
+        let Some((parts, sockets)) = start(claim, &folder, &file.0, &engine, key_log).await? else {
+            return Ok(Ending::Restart);
+        };
+        let text = file.1.clone();
+        let running = Daemon::start(folder, file, engine, parts).await;
+        announce(&running.daemon, &text, &by).await;
+        serve(running, sockets, launch.program, signals, hang_up).await
+    });
     // A lookup of a name cannot be interrupted, and is not worth waiting for.
     runtime.shutdown_background();
     outcome
@@ -76,27 +117,41 @@ fn open_key_log(path: &Path) -> Result<KeyLog> {
     KeyLog::open(path).with_context(|| format!("cannot open {}", path.display()))
 }
 
-async fn serve(
-    folder: Folder,
-    file: (Config, String),
-    by: Actor,
-    engine: Engine,
+/// Starts both planes. Also returns the sockets for commands and for takeovers. `None` if the predecessor has died.
+async fn start(
+    claim: Claim,
+    folder: &Folder,
+    config: &Config,
+    engine: &Engine,
     key_log: Option<KeyLog>,
-) -> Result<Ending> {
-    // Before anything that must be undone.
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut hang_up = signal(SignalKind::hangup())?;
-    let socket = socket::Socket::bind(folder.socket())?;
-    let (metrics, text) = (file.0.site.metrics, file.1.clone());
-    let (daemon, mut events) = Daemon::start(folder, file, engine, key_log).await?;
-    if let Some(at) = metrics {
-        let listener = net::listen(at).with_context(|| format!("cannot listen on {at}"))?;
-        tokio::spawn(http::serve(listener, daemon.clone()));
-    }
+) -> Result<Option<(Parts, [Socket; 2])>> {
+    let (mut parts, sockets) = match claim {
+        Claim::Lock(lock) => {
+            // In this order: a site that takes commands and no takeover is of an earlier release.
+            let takeovers = Socket::bind(folder.takeover_socket())?;
+            let sockets = [Socket::bind(folder.socket())?, takeovers];
+            let (mut parts, frozen) = Parts::make(folder, config, engine, key_log, &mut Inherited::default()).await?;
+            parts.holdings.add(Use::Lock, &lock)?;
+            parts.control.resume();
+            frozen.thaw();
+            (parts, sockets)
+        }
+        Claim::Predecessor(connection) => match takeover::take_over(connection, folder, config, engine, key_log).await?
+        {
+            Some(started) => started,
+            None => return Ok(None),
+        },
+    };
+    parts.holdings.add(Use::Commands, &sockets[0].listener)?;
+    parts.holdings.add(Use::Takeovers, &sockets[1].listener)?;
+    Ok(Some((parts, sockets)))
+}
+
+async fn announce(daemon: &Daemon, text: &str, by: &Actor) {
     let listening = daemon.first.site.listen.map(|address| format!(", listening on {address}"));
     // A file that is overdue is recorded when it is taken back.
     if daemon.trial.borrow().as_ref().is_none_or(|trial| trial.left(&Uptime::now()) != Some(Duration::ZERO)) {
-        daemon.record_change(&text, &by).await;
+        daemon.record_change(text, by).await;
     }
     let release = env!("CARGO_PKG_VERSION");
     tracing::info!(
@@ -107,44 +162,89 @@ async fn serve(
         listening.unwrap_or_default()
     );
     systemd::ready();
+}
 
-    let reloads = async {
-        while hang_up.recv().await.is_some() {
-            _ = daemon.reload(None, None).await;
+async fn serve(
+    Running { daemon, mut events, holdings, metrics }: Running,
+    [commands, takeovers]: [Socket; 2],
+    program: Option<PathBuf>,
+    mut signals: Signals,
+    hang_up: Signal,
+) -> Result<Ending> {
+    let (mut successors, mut upkeep) = (Successors::new(takeovers, program), Box::pin(keep_up(&daemon, hang_up)));
+    let outcome = loop {
+        let plane_events = async {
+            while let Some(event) = events.recv().await {
+                daemon.control.handle_event(event);
+            }
+        };
+        let successor = tokio::select! {
+            () = signals.stop() => break Ok(Ending::Stopped),
+            () = daemon.restart.notified() => break Ok(Ending::Restart),
+            () = plane_events => break Err(anyhow!("the data plane has stopped")),
+            successor = successors.next() => successor,
+            never = commands.serve(&daemon) => match never {},
+            never = &mut upkeep => match never {},
+        };
+        // Signals, commands and events wait: a takeover must not be cut short.
+        let handed = tokio::select! {
+            handed = successors.hand_over(successor, &daemon, &holdings) => handed,
+            never = &mut upkeep => match never {},
+        };
+        if let Some(retirement) = handed {
+            commands.leave();
+            successors.leave();
+            drop((upkeep, holdings, metrics));
+            tokio::select! {
+                () = retirement.drain() => {}
+                () = signals.stop() => {}
+            }
+            return Ok(Ending::Stopped);
         }
-    };
-    let plane_events = async {
-        while let Some(event) = events.recv().await {
-            daemon.control.handle_event(event);
-        }
-    };
-    let both_planes_answer = || async {
-        daemon.plane.sync().await;
-        let peers = daemon.control.routing().peers;
-        systemd::status(&format!("{} of {} peers up", peers.values().filter(|peer| peer.up).count(), peers.len()));
-    };
-    let outcome = tokio::select! {
-        _ = terminate.recv() => Ok(Ending::Stopped),
-        _ = interrupt.recv() => Ok(Ending::Stopped),
-        () = reloads => Ok(Ending::Stopped),
-        () = daemon.restart.notified() => Ok(Ending::Restart),
-        () = plane_events => Err(anyhow!("the data plane has stopped")),
-        never = daemon.follow_trials() => match never {},
-        never = daemon.contacts.follow(&daemon.control) => match never {},
-        never = socket.serve(&daemon) => match never {},
-        never = systemd::watchdog(both_planes_answer) => match never {},
     };
     if matches!(outcome, Ok(Ending::Restart)) {
         systemd::reloading()
     } else {
         systemd::stopping()
     }
-    drop((socket, events));
+    drop((commands, successors, events, upkeep));
+    let lock = holdings.into_lock();
     let last_contacts = daemon.contacts.stop(&daemon.control.report());
     let last_writes = daemon.router.stop().await;
     daemon.control.stop().await;
     tokio::join!(last_writes, last_contacts);
     daemon.plane.stop();
     tracing::info!(event = "stopped", "stopped");
+    drop(lock);
     outcome
+}
+
+/// The work that goes on for as long as the site is this process's.
+async fn keep_up(daemon: &Daemon, mut hang_up: Signal) -> Infallible {
+    let reloads = async {
+        while hang_up.recv().await.is_some() {
+            _ = daemon.reload(None, None).await;
+        }
+        std::future::pending().await
+    };
+    let both_planes_answer = || async {
+        daemon.plane.sync().await;
+        let peers = daemon.control.routing().peers;
+        systemd::status(&format!("{} of {} peers up", peers.values().filter(|peer| peer.up).count(), peers.len()));
+    };
+    tokio::select! {
+        never = reloads => never,
+        never = daemon.follow_trials() => never,
+        never = daemon.contacts.follow(&daemon.control) => never,
+        never = systemd::watchdog(both_planes_answer) => never,
+    }
+}
+
+impl Signals {
+    async fn stop(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
 }

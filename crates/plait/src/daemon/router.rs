@@ -1,13 +1,18 @@
 //! Follows the control plane's routes: into the kernel, to `on_change`, and onto the disk.
 
-use std::{collections::HashSet, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use futures_util::{FutureExt, Stream, StreamExt, stream, stream::BoxStream};
 use ipnet::IpNet;
 use plait_control::{Control, routing::Routing};
 use tokio::{
-    sync::{Mutex, watch},
+    sync::{Mutex, OwnedMutexGuard, watch},
     time::sleep,
 };
 
@@ -17,7 +22,7 @@ use crate::{
     config::Config,
     folder::Folder,
     guard::{
-        self, Guard, Outcome,
+        self, Guard, Kernel, Outcome,
         stored::{Guarded, Learned, Stored},
     },
     show,
@@ -27,6 +32,8 @@ use crate::{
 const MIN_READ_INTERVAL: Duration = Duration::from_millis(100);
 /// The least time between two passes, so that a hub's peers are dealt with in batches when they all come at once.
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
+/// How long an interface may outlast the takeover in which it was replaced.
+const FORMER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// `None` once stopped.
 #[derive(Clone)]
@@ -39,7 +46,12 @@ pub struct Interface {
     listen: Option<SocketAddr>,
     stored: Keeper<Guarded>,
     events: Option<BoxStream<'static, ()>>,
+    /// The site's earlier interface, while its routes are still there.
+    former: Option<String>,
 }
+
+/// While it is held, this process changes no route and stores none.
+pub struct RouterHold(OwnedMutexGuard<Option<State>>);
 
 #[derive(Clone, Default)]
 pub struct RouteReport {
@@ -68,19 +80,36 @@ struct State {
 impl Interface {
     /// Comes before any socket, so that one can listen on the tunnel's address, and none sends before the guards stand.
     pub async fn set_up(name: &str, index: u32, config: &Config, learned: &Learned, folder: &Folder) -> Result<Self> {
-        let (before, context) = (Guarded::load(folder), || format!("cannot set up the interface {name}"));
-        let guard = Guard::open(name, Some(index), before.guards.clone()).await.with_context(context)?;
-        let events = Some(guard.kernel.monitor().with_context(context)?.boxed());
-        let (renamed, stored) =
-            (before.interface.clone().filter(|old| old != name), Keeper::start(folder.clone(), before));
-        let mut interface = Self { name: name.into(), guard, listen: config.site.listen, stored, events };
+        let mut interface = Self::open(name, index, config, None, folder).await?;
         let routing = settings::at_rest(folder, config, &learned.peers)?;
-        interface.guard.kernel.refresh(&routing.addresses).await.with_context(context)?;
+        interface
+            .guard
+            .kernel
+            .refresh(&routing.addresses)
+            .await
+            .with_context(|| format!("cannot set up the interface {name}"))?;
         interface.follow(&routing).await;
-        if let Some(old) = renamed {
+        if let Some(old) = interface.former.take() {
             guard::lift(&old).await.with_context(|| format!("cannot remove the routes of {old}"))?;
         }
         Ok(interface)
+    }
+
+    /// Changes no address or route. `inherited` are the addresses that an earlier process has given the interface.
+    pub async fn open(
+        name: &str,
+        index: u32,
+        config: &Config,
+        inherited: Option<Vec<IpNet>>,
+        folder: &Folder,
+    ) -> Result<Self> {
+        let (before, context) = (Guarded::load(folder), || format!("cannot set up the interface {name}"));
+        let mut guard = Guard::open(name, Some(index), before.guards.clone()).await.with_context(context)?;
+        inherited.into_iter().for_each(|addresses| guard.kernel.inherit_addresses(addresses));
+        let events = Some(guard.kernel.monitor().with_context(context)?.boxed());
+        let (former, stored) =
+            (before.interface.clone().filter(|old| old != name), Keeper::start(folder.clone(), before));
+        Ok(Self { name: name.into(), guard, listen: config.site.listen, stored, events, former })
     }
 
     async fn follow(&mut self, routing: &Routing) -> Outcome {
@@ -95,12 +124,15 @@ impl Interface {
 }
 
 impl Router {
+    /// `told` are the peers that an earlier process has reported up.
     pub async fn start(
         control: Control,
         config: &Config,
         mut interface: Option<Interface>,
         learned: Keeper<Learned>,
+        told: Vec<String>,
     ) -> Self {
+        let former = interface.as_mut().and_then(|interface| interface.former.take());
         let events =
             interface.as_mut().and_then(|interface| interface.events.take()).unwrap_or(stream::pending().boxed());
         let changes = control.watch_routing();
@@ -112,11 +144,16 @@ impl Router {
             coming: Vec::new(),
             dirty: true,
             report: RouteReport::default(),
-            hook: Hook::start(config.site.name.to_string()),
+            hook: Hook::start(config.site.name.to_string(), told.into_iter().collect()),
             on_change: Vec::new(),
             learned,
         }))));
         router.reload(config).await;
+        if let Some(old) = former
+            && let Err(error) = lift_once_gone(&old).await
+        {
+            tracing::warn!("cannot remove the routes of {old}: {error:#}");
+        }
         tokio::spawn(router.clone().follow_site(changes));
         tokio::spawn(router.clone().follow_kernel(events));
         router
@@ -178,6 +215,18 @@ impl Router {
         }
     }
 
+    /// Waits until the routes are on disk, or says why they are not.
+    pub async fn hold(&self) -> Result<RouterHold, String> {
+        let hold = RouterHold(self.0.clone().lock_owned().await);
+        if let Some(State { interface, learned, .. }) = &*hold.0 {
+            learned.flush().await?;
+            if let Some(interface) = interface {
+                interface.stored.flush().await?;
+            }
+        }
+        Ok(hold)
+    }
+
     async fn follow_site(self, mut changes: watch::Receiver<()>) {
         while changes.changed().await.is_ok() {
             self.sync().await;
@@ -208,6 +257,32 @@ impl Router {
         report.warnings.extend(unstored.map(|fault| Warning::new(WarningKind::Store, fault)));
         report
     }
+}
+
+impl RouterHold {
+    /// The interface's addresses, and the peers that `on_change` knows to be up.
+    pub fn export(&self) -> (Vec<IpNet>, Vec<String>) {
+        self.0.as_ref().map(|state| (state.addresses.clone(), state.hook.up())).unwrap_or_default()
+    }
+
+    /// Leaves the kernel as it is, for good. The result ends the runs of `on_change` that are due.
+    pub fn retire(mut self) -> impl Future<Output = ()> {
+        let hook = self.0.take().map(|state| state.hook);
+        async {
+            if let Some(hook) = hook {
+                hook.finish().await;
+            }
+        }
+    }
+}
+
+/// The process that was taken over from closes it at about this time.
+async fn lift_once_gone(interface: &str) -> Result<()> {
+    let deadline = Instant::now() + FORMER_TIMEOUT;
+    while Kernel::open(interface, None).await?.host().tunnel.is_some() && Instant::now() < deadline {
+        sleep(MIN_INTERVAL).await;
+    }
+    guard::lift(interface).await
 }
 
 impl State {

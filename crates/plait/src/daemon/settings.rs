@@ -167,5 +167,5 @@ pub fn needs_restart(first: &Config, new: &Config) -> Vec<String> {
 }
 
 pub fn restart_warning(keys: &[String]) -> String {
-    format!("the file is applied, except for what needs a restart: {}", keys.join(", "))
+    format!("the file is applied, except for what needs a restart or `plait up --takeover`: {}", keys.join(", "))
 }

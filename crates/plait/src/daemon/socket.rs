@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     fs::{self, Permissions},
     io::{self, ErrorKind},
-    os::unix::fs::PermissionsExt,
+    os::{fd::OwnedFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -33,15 +33,28 @@ const BACKLOG: i32 = 1024;
 
 /// Its file goes when it is dropped.
 pub struct Socket {
-    listener: UnixListener,
-    path: PathBuf,
+    pub listener: UnixListener,
+    /// `None` once the file is another process's.
+    path: Option<PathBuf>,
 }
 
 impl Socket {
     /// Replaces the socket of a daemon that was killed, so the caller must hold the site's lock.
     pub fn bind(path: PathBuf) -> Result<Self> {
         let listener = listen(&path).with_context(|| format!("cannot make the control socket {}", path.display()))?;
-        Ok(Self { listener, path })
+        Ok(Self { listener, path: Some(path) })
+    }
+
+    /// Takes an earlier process's socket.
+    pub fn adopt(file: OwnedFd, path: PathBuf) -> io::Result<Self> {
+        // Callers are told the number of the process that last did this.
+        rustix::net::listen(&file, BACKLOG)?;
+        Ok(Self { listener: UnixListener::from_std(file.into())?, path: Some(path) })
+    }
+
+    /// Closes it, and leaves its file.
+    pub fn leave(mut self) {
+        self.path = None;
     }
 
     pub async fn serve(&self, daemon: &Arc<Daemon>) -> Infallible {
@@ -54,7 +67,7 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        _ = fs::remove_file(&self.path);
+        self.path.iter().for_each(|path| _ = fs::remove_file(path));
     }
 }
 
@@ -72,7 +85,9 @@ async fn serve_request(daemon: Arc<Daemon>, mut connection: UnixStream) -> io::R
     let mut text = Vec::new();
     let mut reader = BufReader::new((&mut connection).take(MAX_REQUEST as u64));
     timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut text)).await??;
-    let reply = match framing::decode(&text).context("the running site does not know this request; restart it") {
+    let reply = match framing::decode(&text)
+        .context("the running site does not know this request; `plait up --takeover` replaces it")
+    {
         Err(error) => answer::<()>(Err(error)),
         Ok(Request::Status) => answer(Ok(daemon.status().await)),
         Ok(Request::Flows) => answer(Ok(daemon.plane.snapshot().await.flows)),

@@ -1,19 +1,26 @@
 //! The parts of a running site, and how they are started.
 
 use std::{
-    io::ErrorKind,
+    io::{self, ErrorKind},
+    net::SocketAddr,
     sync::Arc,
     time::{Instant, SystemTime},
 };
 
 use anyhow::{Context, Result, anyhow};
-use plait_control::{Control, Incoming, KeyLog, store::StoreWorker};
+use plait_control::{Control, Incoming, KeyLog, node::handover::format::Use, store::StoreWorker};
 use plait_core::api::Event;
 use plait_crypto::Engine;
-use plait_data::{Plane, auto_workers};
+use plait_data::{Frozen, Plane, auto_workers};
 use plait_pki::Name;
+use plait_stream::{http, net};
 use plait_sys::{netlink, tun::Tun};
-use tokio::sync::{Mutex, Notify, mpsc, watch};
+use socket2::SockRef;
+use tokio::{
+    net::TcpListener,
+    sync::{Mutex, Notify, mpsc, watch},
+};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     contacts::Tracker,
@@ -22,6 +29,7 @@ use super::{
     router::{Interface, Router},
     settings,
     streams::Streams,
+    takeover::{Holdings, Inherited},
 };
 use crate::{
     config::{Config, Source},
@@ -62,37 +70,104 @@ pub struct InForce {
     pub started_on_trial: bool,
 }
 
-impl Daemon {
-    pub async fn start(
-        folder: Folder,
-        (config, text): (Config, String),
-        engine: Engine,
+/// A daemon, and what only the main task has of it.
+pub struct Running {
+    pub daemon: Arc<Daemon>,
+    pub events: mpsc::Receiver<Event>,
+    pub holdings: Holdings,
+    pub metrics: Option<AbortOnDropHandle<()>>,
+}
+
+/// All that can fail at a start, made and standing still.
+pub struct Parts {
+    pub control: Control,
+    pub holdings: Holdings,
+    events: mpsc::Receiver<Event>,
+    metrics: Option<TcpListener>,
+    authority: Name,
+    pub plane: Plane,
+    incoming: mpsc::Receiver<Incoming>,
+    streams: Streams,
+    interface: Option<Interface>,
+    learned: Keeper<Learned>,
+    told: Vec<String>,
+}
+
+impl Parts {
+    /// With something `inherited`, another process still serves the site, so the kernel's routes are left alone.
+    pub async fn make(
+        folder: &Folder,
+        config: &Config,
+        engine: &Engine,
         key_log: Option<KeyLog>,
-    ) -> Result<(Arc<Self>, mpsc::Receiver<Event>)> {
-        let (site, settings) = (&config.site, settings::settings(&config));
-        let worker = StoreWorker::new(folder.store(), settings::network(&config));
+        inherited: &mut Inherited,
+    ) -> Result<(Self, Frozen)> {
+        let (site, settings) = (&config.site, settings::settings(config));
+        let worker = StoreWorker::new(folder.store(), settings::network(config));
         let snapshot = worker.maintain(SystemTime::now()).map_err(|error| failure::classify(error.into()))?;
         let authority = snapshot.credentials.authority().clone();
         let workers = site.workers.unwrap_or_else(|| auto_workers(engine.workers()));
-        let tun = site.interface.as_deref().map(|name| create_tun(name, site.offload, workers)).transpose()?;
-        let mark = tun.is_some().then_some(netlink::MARK);
-        let (learned, mut interface) = (Learned::load(&folder), None);
-        if let Some((name, tun)) = site.interface.as_deref().zip(tun.as_deref()) {
-            interface = Some(Interface::set_up(name, tun.index(), &config, &learned, &folder).await?);
+        let (learned, mut holdings, mut interface) = (Learned::load(folder), Holdings::default(), None);
+        if let Some(name) = &site.interface {
+            let files = inherited.take_all(&Use::Interface(name.clone()));
+            let addresses = (!files.is_empty()).then(|| inherited.addresses.clone());
+            let tun = Arc::new(match addresses {
+                Some(_) => Tun::adopt(files, site.offload).with_context(|| format!("cannot take over {name}"))?,
+                None => create_tun(name, site.offload, workers)?,
+            });
+            interface = Some(match inherited.is_takeover {
+                true => Interface::open(name, tun.index(), config, addresses, folder).await?,
+                false => Interface::set_up(name, tun.index(), config, &learned, folder).await?,
+            });
+            holdings.tun = Some((name.clone(), tun));
         }
+        let tun = holdings.tun.as_ref().map(|(_, tun)| tun.clone());
+        let mark = tun.is_some().then_some(netlink::MARK);
 
-        let listen = |at| plait_control::listen(at, mark).with_context(|| format!("cannot listen on {at}"));
-        let listener = site.listen.map(listen).transpose()?;
+        let binds = site.listen.is_some_and(|at| !inherited.has(&Use::Links(at)));
+        let mut listen =
+            |purpose: fn(SocketAddr) -> Use, at, bind: &dyn Fn(SocketAddr, bool) -> io::Result<TcpListener>| {
+                let listener = inherited.listen(purpose, at, bind).with_context(|| format!("cannot listen on {at}"))?;
+                holdings.add(purpose(at), &listener)?;
+                anyhow::Ok(listener)
+            };
+        let for_links = |at, shares| plait_control::listen_beside(at, mark, shares);
+        let listener = site.listen.map(|at| listen(Use::Links, at, &for_links)).transpose()?;
+        let metrics = site.metrics.map(|at| listen(Use::Metrics, at, &net::listen_beside)).transpose()?;
+        if let Some((listener, mark)) = listener.as_ref().zip(mark) {
+            // The earlier process may have had no interface.
+            SockRef::from(listener).set_mark(mark)?;
+        }
         let (listen, offload) = (site.listen, site.offload);
         let setup = plait_data::Setup { tun, listen, workers, offload, mark, engine: engine.clone() };
-        let (plane, events) = Plane::start(setup).context("cannot start the data plane")?;
+        let (plane, events, frozen) = Plane::start_frozen(setup, binds).context("cannot start the data plane")?;
 
-        let (keeper, learned) = (Keeper::start(folder.clone(), learned.clone()), learned.peers);
-        let setup =
-            plait_control::Setup { settings, worker, snapshot, learned, plane: plane.clone(), listener, mark, key_log };
-        let (control, incoming) = Control::start(setup);
-        let streams = Streams::start(control.clone(), &config, &folder)?;
-        let router = Router::start(control.clone(), &config, interface, keeper).await;
+        let (routes, learned) = (learned.peers.clone(), Keeper::start(folder.clone(), learned));
+        let setup = plait_control::Setup {
+            settings,
+            worker,
+            snapshot,
+            learned: routes,
+            plane: plane.clone(),
+            listener,
+            mark,
+            key_log,
+        };
+        let (control, incoming) = Control::start_paused(setup);
+        let (streams, told) = (Streams::start(control.clone(), config, folder, inherited)?, inherited.up.clone());
+        Ok((
+            Self { control, holdings, events, metrics, authority, plane, incoming, streams, interface, learned, told },
+            frozen,
+        ))
+    }
+}
+
+impl Daemon {
+    /// Both planes must be running.
+    pub async fn start(folder: Folder, (config, text): (Config, String), engine: Engine, parts: Parts) -> Running {
+        let Parts { control, holdings, events, metrics, authority, plane, incoming, streams, interface, learned, told } =
+            parts;
+        let router = Router::start(control.clone(), &config, interface, learned, told).await;
 
         let trial = resume_trial(&folder, &text);
         let started_on_trial =
@@ -116,7 +191,9 @@ impl Daemon {
             needs_restart: watch::Sender::default(),
         });
         tokio::spawn(dispatch_incoming(incoming, daemon.clone()));
-        Ok((daemon, events))
+        let metrics =
+            metrics.map(|listener| AbortOnDropHandle::new(tokio::spawn(http::serve(listener, daemon.clone()))));
+        Running { daemon, events, holdings, metrics }
     }
 
     pub fn is_authority(&self) -> bool {
@@ -136,8 +213,8 @@ fn resume_trial(folder: &Folder, text: &str) -> Option<Trial> {
     Some(trial)
 }
 
-fn create_tun(name: &str, offload: bool, queues: usize) -> Result<Arc<Tun>> {
-    Tun::create(name, offload, queues).map(Arc::new).map_err(|error| {
+fn create_tun(name: &str, offload: bool, queues: usize) -> Result<Tun> {
+    Tun::create(name, offload, queues).map_err(|error| {
         let remedy = match error.kind() {
             ErrorKind::PermissionDenied => {
                 "; run as root or with CAP_NET_ADMIN, or set `interface = false` for forwards and copies alone"

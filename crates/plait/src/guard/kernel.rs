@@ -33,6 +33,11 @@ impl Kernel {
         Ok(kernel)
     }
 
+    /// After a takeover, only the addresses that the earlier process gave the interface are this site's to remove.
+    pub fn inherit_addresses(&mut self, addresses: Vec<IpNet>) {
+        self.addresses = addresses;
+    }
+
     pub fn monitor(&self) -> io::Result<impl Stream<Item = ()> + Unpin + use<>> {
         self.netlink.monitor()
     }

@@ -13,5 +13,6 @@ mod guards;
 mod paths;
 mod priority;
 mod surroundings;
+mod takeover;
 mod transports;
 mod tunnel;

@@ -2,6 +2,7 @@
 
 mod absence;
 mod clones;
+mod handover;
 mod messages;
 mod rekey;
 mod state;

@@ -87,6 +87,16 @@ impl Ceiling {
         self.hold.filter(Hold::is_confirmed).map(|hold| hold.capacity)
     }
 
+    /// The rate that the pace is held under, confirmed or not.
+    pub fn held(&self) -> Option<f64> {
+        self.hold.map(|hold| hold.capacity)
+    }
+
+    /// Starts from a measurement that an earlier process made.
+    pub fn resume(&mut self, capacity: f64) {
+        self.hold = Some(Hold::new(capacity, 0.0, None, 0.0));
+    }
+
     /// Whether the pace is above a rate that is known to pass, so that the loss to come is its own doing.
     pub fn is_probing(&self) -> bool {
         !self.is_shared() && self.hold.is_some_and(|hold| hold.is_confirmed() && hold.is_climbing())

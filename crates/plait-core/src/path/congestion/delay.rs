@@ -78,6 +78,12 @@ impl DelayFinder {
         self.capacity
     }
 
+    /// Starts from a measurement that an earlier process made.
+    pub fn resume(&mut self, capacity: f64, is_confirmed: bool) {
+        (self.capacity, self.confirmed) = (Some(capacity), is_confirmed.then_some(0.0));
+        self.state = State::Cruising(Cruise::new(capacity, is_confirmed, false, 0.0));
+    }
+
     /// Whether it drains a queue that may turn out to be another host's.
     pub fn is_tentative(&self) -> bool {
         matches!(&self.state, State::Draining(drain) if drain.interrupted().is_none())

@@ -98,6 +98,11 @@ impl LossMeter {
         self.calm_lost >= 0.5
     }
 
+    /// As if it had just lost a packet with no queue.
+    pub fn assume_lossy(&mut self) {
+        self.calm_lost = 1.0;
+    }
+
     pub fn share(&self) -> f64 {
         (self.lost / self.packets.max(1.0)).clamp(0.0, 1.0)
     }

@@ -28,7 +28,11 @@ use self::{
     lending::Lending,
     loss::LossMeter,
 };
-use crate::{api::Pacing, tx::schedule::PathRate, units::Rate};
+use crate::{
+    api::{Pacing, handover::Pace},
+    tx::schedule::PathRate,
+    units::Rate,
+};
 
 /// No pace that is found is slower than this.
 const LEAST_RATE: f64 = 100e3;
@@ -181,5 +185,27 @@ impl RateFinder {
             .chain(self.ceiling.capacity())
             .reduce(f64::min);
         self.capacity = measured.map(|rate| (rate, now)).or(self.capacity);
+    }
+
+    pub(crate) fn export(&self) -> Pace {
+        let bottleneck = self.delay.capacity().filter(|_| self.delay.pace().is_some());
+        Pace {
+            bottleneck: bottleneck.map(|rate| (rate as u64, self.delay.is_confirmed(self.now))),
+            policer: self.ceiling.held().map(|rate| rate as u64),
+            is_lossy: self.meter.is_lossy(),
+        }
+    }
+
+    /// Has a new finder rest under the rates that an earlier process measured. A trial or a contest starts over.
+    pub(crate) fn import(&mut self, state: &Pace) {
+        let rate = |rate: u64| (rate as f64).clamp(LEAST_RATE, 1e13);
+        if let Some((capacity, is_confirmed)) = state.bottleneck.filter(|_| self.stated.is_none()) {
+            self.delay.resume(rate(capacity), is_confirmed);
+            self.capacity = is_confirmed.then_some((rate(capacity), 0.0));
+        }
+        state.policer.into_iter().for_each(|capacity| self.ceiling.resume(rate(capacity)));
+        if state.is_lossy {
+            self.meter.assume_lossy();
+        }
     }
 }

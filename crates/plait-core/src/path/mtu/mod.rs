@@ -87,6 +87,11 @@ impl MtuProber {
         }
     }
 
+    /// Goes by what an earlier process found, while it searches again.
+    pub fn resume(mtu: usize, batches: bool, now: Instant) -> Self {
+        Self { mtu: align(mtu).max(FLOOR), batches, failure_taken: !batches, ..Self::new(now) }
+    }
+
     pub fn mtu(&self) -> usize {
         self.mtu
     }

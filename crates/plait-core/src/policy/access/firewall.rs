@@ -54,27 +54,27 @@ pub struct Firewall {
     seed: u64,
 }
 
-struct Inner {
-    rules: Option<Rules>,
+pub(super) struct Inner {
+    pub rules: Option<Rules>,
     last_generation: u32,
-    peers: BTreeMap<PeerId, Peer>,
+    pub peers: BTreeMap<PeerId, Peer>,
     events: Throttle,
 }
 
-struct Peer {
+pub(super) struct Peer {
     name: String,
     refusals: Refusals,
     keep_alives: Throttle,
     /// For each direction, the connection that let a first fragment pass, if one did.
-    fragments: [Fragments<Option<Connection>>; 2],
+    pub fragments: [Fragments<Option<Connection>>; 2],
 }
 
-struct Rules {
-    policy: Arc<AccessPolicy>,
+pub(super) struct Rules {
+    pub policy: Arc<AccessPolicy>,
     /// New with each policy.
     generation: u32,
-    flows: Flows,
-    origin: Instant,
+    pub flows: Flows,
+    pub origin: Instant,
     /// The flows before this index are still to be visited by the present sweep.
     unswept: usize,
     /// Whether that sweep is the first under this policy.
@@ -224,7 +224,7 @@ impl Firewall {
         (verdict, generation)
     }
 
-    fn lock(&self) -> MutexGuard<'_, Inner> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, Inner> {
         self.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -350,7 +350,7 @@ impl Rules {
         (self.unswept..end).rev().for_each(|index| _ = self.revise(index, now));
     }
 
-    fn seconds(&self, now: Instant) -> Seconds {
+    pub fn seconds(&self, now: Instant) -> Seconds {
         now.saturating_duration_since(self.origin).as_secs().try_into().unwrap_or(Seconds::MAX)
     }
 }

@@ -127,6 +127,11 @@ impl Flows {
         (connection, &mut flow.state)
     }
 
+    /// Each with when it was last seen.
+    pub fn iter(&self) -> impl Iterator<Item = (&Connection, State, Stage, Account, Seconds)> {
+        self.table.iter().map(|(connection, flow)| (connection, flow.state, flow.stage, flow.account, flow.seen))
+    }
+
     /// Adds a flow that is not there yet. At a limit, another gives way.
     pub fn insert(&mut self, connection: Connection, state: State, account: Account, now: Seconds) -> usize {
         if let Some(index) = self.victim(account) {

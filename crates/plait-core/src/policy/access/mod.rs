@@ -12,6 +12,7 @@
 mod firewall;
 mod flows;
 mod gate;
+mod handover;
 mod lookup;
 mod packet;
 mod refusals;

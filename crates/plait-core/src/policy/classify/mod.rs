@@ -139,6 +139,18 @@ impl Connections {
         self.older = std::mem::take(&mut self.recent);
     }
 
+    /// Each with whether the service is at its first address.
+    pub(crate) fn export(&self) -> Vec<(SocketAddr, SocketAddr, bool)> {
+        self.recent.iter().chain(&self.older).map(|((from, to), end)| (*from, *to, *end == End::Source)).collect()
+    }
+
+    pub(crate) fn import(&mut self, state: &[(SocketAddr, SocketAddr, bool)]) {
+        for (index, (from, to, at_source)) in state.iter().enumerate().take(2 * MAX_CONNECTIONS - 1) {
+            let map = if index < MAX_CONNECTIONS - 1 { &mut self.recent } else { &mut self.older };
+            map.insert((*from, *to), if *at_source { End::Source } else { End::Destination });
+        }
+    }
+
     pub fn footprint(&self) -> usize {
         (self.recent.len() + self.older.len()) * size_of::<(SocketAddr, SocketAddr, End)>()
     }

@@ -4,6 +4,7 @@
 //! with repair, requested.
 
 mod flows;
+mod handover;
 #[cfg(test)]
 mod tests;
 

@@ -216,6 +216,14 @@ impl Queue {
         taken
     }
 
+    /// Each flow's in their order.
+    pub fn packets(&self) -> impl Iterator<Item = &Packet> {
+        self.flows.iter().flat_map(|flow| &flow.items).filter_map(|(item, _)| match item {
+            Item::Packet(packet) => Some(packet),
+            Item::Credit(_) => None,
+        })
+    }
+
     /// Empties the queue, each flow in its order.
     pub fn drain(&mut self) -> impl Iterator<Item = Item> + use<> {
         std::mem::take(self).flows.into_iter().flat_map(|flow| flow.items).map(|(item, _)| item)

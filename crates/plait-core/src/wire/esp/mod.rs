@@ -4,6 +4,8 @@
 //! SPI(4) | sequence(4) | IV: order(4), sequence(4) | payload | padding | padding length(1) | next header(1) | tag(16)
 //! ```
 
+mod handover;
+
 use std::{
     ops::Range,
     sync::{
@@ -59,6 +61,8 @@ struct Association {
     salt: Zeroizing<[u8; SALT_LEN]>,
     spi: u32,
     encrypts: bool,
+    /// What `key` and `salt` were made of, for a process that takes over.
+    material: (Cipher, Zeroizing<Vec<u8>>),
 }
 
 impl Association {
@@ -66,7 +70,8 @@ impl Association {
     fn new(engine: &Engine, cipher: Cipher, spi: u32, secret: &[u8]) -> Result<Self, plait_crypto::Error> {
         let (key, salt) = secret.split_last_chunk().unwrap_or((&[], &[0; SALT_LEN]));
         let encrypts = cipher != Cipher::IntegrityOnly;
-        Ok(Self { key: engine.key(cipher, key)?, salt: Zeroizing::new(*salt), spi, encrypts })
+        let material = (cipher, Zeroizing::new(secret.to_vec()));
+        Ok(Self { key: engine.key(cipher, key)?, salt: Zeroizing::new(*salt), spi, encrypts, material })
     }
 
     fn job(&self, buffer: &[u8], packet: Range<usize>) -> Job {

@@ -11,19 +11,24 @@ mod shares;
 mod speedtest;
 
 use std::collections::HashMap;
+use std::io;
 use std::mem::replace;
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Context;
 use plait_control::Control;
+use plait_control::node::handover::format::Use;
 use plait_stream::copy::Shares;
 use plait_stream::net;
 use plait_stream::open::Purpose;
+use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use self::offers::Offers;
+use super::takeover::Inherited;
 use crate::config::{Config, Target};
 use crate::folder::Folder;
 
@@ -41,30 +46,42 @@ struct Shared {
     channels: Mutex<HashMap<(String, Purpose), String>>,
     /// The limits on each peer's streams: forwarded connections, and the far heavier copies and speed tests.
     permits: Mutex<HashMap<String, [Arc<Semaphore>; 2]>>,
+    /// Has a token for each stream, whichever site opened it.
+    open: TaskTracker,
 }
 
 struct Forward {
+    listener: Arc<TcpListener>,
     to: watch::Sender<Target>,
     _accepting: AbortOnDropHandle<()>,
 }
 
 impl Streams {
-    pub fn start(control: Control, config: &Config, folder: &Folder) -> anyhow::Result<Self> {
-        let (offers, speedtests, forwards, channels, permits) = Default::default();
+    pub fn start(
+        control: Control,
+        config: &Config,
+        folder: &Folder,
+        inherited: &mut Inherited,
+    ) -> anyhow::Result<Self> {
+        let (offers, speedtests, forwards, channels, permits, open) = Default::default();
         let shares = shares::open(folder);
-        let streams = Self(Arc::new(Shared { control, offers, shares, speedtests, forwards, channels, permits }));
+        let streams = Self(Arc::new(Shared { control, offers, shares, speedtests, forwards, channels, permits, open }));
         tokio::spawn(streams.clone().follow_directory(streams.0.control.watch_routing()));
-        streams.reload(config)?;
+        streams.apply(config, inherited)?;
         tokio::spawn(streams.clone().sweep_shares());
         Ok(streams)
     }
 
     /// Applies all of the file or none of it. Open streams go on, unless their peer has lost its right to them.
     pub fn reload(&self, config: &Config) -> anyhow::Result<()> {
+        self.apply(config, &mut Inherited::default())
+    }
+
+    fn apply(&self, config: &Config, inherited: &mut Inherited) -> anyhow::Result<()> {
         let mut forwards = lock(&self.0.forwards);
         let mut listeners = HashMap::new();
         for forward in config.forwards.iter().filter(|forward| !forwards.contains_key(&forward.listen)) {
-            let listener = net::listen(forward.listen);
+            let listener = inherited.listen(Use::Forward, forward.listen, &net::listen_beside).map(Arc::new);
             listeners.insert(
                 forward.listen,
                 listener.with_context(|| format!("cannot listen on {} for a forward", forward.listen))?,
@@ -74,19 +91,38 @@ impl Streams {
         for forward in &config.forwards {
             if let Some(listener) = listeners.remove(&forward.listen) {
                 let (to, current) = watch::channel(forward.to.clone());
-                let accepting = AbortOnDropHandle::new(tokio::spawn(self.clone().accept(listener, current)));
-                forwards.insert(forward.listen, Forward { to, _accepting: accepting });
+                let accepting = AbortOnDropHandle::new(tokio::spawn(self.clone().accept(listener.clone(), current)));
+                forwards.insert(forward.listen, Forward { listener, to, _accepting: accepting });
             } else {
                 forwards[&forward.listen].to.send_replace(forward.to.clone());
             }
         }
+        self.offer(config);
+        Ok(())
+    }
+
+    /// Applies the file's services and shares.
+    pub fn offer(&self, config: &Config) {
         self.0.offers.send_replace(Offers {
             services: config.services.clone(),
             shares: config.shares.clone(),
             speedtest: config.site.speedtest.clone(),
             directory: self.0.control.directory(),
         });
-        Ok(())
+    }
+
+    pub fn listeners(&self) -> io::Result<Vec<(Use, OwnedFd)>> {
+        let copy = |(address, forward): (&SocketAddr, &Forward)| {
+            Ok((Use::Forward(*address), forward.listener.as_fd().try_clone_to_owned()?))
+        };
+        lock(&self.0.forwards).iter().map(copy).collect()
+    }
+
+    /// Closes the forwards' listeners. The result waits for every stream to end.
+    pub fn retire(&self) -> impl Future<Output = ()> {
+        lock(&self.0.forwards).clear();
+        self.0.open.close();
+        self.0.open.wait()
     }
 
     /// A peer that loses a tag loses the streams that the tag gave it.

@@ -20,13 +20,12 @@ const MAX_CONNECTIONS: usize = 16_384;
 const MAX_KNOWN_CHANNELS: usize = 4096;
 
 impl Streams {
-    pub(super) async fn accept(self, listener: TcpListener, to: watch::Receiver<Target>) {
+    pub(super) async fn accept(self, listener: Arc<TcpListener>, to: watch::Receiver<Target>) {
         let (permits, warnings) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(net::SharedThrottle::new()));
-        loop {
-            let (client, _) = net::accept(|| listener.accept()).await;
+        while let Some((client, _)) = self.0.control.while_serving(|| net::accept(|| listener.accept())).await {
             let (streams, to, warnings) = (self.clone(), to.borrow().clone(), warnings.clone());
             let permit = permits.clone().try_acquire_owned();
-            tokio::spawn(async move {
+            self.0.open.spawn(async move {
                 let result = match permit {
                     Ok(_permit) => streams.forward(client, &to).await,
                     Err(_) => Err(Refusal::temporary(format_args!("it has {MAX_CONNECTIONS} connections already"))),
@@ -53,6 +52,7 @@ impl Streams {
 
     /// Takes over a connection to the control socket.
     pub async fn serve_local(&self, command: UnixStream) {
+        let _open = self.0.open.token();
         if let Err(error) = self.serve_local_request(command).await {
             tracing::debug!(%error, "a command's stream ended early");
         }

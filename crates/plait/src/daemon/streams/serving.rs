@@ -22,7 +22,7 @@ const MAX_BULK_STREAMS: usize = 256;
 
 impl Streams {
     pub async fn serve(&self, stream: PeerStream) {
-        let (peer, channel) = (stream.peer.clone(), stream.channel.clone());
+        let (peer, channel, _open) = (stream.peer.clone(), stream.channel.clone(), self.0.open.token());
         let stream = Metered::from(stream);
         let served = stream.revoked.clone().run_until_cancelled_owned(self.serve_metered(stream, &peer, &channel));
         if let Some(Err(error)) = served.await {

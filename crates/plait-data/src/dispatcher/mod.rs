@@ -3,8 +3,11 @@
 //! A round may read more than it sends. When the CPU is the bottleneck, the queue then forms in the tunnel, where
 //! priority applies, and not in the kernel, which would drop packets of every channel alike.
 
+mod takeover;
+
 use std::{
     io,
+    net::SocketAddr,
     sync::Arc,
     thread::JoinHandle,
     time::{Duration, Instant},
@@ -20,12 +23,13 @@ use plait_core::{
 use plait_sys::tun::{self, Tun};
 use tokio::sync::mpsc;
 
+pub use self::takeover::{Exported, Frozen};
 use crate::{
     carrier::Carriers,
     config::{MAX_WORKERS, Setup},
     mailbox::{Inbox, Input, Mailbox},
     moderation::{Moderation, Work},
-    poller::{Poller, Readiness, Ready, Timer},
+    poller::{Poller, Readiness, Ready, Timer, signal},
     read::read,
     receive::Receiver,
     send::send,
@@ -63,12 +67,17 @@ pub struct Dispatcher {
     mailbox: Arc<Mailbox>,
     inbox: Inbox,
     events: mpsc::Sender<Event>,
+    /// The file's.
+    listen: Option<SocketAddr>,
+    /// Where it goes while it is frozen.
+    borrower: Option<crossbeam_channel::Sender<Frozen>>,
 }
 
 impl Dispatcher {
-    /// Binds the listening sockets, and adds the workers to `threads`.
+    /// Adds the workers to `threads`. `binds` is false if the listening sockets are to come from an earlier process.
     pub fn new(
         setup: Setup,
+        binds: bool,
         mailbox: &Arc<Mailbox>,
         inbox: Inbox,
         events: mpsc::Sender<Event>,
@@ -78,22 +87,23 @@ impl Dispatcher {
         let (poller, parallel) = (new_poller()?, workers > 1);
         let pollers: Vec<_> =
             if parallel { (0..workers).map(|_| new_poller()).collect::<Result<_, _>>()? } else { vec![poller.clone()] };
-        let sockets = Sockets::new(&setup, pollers.clone())?;
-        let options =
-            Options { listen_port: sockets.listen_port()?, offload: setup.offload, interface_mtu: tun::MTU.into() };
+        let sockets = Sockets::new(&setup, binds, pollers.clone())?;
+        let listen_port = sockets.listen_port()?.or(setup.listen.map(|address| address.port()));
+        let options = Options { listen_port, offload: setup.offload, interface_mtu: tun::MTU.into() };
         let mut tunnel = Tunnel::new(setup.engine, options, fastrand::u64(..), Instant::now());
         let receiver = || Receiver::new(tunnel.shared().clone(), setup.tun.clone(), parallel);
-        for (queue, poller) in pollers.iter().enumerate() {
+        // A device that an earlier process made may have more queues than there are receivers.
+        for (queue, poller) in (0..setup.tun.as_ref().map_or(0, |tun| tun.queues())).zip(pollers.iter().cycle()) {
             if let Some(file) = setup.tun.as_ref().and_then(|tun| tun.queue(queue)) {
-                poller.watch(file, Ready::Tun, false)?;
+                poller.watch(file, Ready::Tun(queue), false)?;
             }
         }
         let (empty_batches, empty) = crossbeam_channel::unbounded();
         for (queue, poller) in pollers.into_iter().enumerate().filter(|_| parallel) {
             let (receiver, shared) = (receiver(), tunnel.shared());
             (0..FRAME_BATCHES).for_each(|_| drop(empty_batches.send(FrameBatch::new(shared.clone()))));
-            let reader =
-                setup.tun.clone().map(|tun| Reader { tun, queue, shared: shared.clone(), empty: empty.clone() });
+            let reader = setup.tun.clone().map(|tun| Reader { tun, shared: shared.clone(), empty: empty.clone() });
+            poller.watch(&mailbox.pause.event, Ready::Pause, false)?;
             threads.push(spawn(format!("plait-recv-{queue}"), mailbox, move |mailbox| {
                 run_receiver(receiver, reader, &poller, mailbox)
             })?);
@@ -114,6 +124,8 @@ impl Dispatcher {
             mailbox: mailbox.clone(),
             inbox,
             events,
+            listen: setup.listen,
+            borrower: None,
         })
     }
 
@@ -121,8 +133,17 @@ impl Dispatcher {
         self.tunnel.shared()
     }
 
-    pub fn run(mut self) -> io::Result<()> {
-        let (mut readiness, mut busy) = (Readiness::default(), false);
+    pub fn run(mut self: Box<Self>) -> io::Result<()> {
+        loop {
+            self.serve()?;
+            let Some(returned) = self.lend() else { return Ok(()) };
+            self = returned;
+        }
+    }
+
+    /// Returns when it is to stop, or to freeze.
+    fn serve(&mut self) -> io::Result<()> {
+        let (mut readiness, mut busy) = (Readiness::default(), true);
         let mut moderation = Moderation::new(Instant::now());
         loop {
             self.poller.wait(&mut readiness, busy.then_some(Duration::ZERO))?;
@@ -134,17 +155,28 @@ impl Dispatcher {
             if ready.contains(&Ready::Wake) {
                 self.take_inputs();
             }
+            if self.borrower.is_some() {
+                return Ok(());
+            }
             if ready.contains(&Ready::Timer) {
                 self.timer.handle_expiry();
             }
             // What was just written is often answered before the write returns.
             let (mut work, has_written) = self.receiver.take_round();
-            if self.senders.is_none() && (has_written || ready.contains(&Ready::Tun)) {
-                self.read_tun(&mut work)?;
+            if self.senders.is_none() && has_written && !ready.contains(&Ready::Tun(0)) {
+                self.read_tun(0, &mut work)?;
             }
-            self.tunnel.handle_timeout(Instant::now());
+            for ready in ready {
+                if let Ready::Tun(queue) = *ready {
+                    self.read_tun(queue, &mut work)?;
+                }
+            }
+            let now = Instant::now();
+            self.tunnel.handle_timeout(now);
+            self.carriers.handle_timeout(now);
             busy = self.transmit();
-            let due = self.tunnel.poll_timeout().into_iter().chain(self.receiver.pipeline.poll_timeout()).min();
+            let due = [self.tunnel.poll_timeout(), self.receiver.pipeline.poll_timeout(), self.carriers.poll_timeout()];
+            let due = due.into_iter().flatten().min();
             if let Some(pause) = moderation.handle_round(work, Instant::now()).filter(|_| !busy) {
                 std::thread::sleep(pause);
             }
@@ -170,6 +202,20 @@ impl Dispatcher {
 
     fn take_inputs(&mut self) {
         self.mailbox.handle_wake();
+        self.take_from_receivers();
+        for _ in 0..INPUTS_PER_ROUND {
+            self.send_decided();
+            let Ok(input) = self.inbox.inputs.try_recv() else { return };
+            self.handle_input(input, Instant::now());
+            if self.borrower.is_some() {
+                break;
+            }
+        }
+        self.send_decided();
+        self.mailbox.wake();
+    }
+
+    fn take_from_receivers(&mut self) {
         for mut batch in self.inbox.frames.try_iter().take(self.inbox.frames.len()) {
             self.tunnel.handle_frames(&mut batch, Instant::now());
             // If the receivers have ended, so will the dispatcher.
@@ -178,24 +224,32 @@ impl Dispatcher {
         for notice in self.inbox.notices.try_iter().take(self.inbox.notices.len()) {
             self.tunnel.handle_notice(notice, Instant::now());
         }
-        for _ in 0..INPUTS_PER_ROUND {
-            self.send_decided();
-            let (Ok(input), now) = (self.inbox.inputs.try_recv(), Instant::now()) else { return };
-            match input {
-                Input::Command(command) => self.tunnel.handle_command(command, now),
-                Input::Stream(request) => self.tunnel.handle_stream(request, now),
-                Input::Carrier { peer, path, channel, carrier } => {
-                    let socket = self.tunnel.handle_carrier(peer, &path, &channel, now);
-                    if let Err(error) = self.carriers.open(socket, carrier) {
-                        tracing::warn!(path, channel, "cannot use a TCP connection: {error}");
-                        self.tunnel.handle_io(Io::Closed(socket), now);
+    }
+
+    fn handle_input(&mut self, input: Input, now: Instant) {
+        match input {
+            Input::Command(command) => self.tunnel.handle_command(command, now),
+            Input::Stream(request) => self.tunnel.handle_stream(request, now),
+            Input::Carrier { peer, path, channel, carrier } => {
+                let socket = self.tunnel.handle_carrier(peer, &path, &channel, now);
+                if let Err(error) = self.carriers.open(socket, carrier) {
+                    tracing::warn!(path, channel, "cannot use a TCP connection: {error}");
+                    self.tunnel.handle_io(Io::Closed(socket), now);
+                }
+                while let Some(action) = self.tunnel.poll_action() {
+                    match action {
+                        Action::Close(old) if old != socket && self.carriers.is_open(old) => {
+                            self.carriers.linger(old, now)
+                        }
+                        action => self.act(action).into_iter().for_each(|io| self.tunnel.handle_io(io, now)),
                     }
                 }
-                Input::Call(call) => call(&self.tunnel, self.describe()),
             }
+            Input::Call(call) => call(&self.tunnel, self.describe()),
+            Input::RenewCarriers(peer) => self.tunnel.renew_carriers(peer),
+            Input::Settle => self.sockets.settle(),
+            Input::Freeze(borrower) => self.borrower = Some(borrower),
         }
-        self.send_decided();
-        self.mailbox.wake();
     }
 
     fn describe(&self) -> SiteSnapshot {
@@ -207,10 +261,10 @@ impl Dispatcher {
         }
     }
 
-    fn read_tun(&mut self, work: &mut Work) -> io::Result<()> {
+    fn read_tun(&mut self, queue: usize, work: &mut Work) -> io::Result<()> {
         let (Some(tun), now, enough) = (&self.tun, Instant::now(), work.bytes + READ_BYTES) else { return Ok(()) };
         for _ in 0..READ_PACKETS {
-            let Some(len) = read(tun, 0, &mut self.frame, &self.tunnel.shared().drops)? else { break };
+            let Some(len) = read(tun, queue, &mut self.frame, &self.tunnel.shared().drops)? else { break };
             self.tunnel.handle_frame(&mut self.frame, len, now);
             work.add(len);
             if work.bytes >= enough {
@@ -305,8 +359,10 @@ impl Dispatcher {
 }
 
 impl Drop for Dispatcher {
-    /// Lets go of the calls that wait, so that their callers do not wait for ever.
+    /// Lets go of the calls that wait, so that their callers do not wait for ever, and of receivers that are paused.
     fn drop(&mut self) {
         self.inbox.inputs.try_iter().for_each(drop);
+        signal(&self.mailbox.stop);
+        self.mailbox.pause.end();
     }
 }

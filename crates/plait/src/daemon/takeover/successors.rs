@@ -1,0 +1,136 @@
+//! Where the running site takes the processes that would replace it.
+//!
+//! Under systemd only a process inside the unit may. So the site starts its own program again, with its own
+//! arguments, and tells the asker how that went.
+
+use std::{
+    env,
+    path::PathBuf,
+    process::{Child, Command},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use plait_control::node::handover::Note;
+use plait_stream::net;
+use rustix::process::{Pid, geteuid};
+use tokio::{net::UnixStream, task::spawn_blocking, time::sleep};
+
+use super::{
+    Connection, Holdings,
+    old::{Retirement, Successor, hand_over},
+};
+use crate::{
+    daemon::{socket::Socket, state::Daemon},
+    systemd,
+};
+
+/// For a successor to check its file and calibrate its engine.
+pub const START_TIMEOUT: Duration = Duration::from_secs(60);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(50);
+
+pub struct Successors {
+    socket: Socket,
+    program: Option<PathBuf>,
+    started: Option<Started>,
+}
+
+/// A successor that this process has started.
+struct Started {
+    child: Child,
+    asker: Connection,
+    deadline: Instant,
+}
+
+impl Successors {
+    pub fn new(socket: Socket, program: Option<PathBuf>) -> Self {
+        Self { socket, program, started: None }
+    }
+
+    /// The next one that is ready to begin.
+    pub async fn next(&mut self) -> Successor {
+        loop {
+            tokio::select! {
+                (caller, _) = net::accept(|| self.socket.listener.accept()) => match self.greet(caller).await {
+                    Ok(Some(successor)) => return successor,
+                    Ok(None) => {}
+                    Err(error) => tracing::debug!("a caller on the takeover socket failed: {error:#}"),
+                },
+                () = sleep(POLL), if self.started.is_some() => self.check_started(),
+            }
+        }
+    }
+
+    /// `None` if this process keeps serving.
+    pub async fn hand_over<'a>(
+        &mut self,
+        successor: Successor,
+        daemon: &'a Daemon,
+        holdings: &Holdings,
+    ) -> Option<Retirement<'a>> {
+        let outcome = hand_over(successor, daemon, holdings).await;
+        match &outcome {
+            Ok(_) => self.started.take().into_iter().for_each(|mut started| _ = started.asker.say(&Note::Done)),
+            Err(reason) => self.fail(reason),
+        }
+        outcome.ok()
+    }
+
+    /// Closes the socket, and leaves its file.
+    pub fn leave(self) {
+        self.socket.leave();
+    }
+
+    async fn greet(&mut self, caller: UnixStream) -> Result<Option<Successor>> {
+        let credentials = caller.peer_cred()?;
+        let (process, mut connection) =
+            (credentials.pid().and_then(Pid::from_raw), Connection::new(caller.into_std()?)?);
+        let (frame, mut connection) =
+            spawn_blocking(move || (connection.receive(GREETING_TIMEOUT), connection)).await?;
+        let is_started = self.started.as_ref().is_some_and(|started| process == Some(Pid::from_child(&started.child)));
+        let may_succeed = is_started || !systemd::is_supervised();
+        match frame.map(|frame| frame.note) {
+            Ok(Note::Ask) if !may_succeed => match self.start() {
+                Ok(child) => {
+                    self.started = Some(Started { child, asker: connection, deadline: Instant::now() + START_TIMEOUT })
+                }
+                Err(error) => _ = connection.abort(&format!("{error:#}")),
+            },
+            // Root's process would leave files that the site's own user cannot replace.
+            Ok(_) if credentials.uid() != geteuid().as_raw() => {
+                _ = connection.abort("run this as the user who runs the site")
+            }
+            Ok(Note::Ask) => connection.say(&Note::Proceed)?,
+            Ok(begin @ Note::Begin(_)) if may_succeed => return Ok(Some(Successor { connection, process, begin })),
+            Ok(_) => _ = connection.abort("it did not expect that"),
+            Err(error) => _ = connection.abort(&error.to_string()),
+        }
+        Ok(None)
+    }
+
+    fn start(&self) -> Result<Child> {
+        ensure!(self.started.is_none(), "another takeover is under way");
+        let program = self.program.as_ref().context("it does not know where its program is")?;
+        let arguments = env::args_os().skip(1).filter(|argument| argument != "--takeover");
+        let child = Command::new(program).args(arguments).arg("--takeover").env_remove("WATCHDOG_PID").spawn();
+        child.with_context(|| format!("cannot start {}", program.display()))
+    }
+
+    fn check_started(&mut self) {
+        let Some(started) = &mut self.started else { return };
+        match started.child.try_wait() {
+            Ok(Some(status)) => self.fail(&format!("the new process ended with {status}; the site's log says why")),
+            _ if Instant::now() >= started.deadline => self.fail("the new process did not start in time"),
+            _ => {}
+        }
+    }
+
+    fn fail(&mut self, reason: &str) {
+        tracing::warn!(event = "takeover_failed", "a takeover has failed, and this process keeps serving: {reason}");
+        if let Some(Started { mut child, mut asker, .. }) = self.started.take() {
+            asker.abort(reason);
+            spawn_blocking(move || child.kill().and_then(|()| child.wait()));
+        }
+    }
+}
