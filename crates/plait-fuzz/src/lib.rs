@@ -5,6 +5,7 @@
 mod access;
 mod messages;
 mod packets;
+mod takeover;
 
 pub struct Target {
     pub name: &'static str,
@@ -13,7 +14,7 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 11] = [
+pub const TARGETS: [Target; 12] = [
     Target { name: "packet", run: packets::packet, seeds: packets::packet_seeds },
     Target { name: "probes", run: packets::probes, seeds: packets::probe_seeds },
     Target { name: "reorder", run: packets::reorder, seeds: packets::reorder_seeds },
@@ -25,4 +26,5 @@ pub const TARGETS: [Target; 11] = [
     Target { name: "stream", run: messages::stream, seeds: messages::stream_seeds },
     Target { name: "sealed", run: messages::sealed, seeds: messages::sealed_seeds },
     Target { name: "pem", run: messages::pem, seeds: messages::pem_seeds },
+    Target { name: "takeover", run: takeover::frame, seeds: takeover::frame_seeds },
 ];

@@ -76,6 +76,27 @@ impl Ledger {
         *last = word(esp, 12);
     }
 
+    /// Takes on the record of another process's keys, so that a nonce which either has used counts for both.
+    /// `id` gives this process's number for the other's.
+    pub(crate) fn inherit(&mut self, other: &Self, id: impl Fn(PeerId) -> Option<PeerId>) {
+        for (&(peer, spi), &last) in &other.sequences {
+            if let Some(peer) = id(peer) {
+                let own = self.sequences.entry((peer, spi)).or_default();
+                *own = last.max(*own);
+            }
+        }
+        let receiving = other
+            .receiving
+            .iter()
+            .filter_map(|(spi, key)| Some((*spi, InboundKey { peer: id(key.peer)?, ..key.clone() })));
+        self.receiving.extend(receiving);
+        let sending = other
+            .sending
+            .iter()
+            .filter_map(|((peer, channel), keys)| Some(((id(*peer)?, channel.clone()), keys.clone())));
+        self.sending.extend(sending);
+    }
+
     pub(crate) fn inbound_key(&self, esp: &[u8]) -> Option<InboundKey> {
         self.receiving.get(&word(esp, 0)).cloned()
     }

@@ -31,4 +31,7 @@ pub use link::{DOWN, Link, UP};
 pub use nat::{Nat, NatKind};
 pub use plait_lab::{Policer, Shape};
 pub use site::{Gso, Site, path, table};
-pub use world::{CLOUD, DAY, OFFICE, World};
+pub use world::{
+    CLOUD, DAY, OFFICE, World,
+    takeover::{Mishap, Survivor},
+};

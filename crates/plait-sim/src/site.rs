@@ -87,6 +87,7 @@ pub(crate) struct Process {
     pub revoked: BTreeSet<PeerId>,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Socket {
     pub lane: LaneId,
     pub link: usize,
@@ -157,6 +158,11 @@ impl Site {
 
     pub(crate) fn start(&mut self, random: &mut fastrand::Rng, now: Now) {
         assert!(!self.is_running(), "{} is already running", self.name);
+        self.starts += 1;
+        self.process = Some(self.new_process(random, now));
+    }
+
+    pub(crate) fn new_process(&mut self, random: &mut fastrand::Rng, now: Now) -> Process {
         self.worker = StoreWorker::new(self.store.clone(), self.network.clone());
         let options = Options { listen_port: self.listens.then_some(LISTEN_PORT), offload: true, interface_mtu: 9000 };
         let mut tunnel = Tunnel::new(Engine::software(), options, random.u64(..), now.mono);
@@ -172,8 +178,7 @@ impl Site {
             seed: random.u64(..),
             orders: Box::new(move |peer, channel| shared.order(peer, channel)),
         };
-        self.starts += 1;
-        self.process = Some(Process {
+        Process {
             node: Node::new(start, now),
             frame: tunnel.frame_buffer(),
             tunnel,
@@ -188,7 +193,7 @@ impl Site {
             carriers: BTreeMap::new(),
             dialling: Vec::new(),
             revoked: BTreeSet::new(),
-        });
+        }
     }
 
     /// What its monotonic clock shows at `time`. The two agreed at `origin`.

@@ -72,16 +72,12 @@ impl Control {
     }
 
     fn offer(&self, candidate: Candidate, tls: Connection) -> Result<(), (NotLinked, Box<Connection>)> {
-        let dials = candidate.attempt.is_some();
         let admit = |state: &mut State, now| match *self.0.phase.borrow() {
             Phase::Retired => Err("another process has taken over".into()),
             _ => state.node.handle_link(candidate, now),
         };
         self.with(|state, now| match admit(state, now) {
             Ok(link) => {
-                if dials {
-                    self.0.plane.renew_carriers(link.peer);
-                }
                 let ((frames, queue), closed) = (mpsc::unbounded_channel(), CancellationToken::new());
 
                 state.links.insert(link, Outbox::new(frames, closed.clone()));
@@ -101,12 +97,17 @@ impl Control {
     ) {
         let (mut reader, mut writer) = split(tls);
         let read = async {
+            let mut is_new = true;
             loop {
                 self.0.plane.ready().await;
                 self.unpaused().await;
                 match Message::read(&mut reader, MAX_MESSAGE).await {
                     Ok(message) => self.dispatch(link, message),
                     Err(error) => return describe(&error),
+                }
+                // Only now is it sure that the peer knows this link's server names.
+                if std::mem::take(&mut is_new) {
+                    self.0.plane.renew_carriers(link.peer);
                 }
             }
         };

@@ -86,7 +86,7 @@ impl Control {
     }
 
     /// Waits for `work`, which is dropped and begun again around a pause. `None` once another process has taken over.
-    pub async fn while_serving<F: Future>(&self, work: impl Fn() -> F) -> Option<F::Output> {
+    pub(super) async fn while_serving<F: Future>(&self, work: impl Fn() -> F) -> Option<F::Output> {
         let mut phase = self.0.phase.subscribe();
         while self.unpaused().await == Phase::Serving {
             tokio::select! {

@@ -207,6 +207,9 @@ pub struct Pace {
     /// As a queue measured it, and whether twice.
     pub bottleneck: Option<(u64, bool)>,
     pub policer: Option<u64>,
+    /// What trials have seen of the loss that no pace cures: packets, those lost, and the squares of the bursts.
+    pub floor: [u32; 3],
+    pub trials: u32,
     pub is_lossy: bool,
 }
 

@@ -85,6 +85,14 @@ impl Site {
         Ok(())
     }
 
+    /// Starts `plait up --takeover`, and waits until it is the site's process. Returns the one before it.
+    pub fn take_over(&mut self) -> Result<Process> {
+        let new = self.host.spawn(self.command(["up", "--takeover"]))?;
+        eventually("the new process is up", || Ok(!new.is_running() || new.stderr().contains(" is up")))?;
+        ensure!(new.is_running(), "{} was not taken over: {}", self.name(), new.stderr());
+        self.daemon.replace(new).with_context(|| format!("{} was never started", self.name()))
+    }
+
     /// Waits until every peer is up.
     pub fn wait(&self) -> Result<()> {
         self.run(&format!("status --wait {}s", WAIT_TIMEOUT.as_secs())).map(drop)

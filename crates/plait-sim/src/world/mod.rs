@@ -8,7 +8,7 @@ mod data;
 mod network;
 mod observe;
 mod operator;
-mod takeover;
+pub mod takeover;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -167,6 +167,7 @@ impl Daemon {
     pub async fn start(folder: Folder, (config, text): (Config, String), engine: Engine, parts: Parts) -> Running {
         let Parts { control, holdings, events, metrics, authority, plane, incoming, streams, interface, learned, told } =
             parts;
+        streams.resume();
         let router = Router::start(control.clone(), &config, interface, learned, told).await;
 
         let trial = resume_trial(&folder, &text);

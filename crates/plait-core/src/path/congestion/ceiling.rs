@@ -87,14 +87,14 @@ impl Ceiling {
         self.hold.filter(Hold::is_confirmed).map(|hold| hold.capacity)
     }
 
-    /// The rate that the pace is held under, confirmed or not.
-    pub fn held(&self) -> Option<f64> {
-        self.hold.map(|hold| hold.capacity)
+    /// The rate that the pace is held under, confirmed or not, and the floor.
+    pub fn findings(&self) -> (Option<f64>, &Floor) {
+        (self.hold.map(|hold| hold.capacity), &self.floor)
     }
 
-    /// Starts from a measurement that an earlier process made.
-    pub fn resume(&mut self, capacity: f64) {
-        self.hold = Some(Hold::new(capacity, 0.0, None, 0.0));
+    /// Starts from the findings of an earlier process.
+    pub fn resume(&mut self, capacity: Option<f64>, floor: Floor) {
+        (self.hold, self.floor) = (capacity.map(|capacity| Hold::new(capacity, 0.0, None, 0.0)), floor);
     }
 
     /// Whether the pace is above a rate that is known to pass, so that the loss to come is its own doing.

@@ -27,6 +27,7 @@ use self::{
     history::{History, fastness, probe_interval},
     lending::Lending,
     loss::LossMeter,
+    trial::Floor,
 };
 use crate::{
     api::{Pacing, handover::Pace},
@@ -189,9 +190,12 @@ impl RateFinder {
 
     pub(crate) fn export(&self) -> Pace {
         let bottleneck = self.delay.capacity().filter(|_| self.delay.pace().is_some());
+        let (policer, floor) = self.ceiling.findings();
         Pace {
             bottleneck: bottleneck.map(|rate| (rate as u64, self.delay.is_confirmed(self.now))),
-            policer: self.ceiling.held().map(|rate| rate as u64),
+            policer: policer.map(|rate| rate as u64),
+            floor: floor.sums(),
+            trials: floor.trials,
             is_lossy: self.meter.is_lossy(),
         }
     }
@@ -203,7 +207,7 @@ impl RateFinder {
             self.delay.resume(rate(capacity), is_confirmed);
             self.capacity = is_confirmed.then_some((rate(capacity), 0.0));
         }
-        state.policer.into_iter().for_each(|capacity| self.ceiling.resume(rate(capacity)));
+        self.ceiling.resume(state.policer.map(rate), Floor::from_sums(state.floor, state.trials));
         if state.is_lossy {
             self.meter.assume_lossy();
         }

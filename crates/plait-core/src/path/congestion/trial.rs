@@ -46,6 +46,16 @@ impl Floor {
         if self.lost >= 1.0 { self.squares / self.lost } else { 0.0 }
     }
 
+    /// In whole packets.
+    pub fn sums(&self) -> [u32; 3] {
+        [self.packets, self.lost, self.squares].map(|sum| sum.round() as u32)
+    }
+
+    pub fn from_sums(sums: [u32; 3], trials: u32) -> Self {
+        let [packets, lost, squares] = sums.map(f64::from);
+        Self { packets, lost, squares, trials }
+    }
+
     pub fn clear(&mut self) {
         (self.lost, self.squares) = (0.0, 0.0);
     }

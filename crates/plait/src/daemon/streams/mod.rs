@@ -16,6 +16,7 @@ use std::mem::replace;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::Context;
 use plait_control::Control;
@@ -25,12 +26,15 @@ use plait_stream::net;
 use plait_stream::open::Purpose;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use self::offers::Offers;
 use super::takeover::Inherited;
 use crate::config::{Config, Target};
 use crate::folder::Folder;
+
+const OPENING_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Streams(Arc<Shared>);
@@ -48,6 +52,10 @@ struct Shared {
     permits: Mutex<HashMap<String, [Arc<Semaphore>; 2]>>,
     /// Has a token for each stream, whichever site opened it.
     open: TaskTracker,
+    /// And for each that this site is still opening.
+    opening: TaskTracker,
+    /// Whether the forwards take connections.
+    accepts: watch::Sender<bool>,
 }
 
 struct Forward {
@@ -57,15 +65,27 @@ struct Forward {
 }
 
 impl Streams {
+    /// The forwards take no connection until [`Self::resume`].
     pub fn start(
         control: Control,
         config: &Config,
         folder: &Folder,
         inherited: &mut Inherited,
     ) -> anyhow::Result<Self> {
-        let (offers, speedtests, forwards, channels, permits, open) = Default::default();
+        let (offers, speedtests, forwards, channels, permits, open, opening, accepts) = Default::default();
         let shares = shares::open(folder);
-        let streams = Self(Arc::new(Shared { control, offers, shares, speedtests, forwards, channels, permits, open }));
+        let streams = Self(Arc::new(Shared {
+            control,
+            offers,
+            shares,
+            speedtests,
+            forwards,
+            channels,
+            permits,
+            open,
+            opening,
+            accepts,
+        }));
         tokio::spawn(streams.clone().follow_directory(streams.0.control.watch_routing()));
         streams.apply(config, inherited)?;
         tokio::spawn(streams.clone().sweep_shares());
@@ -109,6 +129,18 @@ impl Streams {
             speedtest: config.site.speedtest.clone(),
             directory: self.0.control.directory(),
         });
+    }
+
+    /// Leaves new connections in the kernel, and gives the streams that are being opened a moment: the answers that
+    /// they wait for will not reach this process once another has taken over.
+    pub async fn pause(&self) {
+        self.0.accepts.send_replace(false);
+        self.0.opening.close();
+        _ = timeout(OPENING_TIMEOUT, self.0.opening.wait()).await;
+    }
+
+    pub fn resume(&self) {
+        self.0.accepts.send_replace(true);
     }
 
     pub fn listeners(&self) -> io::Result<Vec<(Use, OwnedFd)>> {

@@ -9,6 +9,7 @@ use plait_stream::relay::relay;
 use plait_stream::{forward, frame, net};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::{Semaphore, watch};
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::metered::Metered;
 use super::offers::{Answer, Query};
@@ -22,12 +23,18 @@ const MAX_KNOWN_CHANNELS: usize = 4096;
 impl Streams {
     pub(super) async fn accept(self, listener: Arc<TcpListener>, to: watch::Receiver<Target>) {
         let (permits, warnings) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(net::SharedThrottle::new()));
-        while let Some((client, _)) = self.0.control.while_serving(|| net::accept(|| listener.accept())).await {
+        let mut accepts = self.0.accepts.subscribe();
+        while accepts.wait_for(|accepts| *accepts).await.is_ok() {
+            let (client, _) = tokio::select! {
+                biased;
+                _ = accepts.wait_for(|accepts| !accepts) => continue,
+                accepted = net::accept(|| listener.accept()) => accepted,
+            };
             let (streams, to, warnings) = (self.clone(), to.borrow().clone(), warnings.clone());
-            let permit = permits.clone().try_acquire_owned();
+            let (permit, opening) = (permits.clone().try_acquire_owned(), self.0.opening.token());
             self.0.open.spawn(async move {
                 let result = match permit {
-                    Ok(_permit) => streams.forward(client, &to).await,
+                    Ok(_permit) => streams.forward(client, &to, opening).await,
                     Err(_) => Err(Refusal::temporary(format_args!("it has {MAX_CONNECTIONS} connections already"))),
                 };
                 if let Err(refusal) = result
@@ -39,11 +46,12 @@ impl Streams {
         }
     }
 
-    async fn forward(&self, client: TcpStream, to: &Target) -> Result<(), Refusal> {
+    async fn forward(&self, client: TcpStream, to: &Target, opening: TaskTrackerToken) -> Result<(), Refusal> {
         let mut client = forward::Client::new(client).map_err(Refusal::temporary)?;
         let purpose = Purpose::Service(to.service.to_string());
         // Boxed, so that an idle connection does not keep the memory that its handshake needed.
         let mut stream = Box::pin(self.open(&to.peer, &purpose, Some(&mut client))).await?;
+        drop(opening);
         if let Some(Err(error)) = stream.revoked.clone().run_until_cancelled(client.carry(&mut stream)).await {
             tracing::debug!(peer = %to.peer, service = %to.service, %error, "a forwarded connection ended early");
         }
@@ -71,10 +79,12 @@ impl Streams {
                 return frame::send(&mut command, &key.0).await;
             }
             Ok(LocalRequest::Stream { peer, purpose, channel }) => {
+                let opening = self.0.opening.token();
                 let opened = match channel {
                     Some(channel) => self.open_on(&peer, &channel, &purpose, None).await,
                     None => self.open(&peer, &purpose, None).await,
                 };
+                drop(opening);
                 match opened {
                     Ok(mut stream) => {
                         open::answer(&mut command, None).await?;

@@ -10,12 +10,7 @@ use plait_control::node::handover::Note;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Connection, successors::START_TIMEOUT};
-use crate::{
-    api::Client,
-    daemon::Claim,
-    folder::Folder,
-    guard::stored::{Guarded, Stored},
-};
+use crate::{api::Client, daemon::Claim, folder::Folder};
 
 /// For a site that is starting or stopping.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -57,9 +52,8 @@ pub fn claim(folder: &Folder) -> Result<Claim> {
             Occupant::Listens(connection) => return Ok(Claim::Predecessor(connection)),
             Occupant::Earlier(process) if ended.replace(process) != Some(process) => {
                 tracing::warn!("the running release cannot hand over, so this is a plain restart");
-                // 0.1.0 stores no guards. It lifts them when it stops, but not when it is killed.
-                let signal = if Guarded::path(folder).exists() { Signal::TERM } else { Signal::KILL };
-                kill_process(process, signal).context("cannot stop the running site")?;
+                // 0.1.0 lifts its guards when it stops, but not when it is killed.
+                kill_process(process, Signal::KILL).context("cannot stop the running site")?;
             }
             Occupant::Earlier(_) | Occupant::Nobody => thread::sleep(POLL),
         }
@@ -69,7 +63,7 @@ pub fn claim(folder: &Folder) -> Result<Claim> {
 
 fn occupant(folder: &Folder) -> Result<Occupant> {
     let (path, client) = (folder.takeover_socket(), Client::new(folder.socket()));
-    // This release takes commands only while it takes takeovers, so it cannot do the one on both sides of not doing the other.
+    // A release that can hand over takes commands only while it takes takeovers, but may be just starting or stopping.
     let before = client.process().ok();
     Ok(match Connection::to(&path).with_context(|| format!("cannot reach the running site at {}", path.display()))? {
         Some(connection) => Occupant::Listens(connection),

@@ -74,7 +74,7 @@ impl Connection {
 
     /// Says whether the other process can no longer take the end of the connection for this one's death.
     pub fn abort(&mut self, reason: &str) -> bool {
-        self.is_torn || self.say(&Note::Abort(reason.into())).is_ok() || self.is_torn
+        self.say(&Note::Abort(reason.into())).is_ok() || self.is_torn
     }
 
     pub fn send(&mut self, note: &Note, annex: &Annex, files: &[BorrowedFd<'_>], timeout: Duration) -> io::Result<()> {

@@ -183,6 +183,7 @@ impl<'a> Handover<'a, '_> {
             frozen.thaw();
         }
         daemon.control.resume();
+        daemon.streams.resume();
         daemon.contacts.resume(&daemon.folder);
         drop(holds);
         if let Some(Err(error)) = holdings.tun.as_ref().map(|(_, tun)| tun.restore_offloads()) {
@@ -211,6 +212,7 @@ impl<'a> Handover<'a, '_> {
 impl<'a> Holds<'a> {
     async fn take(daemon: &'a Daemon) -> Result<Self> {
         let reloads = daemon.in_force.lock().await;
+        daemon.streams.pause().await;
         daemon.contacts.stop(&daemon.control.report()).await;
         let router = daemon.router.hold().await.map_err(anyhow::Error::msg)?;
         Ok(Self { reloads, router, store: daemon.control.hold_store().await })
