@@ -17,6 +17,7 @@ mod key_log;
 pub mod message;
 mod net;
 pub mod node;
+pub mod relay;
 pub mod routing;
 pub mod settings;
 mod side_file;

@@ -6,9 +6,12 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 use plait_core::api::{Bind, Transport};
+use plait_core::policy::translate::Mapping;
 use plait_core::units::Rate;
 use plait_crypto::Cipher;
 use url::Url;
+
+use crate::routing::Networks;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Settings {
@@ -18,10 +21,20 @@ pub struct Settings {
     pub addresses: Vec<IpNet>,
     /// The site's own addresses, each as a host route, and the networks behind it.
     pub local: Vec<IpNet>,
+    /// The real addresses of some of those.
+    pub mappings: Vec<Mapping>,
     /// Networks that never go through the tunnel; `None` if the file does not say.
     pub outside: Option<Vec<IpNet>>,
     pub unconfirmed: Unconfirmed,
+    /// Whether it has no tunnel interface, and so carries only streams.
+    pub no_interface: bool,
+    /// Whether it is the authority, or the directory makes it a further hub.
+    pub is_hub: bool,
     pub transit: bool,
+    /// Whether members that talk get direct links; `None` leaves that to the directory.
+    pub mesh: Option<bool>,
+    /// Every network in the directory, if there is a mesh or a further hub.
+    pub listed: Networks,
     pub rate: Option<Rate>,
     pub failback_after: Duration,
     pub rekey_after: Duration,
@@ -42,6 +55,12 @@ pub struct PeerSettings {
     pub name: String,
     pub routes: Vec<IpNet>,
     pub learn: Vec<IpNet>,
+    /// What may pass to and from it, though it gets no route.
+    pub permit: Vec<IpNet>,
+    /// As the directory says.
+    pub is_hub: bool,
+    /// On a hub: this site's own networks that the peer has too.
+    pub shared: Vec<IpNet>,
     pub preference: u32,
     /// Empty if only the peer dials.
     pub paths: Vec<PathSettings>,
@@ -67,6 +86,20 @@ pub struct PathSettings {
 }
 
 impl Settings {
+    /// What the host must keep out of the tunnel.
+    pub(crate) fn local_and_real(&self) -> Vec<IpNet> {
+        self.local.iter().copied().chain(self.mappings.iter().map(|mapping| mapping.real)).collect()
+    }
+
+    pub(crate) fn permitted(&self) -> Vec<IpNet> {
+        self.peers.iter().flat_map(|peer| &peer.permit).copied().collect()
+    }
+
+    /// Whether members have a choice of hubs, as this site sees it.
+    pub(crate) fn has_several_hubs(&self) -> bool {
+        self.peers.iter().filter(|peer| peer.is_hub).nth(usize::from(!self.is_hub)).is_some()
+    }
+
     pub(crate) fn binds(&self) -> Vec<Bind> {
         self.peers.iter().flat_map(|peer| &peer.paths).filter_map(|path| path.bind.clone()).collect()
     }

@@ -151,7 +151,8 @@ impl StoreWorker {
             }
             StoreRequest::RecordMember(proof, features) => {
                 let (authority, site) = (store.authority(), &proof.certificate().identity().site);
-                authority.record_key(&proof, now)? | authority.record_features(site, features, now)?
+                let has_new_key = authority.record_key(&proof, now)?;
+                self.publish_if(authority.record_features(site, features, now)?, now) | has_new_key
             }
         };
         Ok(StoreResponse { snapshot: changed.then(|| self.snapshot(now)).transpose()?, ..response })
@@ -169,6 +170,8 @@ impl StoreWorker {
         if is_new {
             tracing::info!(event = "joined", %site, %address, token_id = token, "a site has joined");
         }
+        // Other sites go by its features.
+        self.publish_if(is_new && request.claim.is_none(), now);
         Ok(grant)
     }
 

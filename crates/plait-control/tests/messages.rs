@@ -3,9 +3,10 @@
 use plait_control::message::{MAX_FIRST_MESSAGE, Message};
 use serde_json::{Value, json};
 
-/// One of each message of the first release, and then of what the directory added. Never edit a line: every later
+/// One of each message of the first release, and then of what the directory and the mesh added. Never edit a line: every later
 /// release must read them all.
-const FROZEN: &str = concat!(include_str!("messages-1.jsonl"), include_str!("messages-2.jsonl"));
+const FROZEN: &str =
+    concat!(include_str!("messages-1.jsonl"), include_str!("messages-2.jsonl"), include_str!("messages-3.jsonl"));
 
 #[test]
 fn earlier_releases_messages_are_read_and_written_unchanged() {

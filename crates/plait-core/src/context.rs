@@ -10,11 +10,11 @@ use plait_crypto::Engine;
 use rustc_hash::FxHashSet;
 
 use crate::{
-    api::{Event, SiteConfig},
+    api::{Bind, Event, SiteConfig},
     io::{Action, SocketId, Transmit},
     policy::{
         access::{Direction, Gate},
-        route::PeerId,
+        route::{PeerId, Reached},
     },
     rx::shared::Shared,
     tx::{layout::Layout, pool::Pool, schedule::Pacer},
@@ -32,6 +32,7 @@ const PROBE_BURST: Duration = Duration::from_millis(100);
 /// What is fixed while a tunnel runs.
 #[derive(Debug, Clone, Copy)]
 pub struct Options {
+    /// If there is none, the tunnel may ask for one.
     pub listen_port: Option<u16>,
     /// Whether to use UDP GSO.
     pub offload: bool,
@@ -44,6 +45,11 @@ pub struct Context {
     pub site: SiteConfig,
     /// The peers that share a route with another, which could take over their traffic.
     pub replaceable: FxHashSet<PeerId>,
+    /// Those of them that are gateways of one network.
+    pub standbys: FxHashSet<PeerId>,
+    pub reached: Reached,
+    /// What the port for direct links is bound to, once a site with no `listen` has asked for one.
+    pub direct_port: Option<Option<Bind>>,
     pub peer_count: usize,
     pub site_pace: Option<Pacer>,
     probe_pace: Option<Pacer>,
@@ -67,6 +73,9 @@ impl Context {
             options,
             site: SiteConfig::default(),
             replaceable: FxHashSet::default(),
+            standbys: FxHashSet::default(),
+            reached: Reached::default(),
+            direct_port: None,
             peer_count: 0,
             site_pace: None,
             probe_pace: None,

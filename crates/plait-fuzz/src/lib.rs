@@ -14,7 +14,7 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 12] = [
+pub const TARGETS: [Target; 13] = [
     Target { name: "packet", run: packets::packet, seeds: packets::packet_seeds },
     Target { name: "probes", run: packets::probes, seeds: packets::probe_seeds },
     Target { name: "reorder", run: packets::reorder, seeds: packets::reorder_seeds },
@@ -22,6 +22,7 @@ pub const TARGETS: [Target; 12] = [
     Target { name: "firewall", run: access::firewall, seeds: access::firewall_seeds },
     Target { name: "rules", run: access::rules, seeds: access::rule_seeds },
     Target { name: "control", run: messages::control, seeds: messages::control_seeds },
+    Target { name: "relay", run: messages::relay, seeds: messages::relay_seeds },
     Target { name: "identity", run: messages::identity, seeds: messages::identity_seeds },
     Target { name: "stream", run: messages::stream, seeds: messages::stream_seeds },
     Target { name: "sealed", run: messages::sealed, seeds: messages::sealed_seeds },

@@ -1,7 +1,9 @@
 //! What the control plane, the streams and the commands read. The seeds are the other crates' frozen samples.
 
+use std::time::{Duration, Instant};
+
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use plait_control::{dns_answer, message::Message, proxy_answer, zone::ZonedAddress};
+use plait_control::{dns_answer, message::Message, proxy_answer, relay::Stream, zone::ZonedAddress};
 use plait_core::policy::table::Table;
 use plait_crypto::{
     Engine,
@@ -13,6 +15,8 @@ use plait_stream::{
     http, open, proxy,
 };
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
+
+use crate::packets::{items, series};
 
 pub fn control(input: &[u8]) {
     if let Ok(message) = Message::decode(input) {
@@ -36,6 +40,7 @@ pub fn control_seeds() -> Vec<Vec<u8>> {
     let hello = r#"{"type":"hello","release":"9","instance":1,"time_ms":1,"features":["port_ranges","teleport"]}"#;
     messages
         .chain(include_str!("../../plait-control/tests/messages-2.jsonl").lines())
+        .chain(include_str!("../../plait-control/tests/messages-3.jsonl").lines())
         .chain([
             hello,
             // A name server's answer: a is 10.0.0.1.
@@ -47,6 +52,26 @@ pub fn control_seeds() -> Vec<Vec<u8>> {
         ])
         .map(Vec::from)
         .collect()
+}
+
+/// Each item is a segment of a direct link's control connection.
+pub fn relay(input: &[u8]) {
+    let (mut stream, mut now, mut read) = (Stream::new(7), Instant::now(), 0);
+    for item in items(input) {
+        stream.write(item);
+        read += stream.handle_segment(item).len();
+        now += Duration::from_millis(100);
+        stream.handle_timeout(now);
+        let segments = std::iter::from_fn(|| stream.poll_segment(200, Duration::from_millis(150), now));
+        assert!(segments.take(1000).filter(|segment| segment.len() <= 200).count() < 1000);
+    }
+    assert!(read <= input.len() && stream.backlog() <= input.len());
+}
+
+pub fn relay_seeds() -> Vec<Vec<u8>> {
+    let mut other = Stream::new(7);
+    other.write(&[22; 300]);
+    vec![series(std::iter::from_fn(|| other.poll_segment(100, Duration::ZERO, Instant::now())))]
 }
 
 pub fn identity(input: &[u8]) {

@@ -14,7 +14,8 @@ use plait_core::{
     policy::{
         classify::{Classifier, Connections},
         filter::IngressFilter,
-        route::{PeerId, Route, Routes},
+        route::{PeerId, Reached, Route, RouteConfig, RouteKind, Routes},
+        translate::Translator,
     },
     rx::{
         coalesce::Coalescer,
@@ -31,6 +32,7 @@ use plait_core::{
     wire::{
         esp::{Opener, Opening},
         frame::{Control, Frame, Gap, Pack, Part, Probe, Purpose},
+        headers::Headers,
         virtio,
     },
 };
@@ -54,10 +56,15 @@ pub fn series<T: AsRef<[u8]>>(items: impl IntoIterator<Item = T>) -> Vec<u8> {
 
 /// Each item as an outer packet, as an inner one from a peer, and as one from the LAN.
 pub fn packet(input: &[u8]) {
+    static MAPPED: LazyLock<Translator> = LazyLock::new(|| {
+        let halves = ["0.0.0.0/1=128.0.0.0/1", "128.0.0.0/1=0.0.0.0/1", "::/1=8000::/1", "8000::/1=::/1"];
+        Translator::new(&halves.map(|text| text.parse().unwrap()))
+    });
     static SITE: LazyLock<(Classifier, Routes, Opener)> = LazyLock::new(|| {
         let all = ["0.0.0.0/0", "::/0"].map(|network| network.parse().unwrap());
-        let routes =
-            Routes::new(&all, &all.map(|network| Route { network, peer: PeerId(0), preference: 0 }), &[], false);
+        let routes = all.map(|network| Route { network, peer: PeerId(0), preference: 0, kind: RouteKind::Permitted });
+        let config = RouteConfig { local: all.into(), routes: routes.into(), ..RouteConfig::default() };
+        let routes = Routes::new(&config, Reached::default());
         (
             Classifier { table: serde_json::from_str(TABLE).unwrap(), port_ranges: true },
             routes,
@@ -79,6 +86,11 @@ pub fn packet(input: &[u8]) {
         let mut frame = pool.take(virtio::LEN + item.len());
         frame[..virtio::LEN].fill(0);
         frame[virtio::LEN..][..item.len()].copy_from_slice(item);
+        for way in [Translator::outbound, Translator::inbound] {
+            let mut mapped = frame[..virtio::LEN + item.len()].to_vec();
+            way(&MAPPED, &mut mapped);
+            assert_eq!(Headers::parse(&mapped[virtio::LEN..]).is_ok(), Headers::parse(item).is_ok());
+        }
         if let Ok((mut packet, headers)) = Packet::read(&mut frame, virtio::LEN + item.len(), 0, &mut pool) {
             let channel = table.outbound(packet.bytes(), &headers, &mut connections);
             assert_eq!(table.inbound(packet.bytes(), &headers, channel), channel);

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use plait_core::api::Features;
+use plait_core::api::{Feature, Features};
 use plait_core::policy::access::{AccessRule, SiteNetworks};
+use plait_core::policy::translate::Mapping;
 use serde::{Deserialize, Serialize};
 
 use crate::{Member, Name};
@@ -28,6 +29,9 @@ pub struct Site {
     pub address: Vec<IpNet>,
     #[serde(skip_serializing_if = "is_default")]
     pub routes: Vec<IpNet>,
+    /// The real addresses of some of those.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mappings: Vec<Mapping>,
     #[serde(skip_serializing_if = "is_default")]
     pub preference: u32,
     #[serde(skip_serializing_if = "is_default")]
@@ -37,6 +41,11 @@ pub struct Site {
     pub endpoints: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub features: Features,
+    /// In the authority's entry: whether the hubs carry traffic between members, and whether those make direct links.
+    #[serde(skip_serializing_if = "is_default")]
+    pub transit: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub mesh: bool,
     /// The seconds for which it may be away before it is removed.
     #[serde(skip_serializing_if = "is_default")]
     pub ephemeral: Option<u64>,
@@ -45,12 +54,16 @@ pub struct Site {
     pub former_routes: Vec<IpNet>,
     #[serde(skip_serializing_if = "is_default")]
     pub former_endpoints: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub former_mappings: Vec<Mapping>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     Authority,
+    /// Every member links to it, as to the authority.
+    Hub,
     #[default]
     #[serde(other)]
     Member,
@@ -72,6 +85,14 @@ pub struct Welcome {
     pub address: Vec<IpNet>,
     pub routes: Vec<IpNet>,
     pub authority_routes: Vec<IpNet>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub mappings: Vec<Mapping>,
+    /// The port to listen on, for a site that others dial.
+    #[serde(skip_serializing_if = "is_default")]
+    pub listen: Option<u16>,
+    /// What a release must have to take this place.
+    #[serde(skip_serializing_if = "is_default")]
+    pub requires: Features,
 }
 
 impl Welcome {
@@ -90,6 +111,16 @@ impl Site {
         self.address.iter().map(|address| address.addr().into()).chain(self.routes.iter().copied())
     }
 
+    pub fn is_hub(&self) -> bool {
+        self.role != Role::Member
+    }
+
+    /// What a release must have to be this site.
+    pub fn requires(&self) -> Features {
+        let needs = [(Feature::Hubs, self.role == Role::Hub), (Feature::Mapping, !self.mappings.is_empty())];
+        needs.into_iter().filter(|(_, is_needed)| *is_needed).map(|(feature, _)| feature).collect()
+    }
+
     /// Remembers what `earlier` had.
     pub(crate) fn succeed(&mut self, earlier: &Self) {
         let present: BTreeSet<_> = self.networks().collect();
@@ -98,6 +129,8 @@ impl Site {
         let endpoints = earlier.endpoints.iter().chain(&earlier.former_endpoints).cloned();
         self.former_endpoints =
             endpoints.filter(|old| !self.endpoints.contains(old)).take(MAX_FORMER_ENDPOINTS).collect();
+        let mappings = earlier.mappings.iter().chain(&earlier.former_mappings).copied();
+        self.former_mappings = mappings.filter(|old| !self.mappings.contains(old)).take(MAX_FORMER_ROUTES).collect();
     }
 }
 

@@ -77,8 +77,9 @@ impl Ledger {
     }
 
     /// Takes on the record of another process's keys, so that a nonce which either has used counts for both.
-    /// `id` gives this process's number for the other's.
-    pub(crate) fn inherit(&mut self, other: &Self, id: impl Fn(PeerId) -> Option<PeerId>) {
+    pub(crate) fn inherit(&mut self, other: &Self) {
+        let ids: BTreeMap<_, _> = self.peers.iter().map(|(id, config)| (config.name.clone(), *id)).collect();
+        let id = |peer: PeerId| ids.get(&other.peers.get(&peer)?.name).copied();
         for (&(peer, spi), &last) in &other.sequences {
             if let Some(peer) = id(peer) {
                 let own = self.sequences.entry((peer, spi)).or_default();

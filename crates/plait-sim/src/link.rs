@@ -27,6 +27,8 @@ pub struct Link {
     pub nat: Option<Nat>,
     pub blocks_udp: bool,
     pub blocks_tcp: bool,
+    /// The sites from which nothing arrives.
+    pub blocked_sites: BTreeSet<usize>,
     /// The site's own UDP ports that pass nothing in that direction.
     pub blocked_ports: [BTreeSet<u16>; 2],
     /// The largest IP packet that the site's interface takes.
@@ -49,6 +51,7 @@ impl Link {
             nat: None,
             blocks_udp: false,
             blocks_tcp: false,
+            blocked_sites: BTreeSet::new(),
             blocked_ports: Default::default(),
             mtu: 1500,
             carried: [0; 2],

@@ -130,7 +130,8 @@ impl Connection {
 
 /// Whether TCP passes between two links, from the end `from`.
 pub fn passes(ends: [usize; 2], from: usize, links: &[Link]) -> bool {
-    hops(ends, from).into_iter().all(|(link, direction)| !links[link].cut[direction] && !links[link].blocks_tcp)
+    !links[ends[1 - from]].blocked_sites.contains(&links[ends[from]].site)
+        && hops(ends, from).into_iter().all(|(link, direction)| !links[link].cut[direction] && !links[link].blocks_tcp)
 }
 
 pub fn delay(ends: [usize; 2], from: usize, links: &[Link]) -> Duration {

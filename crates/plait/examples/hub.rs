@@ -5,15 +5,17 @@
 //! packet that it sends, to one peer while the others idle and to all in turn; that for a peer's renewal, with the
 //! new link and keys that follow; and that for one `route add` under `transit` and access rules, until every peer has it.
 
+mod fleet;
+
 use std::{
     collections::BTreeMap,
     env,
-    net::{Ipv4Addr, UdpSocket},
+    net::UdpSocket,
     thread,
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use plait_control::{
     Control,
@@ -24,8 +26,10 @@ use plait_core::api::ChannelSnapshot;
 use plait_crypto::{Cipher, Engine};
 use plait_data::Plane;
 use plait_lab::{CLOUD_WAN, Host, OFFICE_WAN, PORT, Site, cable, eventually, within};
-use plait_pki::{Caller, Grant, Invitation, Store};
+use plait_pki::{Caller, Grant, Store};
 use tokio::runtime::{Builder, Handle, Runtime};
+
+use self::fleet::{CHANNELS, address, cpu, enrol, program};
 
 const WARM_UP: Duration = Duration::from_secs(5);
 const SAMPLE_TIME: Duration = Duration::from_secs(3);
@@ -39,7 +43,6 @@ const EDITS: u32 = 5;
 const EDIT_TIME: Duration = Duration::from_secs(4);
 const RELINK_TIME: Duration = Duration::from_millis(50);
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
-const CHANNELS: [&str; 3] = ["ops", "sync", "data"];
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(300);
 /// Packets leave in bursts of this many, one burst each millisecond.
 const BURST: usize = 10;
@@ -55,8 +58,7 @@ fn main() -> Result<()> {
 }
 
 fn measure(count: usize) -> Result<()> {
-    let program = env::current_exe()?.parent().context("the example has no folder")?.with_file_name("plait");
-    let (mut hub, branches) = (Site::new(program, &Host::new("hub")?)?, Host::new("branches")?);
+    let (mut hub, branches) = (Site::new(program()?, &Host::new("hub")?)?, Host::new("branches")?);
     cable("wan0", (&hub.host, &format!("{CLOUD_WAN}/24")), (&branches, &format!("{OFFICE_WAN}/24")))?;
     hub.init(&format!("{CLOUD_WAN}:{PORT}"), "")?;
     hub.up()?;
@@ -112,23 +114,6 @@ fn until_keyed(peers: &[Peer]) -> Result<()> {
     Ok(())
 }
 
-fn address(number: usize) -> Ipv4Addr {
-    Ipv4Addr::from_bits(Ipv4Addr::new(10, 213, 1, 0).to_bits() + number as u32)
-}
-
-/// What `invite` and `join` do, without two processes for each peer. Returns its table for the hub's file.
-fn enrol(hub: &Site, number: usize, store: &Store) -> Result<String> {
-    let (authority, now, site) = (Store::new(hub.folder().join("pki")), SystemTime::now(), format!("branch{number}"));
-    let (endpoints, valid_for) = (vec![format!("{CLOUD_WAN}:{PORT}")], Duration::from_secs(600));
-    let invitation =
-        Invitation { site: site.parse()?, endpoints, valid_for, replace: false, welcome: Default::default() };
-    let token = authority.authority().invite(&invitation, now)?;
-    let request =
-        store.join_request(&token, &CHANNELS.iter().map(|name| name.parse()).collect::<Result<Vec<_>, _>>()?)?;
-    store.finish_join(&token, &authority.authority().enrol(&request, now)?.1, now)?;
-    Ok(format!("[[peer]]\nname = '{site}'\nroutes = ['{}/32']\n", address(number)))
-}
-
 fn start(number: usize, store: Store, runtime: &Runtime) -> Result<Peer> {
     let _inside = runtime.enter();
     let engine = Engine::software();
@@ -139,12 +124,7 @@ fn start(number: usize, store: Store, runtime: &Runtime) -> Result<Peer> {
         vec![PathSettings { name: "main".into(), endpoint: format!("{CLOUD_WAN}:{PORT}"), ..PathSettings::default() }];
     let settings = Settings {
         managed: true,
-        addresses: Vec::new(),
-        unconfirmed: Default::default(),
         local: vec![ipnet::Ipv4Net::from(address(number)).into()],
-        outside: None,
-        transit: false,
-        rate: None,
         failback_after: Duration::from_secs(10),
         rekey_after: Duration::from_secs(600),
         min_cipher: Cipher::Aes128Gcm,
@@ -154,6 +134,7 @@ fn start(number: usize, store: Store, runtime: &Runtime) -> Result<Peer> {
             paths,
             ..Default::default()
         }],
+        ..Settings::default()
     };
     let (worker, learned) = (StoreWorker::new(store.clone(), None), BTreeMap::new());
     let snapshot = worker.maintain(SystemTime::now())?;
@@ -245,8 +226,4 @@ fn children_cpu() -> Result<Duration> {
     let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
     let ticks = fields.skip(13).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
     Ok(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
-}
-
-fn cpu(hub: &Site) -> Result<Duration> {
-    Ok(hub.daemon()?.usage()?.cpu)
 }

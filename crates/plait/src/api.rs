@@ -285,6 +285,16 @@ pub struct Status {
     pub card: Option<serde_json::Value>,
     pub plane: SiteSnapshot,
     pub peers: Vec<PeerStatus>,
+    /// The members whose traffic goes through a hub, because no direct link could be made.
+    pub indirect: Vec<Indirect>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Indirect {
+    pub site: String,
+    pub reason: String,
+    pub kind: Option<LinkFailureKind>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -343,6 +353,10 @@ pub struct PeerStatus {
     pub degraded: bool,
     /// Whether the paths in use are this site's.
     pub dials: bool,
+    /// Whether it is the authority or a further hub.
+    pub hub: bool,
+    /// Whether it is the other end of a direct link, which is listed while it is up.
+    pub direct: bool,
     /// Whether the control connection stands. Data flows without it until the keys die.
     pub linked: bool,
     /// A revoked peer is not waited for.

@@ -4,7 +4,7 @@ use std::{fmt, fs, net::IpAddr, net::UdpSocket, path::Path};
 
 use ipnet::IpNet;
 
-use crate::config::Config;
+use crate::config::{Config, ListedRoute};
 
 /// A sysctl that is off, and a network that needs it.
 pub struct Fault {
@@ -15,9 +15,10 @@ pub struct Fault {
 /// The networks whose packets this host passes on.
 pub fn networks(config: &Config) -> Vec<IpNet> {
     let is_own = |route: &IpNet| route.prefix_len() == route.max_prefix_len() && is_local(route.addr());
-    let behind = config.site.routes.iter().filter(|route| !is_own(route));
+    let listed = ListedRoute::join(config.site.routes.iter().copied(), &config.site.mappings);
+    let behind = listed.iter().map(ListedRoute::real).filter(|route| !is_own(route));
     let through = config.peers.iter().filter(|_| config.site.transit).flat_map(|peer| &peer.routes);
-    behind.chain(through).filter(|_| config.site.interface.is_some()).copied().collect()
+    behind.chain(through.copied()).filter(|_| config.site.interface.is_some()).collect()
 }
 
 pub fn faults(networks: &[IpNet]) -> Vec<Fault> {

@@ -11,16 +11,20 @@ impl Status {
     /// All that is not carried. A revoked peer will never come up, and counts only if there is no other.
     pub fn faults(&self) -> Vec<String> {
         let others = self.peers.iter().any(|peer| !peer.revoked);
-        let peers = self.peers.iter().filter(|peer| !(peer.revoked && others)).filter_map(PeerStatus::fault);
+        let peers =
+            self.peers.iter().filter(|peer| !(peer.revoked && others || peer.direct)).filter_map(PeerStatus::fault);
         self.own_faults().chain(peers).collect()
     }
 
-    /// For a load balancer, which must not take a hub out for one dead branch: half of the peers are enough.
+    /// For a load balancer, which must not take a hub out for one dead branch: half of the peers are enough,
+    /// and one hub is.
     pub fn health(&self) -> Result<(), String> {
         if let Some(fault) = self.own_faults().next() {
             return Err(fault);
         }
-        let peers = || self.peers.iter().filter(|peer| !peer.revoked);
+        let has_hub = self.peers.iter().any(|peer| peer.hub && peer.fault().is_none());
+        let is_spare = |peer: &PeerStatus| has_hub && peer.hub && peer.fault().is_some();
+        let peers = || self.peers.iter().filter(|peer| !peer.revoked && !peer.direct && !is_spare(peer));
         let (faults, all): (Vec<_>, _) = (peers().filter_map(PeerStatus::fault).collect(), peers().count());
         // It answers strangers, so it names nobody.
         if 2 * faults.len() > all {
@@ -72,6 +76,8 @@ mod tests {
             (json!([]), true),
             (json!([well, down]), true),
             (json!([well, revoked, revoked]), true),
+            (json!([{"up": true, "hub": true}, {"hub": true}, {"hub": true}]), true),
+            (json!([{"up": true, "direct": true}, {"hub": true}]), false),
             (json!([degraded]), false),
             (json!([well, down, degraded]), false),
         ] {

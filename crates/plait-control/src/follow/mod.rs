@@ -3,6 +3,8 @@
 //! The directory adds networks and endpoints, and takes back only those that it gave. Whatever else the file says
 //! stands, and wins where the two cannot both hold.
 
+mod hubs;
+
 use std::collections::{BTreeSet, HashSet};
 
 use ipnet::IpNet;
@@ -27,11 +29,11 @@ impl Settings {
     pub fn as_confirmed(&self, credentials: &Credentials, confirmed: &Directory) -> Self {
         let mut directory = Directory::clone(credentials.directory());
         for name in [credentials.site(), credentials.authority()] {
-            let Site { address, routes, former_routes, .. } = confirmed.get(name).cloned().unwrap_or_default();
-            directory
-                .0
-                .entry(name.clone())
-                .and_modify(|site| *site = Site { address, routes, former_routes, ..site.clone() });
+            let Site { address, routes, mappings, former_routes, former_mappings, .. } =
+                confirmed.get(name).cloned().unwrap_or_default();
+            directory.0.entry(name.clone()).and_modify(|site| {
+                *site = Site { address, routes, mappings, former_routes, former_mappings, ..site.clone() }
+            });
         }
         let earlier = self.follow(&directory, credentials.site());
         let kept: BTreeSet<_> = earlier.networks().collect();
@@ -49,17 +51,28 @@ impl Settings {
             preference: site.preference,
             ..PeerSettings::default()
         });
-        Self { peers: self.peers.iter().cloned().chain(others).collect(), ..self.clone() }
+        let mut settings =
+            Self { peers: self.peers.iter().cloned().chain(others).collect(), is_hub: true, ..self.clone() };
+        settings.mark_hubs(directory);
+        settings
     }
 
     /// What a member named `own` makes of the directory, if it follows it.
     pub fn follow(&self, directory: &Directory, own: &str) -> Self {
         let (mut settings, none) = (self.clone(), Site::default());
         let entry = |name: &str| directory.get(name).unwrap_or(&none);
+        let added = self.peers_for_hubs(directory, own);
+        settings.peers.extend(added);
         let own = entry(own);
+        settings.follow_role(directory, own);
         settings.addresses.retain(|address| !own.former_routes.contains(&address.addr().into()));
         drop_former(&mut settings.local, own);
         settings.peers.iter_mut().for_each(|peer| drop_former(&mut peer.routes, entry(&peer.name)));
+        // A network that a hub stands by for is its own too.
+        let is_shared = |route: &IpNet| own.is_hub() && own.routes.contains(route);
+        for peer in &mut settings.peers {
+            peer.routes.retain(|route| !is_shared(route));
+        }
 
         let stated = |peer: &PeerSettings| Vec::from_iter(peer.routes.iter().map(|route| (*route, peer.preference)));
         let stated: BTreeSet<_> = settings.peers.iter().flat_map(stated).collect();
@@ -69,7 +82,11 @@ impl Settings {
             let site = entry(&peer.name);
             let is_own =
                 |network| local.narrowest_over(network).is_some_and(|own| own.prefix_len() > 0 || own == network);
-            let new = site.networks().filter(|new| !is_own(*new) && !stated.contains(&(*new, peer.preference)));
+            let is_new = |new: &IpNet| {
+                is_shared(new)
+                    || !is_own(*new) && !stated.contains(&(*new, peer.preference)) && !peer.permit.contains(new)
+            };
+            let new = site.networks().filter(is_new);
             peer.routes.extend(new);
             peer.paths = peer.paths.iter().map(|path| follow_endpoints(path, &peer.paths, site)).collect();
         }
@@ -81,7 +98,22 @@ impl Settings {
                 settings.local.push(network);
             }
         }
+        settings.follow_mappings(own);
+        settings.mark_hubs(directory);
         settings
+    }
+
+    /// The file's own mapping of a network wins, unless the directory once gave that one.
+    fn follow_mappings(&mut self, own: &Site) {
+        self.mappings.retain(|mapping| !own.former_mappings.contains(mapping));
+        for given in &own.mappings {
+            if self.mappings.iter().all(|known| known.network != given.network && known.real != given.real) {
+                self.mappings.push(*given);
+            }
+        }
+        self.mappings.retain(|mapping| self.local.contains(&mapping.network));
+        let reals: Networks = self.mappings.iter().map(|mapping| mapping.real).collect();
+        self.peers.iter_mut().for_each(|peer| peer.routes.retain(|route| !reals.covers(*route)));
     }
 
     /// The site's own networks, and then its peers'.

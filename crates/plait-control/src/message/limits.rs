@@ -6,7 +6,7 @@ use plait_core::{
 };
 use plait_pki::MAX_KINDS;
 
-use super::{Flight, MAX_FIRST_MESSAGE, MAX_MESSAGE, MAX_ROUTES, Message, Step};
+use super::{Flight, MAX_FIRST_MESSAGE, MAX_MESSAGE, MAX_RELAYED, MAX_ROUTES, Message, Step};
 
 /// The longest message that holds no document, routes or reply.
 const MAX_PLAIN_MESSAGE: usize = 1 << 20;
@@ -34,6 +34,8 @@ impl Message {
             }
             Self::Routes { routes } => at_most(MAX_ROUTES, "routes", routes.len()),
             Self::RouteChanges { added, removed } => at_most(MAX_ROUTES, "routes", added.len().max(removed.len())),
+            Self::Reach { lost, found } => at_most(MAX_ROUTES, "routes", lost.len().max(found.len())),
+            Self::Relay { segment, .. } | Self::Relayed { segment, .. } => at_most(MAX_RELAYED, "bytes", segment.len()),
             Self::Documents { updates } => at_most(MAX_KINDS, "kinds of document", updates.len()),
             Self::Revocations { documents } => at_most(MAX_REVOCATION_LISTS, "revocation lists", documents.len()),
             Self::Rekey { channels } => names(MAX_CHANNELS, channels.iter()),
@@ -55,6 +57,7 @@ impl Message {
             | Self::Granted { .. }
             | Self::Routes { .. }
             | Self::RouteChanges { .. }
+            | Self::Reach { .. }
             | Self::Documents { .. }
             | Self::Reply { .. }
             | Self::Unknown => MAX_MESSAGE,

@@ -5,7 +5,7 @@
 
 mod limits;
 
-use std::{collections::BTreeMap, io, ops::Not};
+use std::{collections::BTreeMap, io, net::SocketAddr, ops::Not};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ipnet::IpNet;
@@ -15,13 +15,14 @@ use plait_core::{
     text::excerpt,
     units::Rate,
 };
-use plait_pki::{Document, Grant, JoinRequest, Refusal, Request, Updates, Versions, features};
+use plait_pki::{Document, Grant, JoinRequest, Name, Refusal, Request, Updates, Versions, features};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 pub const ALPN_LINK: &[u8] = b"plait/1";
 pub const ALPN_JOIN: &[u8] = b"plait-join/1";
+pub const ALPN_DIRECT: &[u8] = b"plait-direct/1";
 pub const ALPN_KEYS: &[u8] = b"plait-keys/1";
 pub const ALPN_STREAM: &[u8] = b"plait-stream/1";
 
@@ -31,6 +32,8 @@ pub const MAX_MESSAGE: usize = 8 << 20;
 pub const MAX_FIRST_MESSAGE: usize = 64 << 10;
 /// The most routes in one announcement.
 pub const MAX_ROUTES: usize = 65_536;
+/// The longest segment that a hub relays.
+pub const MAX_RELAYED: usize = 8 << 10;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -50,6 +53,11 @@ pub enum Message {
     RouteChanges {
         added: Vec<IpNet>,
         removed: Vec<IpNet>,
+    },
+    /// From one of several hubs: which of its routes it cannot reach now, as changes since the link began.
+    Reach {
+        lost: Vec<IpNet>,
+        found: Vec<IpNet>,
     },
     /// What the receiver lacks of the signed maps.
     Documents {
@@ -109,6 +117,35 @@ pub enum Message {
         reason: Text,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         cause: Option<DenialCause>,
+    },
+
+    /// From a hub: where it sees the member's port for direct links.
+    Observed {
+        address: SocketAddr,
+    },
+    /// To a hub: the member wants a direct link with `site`. From a hub: `site` does, and was seen at `address`.
+    Meet {
+        site: Name,
+        attempt: u32,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        address: Option<SocketAddr>,
+    },
+    /// To a hub: the member makes no direct link with `site`. From a hub: `site` makes none.
+    Unmet {
+        site: Name,
+        reason: Text,
+    },
+    /// To a hub: a segment of the control connection with `site`.
+    Relay {
+        site: Name,
+        #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
+        segment: Vec<u8>,
+    },
+    /// From a hub: the same, from `site`.
+    Relayed {
+        site: Name,
+        #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
+        segment: Vec<u8>,
     },
 
     /// The first message of a connection under a channel's certificates.
@@ -192,7 +229,7 @@ impl From<PathAnnouncement> for PathConfig {
     fn from(path: PathAnnouncement) -> Self {
         let PathAnnouncement { name, transport, down_bps, channels, metered } = path;
         let rate = down_bps.filter(|bps| *bps > 0).map(Rate);
-        Self { name: name.0, endpoint: None, bind: None, transport, rate, channels, metered }
+        Self { name: name.0, endpoint: None, bind: None, transport, rate, channels, metered, punch: None }
     }
 }
 
@@ -274,7 +311,15 @@ impl Message {
 
     /// Whether it tells the peer that this site can receive under new keys, which must then be true.
     pub fn promises_keys(&self) -> bool {
-        matches!(self, Self::Finish(_) | Self::Done(_))
+        matches!(self, Self::Finish(_) | Self::Done(_) | Self::Relay { .. })
+    }
+
+    /// Whether it is about a direct link. One that a hub passes on may be lost, and must never cost the receiver its link.
+    pub fn is_rendezvous(&self) -> bool {
+        matches!(
+            self,
+            Self::Observed { .. } | Self::Meet { .. } | Self::Unmet { .. } | Self::Relay { .. } | Self::Relayed { .. }
+        )
     }
 }
 

@@ -51,7 +51,7 @@ use self::{calls::Calls, outbox::Outbox, takeover::Phase};
 use crate::{
     KeyLog,
     message::Message,
-    node::{LinkId, Node, NodeReport, Now, Output, Requester, Start},
+    node::{HostRoutes, LinkId, Node, NodeReport, Now, Output, Requester, Start},
     routing::Routing,
     settings::Settings,
     store::{NetworkConfig, StoreRequest, StoreResponse, StoreSnapshot, StoreWorker},
@@ -191,9 +191,8 @@ impl Control {
         self.with(|state, _| state.node.routing())
     }
 
-    /// See [`Plan::spared`](crate::routing::Plan::spared).
-    pub fn set_spared(&self, spared: Vec<IpNet>) {
-        self.with(|state, now| state.node.handle_spared(spared, now));
+    pub fn set_host_routes(&self, routes: HostRoutes) {
+        self.with(|state, now| state.node.handle_host_routes(routes, now));
     }
 
     /// Changes whenever [`Control::routing`] does.

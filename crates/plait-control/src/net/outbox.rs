@@ -9,6 +9,8 @@ use crate::message::{MAX_MESSAGE, Message};
 
 /// The most bytes that may wait for a peer that does not read.
 const MAX_BACKLOG: usize = 2 * MAX_MESSAGE;
+/// Behind this many, what other members send through a hub is dropped.
+const MAX_RENDEZVOUS_BACKLOG: usize = 512 << 10;
 
 /// A link's queue of messages. Dropping it closes the link.
 pub(super) struct Outbox {
@@ -31,6 +33,9 @@ impl Outbox {
 
     /// False if the queue is full.
     pub fn push(&self, message: &Message) -> bool {
+        if message.is_rendezvous() && MAX_BACKLOG - self.capacity.available_permits() > MAX_RENDEZVOUS_BACKLOG {
+            return true;
+        }
         let bytes = message.encode();
         let cost = u32::try_from(bytes.capacity() + size_of::<Frame>()).unwrap_or(u32::MAX);
         let Ok(_capacity) = self.capacity.clone().try_acquire_many_owned(cost) else { return false };

@@ -64,6 +64,7 @@ impl Control {
         _ = self.0.retired_store.set(store);
         self.with(|state, _| {
             self.0.phase.send_replace(Phase::Retired);
+            state.node.retire();
             state.dials.clear();
             Vec::from_iter(state.links.keys().copied()).into_iter().for_each(|link| state.send(link, &Message::Redial));
         });

@@ -41,6 +41,7 @@ struct Address {
     /// Whether the name's last answer had it.
     listed: bool,
     retry_at: Option<Instant>,
+    began: Option<Instant>,
     misses: u32,
     refusals: u32,
 }
@@ -112,6 +113,7 @@ impl Addresses {
 
     pub fn begin(&mut self, serial: u64, address: SocketAddr, now: Instant) {
         self.attempts.push((serial, address));
+        self.get(address).into_iter().for_each(|address| address.began = Some(now));
         self.next_attempt_at = Some(now + ATTEMPT_DELAY);
     }
 
@@ -146,7 +148,11 @@ impl Addresses {
         };
         *count = count.saturating_add(1);
         let slowdown = if metered && *count > METERED_SLOWDOWN { METERED_SLOWDOWN } else { 1 };
-        address.retry_at = Some(site.jitter(backoff(first, *count, most) * slowdown));
+        let pause = backoff(first, *count, most) * slowdown;
+        // An attempt that has timed out has paused already, between its SYNs.
+        let has_paused =
+            kind == LinkFailureKind::Unreachable && address.began.is_some_and(|at| at + pause < site.now.mono);
+        address.retry_at = Some(if has_paused { site.now.mono } else { site.jitter(pause) });
     }
 
     pub fn reset_backoff(&mut self) {
@@ -162,7 +168,7 @@ impl Addresses {
 
 impl Address {
     fn new(socket: SocketAddr) -> Self {
-        Self { socket, listed: true, retry_at: None, misses: 0, refusals: 0 }
+        Self { socket, listed: true, retry_at: None, began: None, misses: 0, refusals: 0 }
     }
 }
 

@@ -316,7 +316,7 @@ impl Dialler {
         let config = |path: &PathDialler| {
             let PathSettings { name, bind, up, channels, metered, .. } = path.settings.clone();
             let (endpoint, transport) = (path.addresses.in_use(), path.transport());
-            PathConfig { name, endpoint, bind, transport, rate: up, channels, metered }
+            PathConfig { name, endpoint, bind, transport, rate: up, channels, metered, punch: None }
         };
         self.in_use().map(config).collect()
     }

@@ -143,8 +143,9 @@ impl Trial {
 
 fn networks(credentials: &Credentials) -> Directory {
     let describe = |name: &Name| {
-        let Site { address, routes, former_routes, .. } = credentials.directory().get(name)?.clone();
-        Some((name.clone(), Site { address, routes, former_routes, ..Site::default() }))
+        let Site { address, routes, mappings, former_routes, former_mappings, .. } =
+            credentials.directory().get(name)?.clone();
+        Some((name.clone(), Site { address, routes, mappings, former_routes, former_mappings, ..Site::default() }))
     };
     Directory([credentials.site(), credentials.authority()].into_iter().filter_map(describe).collect())
 }

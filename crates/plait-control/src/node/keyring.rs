@@ -122,7 +122,10 @@ impl Keyring {
         let mut dead = Vec::new();
         for (channel, held) in &mut self.channels {
             for keys in &mut held.generations {
-                let is_outdated = site.table.as_ref() != Some(&keys.table);
+                let is_outdated = match &site.table {
+                    Some(table) if site.is_retired => table.channel(channel) != keys.table.channel(channel),
+                    table => table.as_ref() != Some(&keys.table),
+                };
                 keys.outdated_at = is_outdated.then(|| keys.outdated_at.unwrap_or(site.table_since));
                 if keys.outdated_at.is_some_and(|at| alarm.passed(at + TABLE_GRACE, site.now)) {
                     keys.expires_at = site.now.mono;

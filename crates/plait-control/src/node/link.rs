@@ -1,7 +1,7 @@
 //! One link: whether it still works, and what has been sent on it.
 
 use std::{
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 
@@ -33,7 +33,8 @@ const REPLACEMENT_SPACING: Duration = Duration::from_secs(1);
 
 pub(super) struct Link {
     pub id: LinkId,
-    /// `None` if the peer dialled.
+    pub role: Role,
+    /// `None` unless this site dialled.
     pub attempt: Option<Attempt>,
     pub secret: Zeroizing<[u8; 32]>,
     pub instance: u32,
@@ -57,7 +58,20 @@ pub(super) struct Link {
     replace_at: Option<Instant>,
     pub proof: Proof,
     pub shares_directory: bool,
+    /// On a hub: where the peer's port for direct links was last seen.
+    pub observed: Option<SocketAddr>,
+    /// Whether the peer has said on this link what it cannot reach.
+    pub has_told_reach: bool,
     pub sent: Sent,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Dials,
+    Listens,
+    /// On a direct link, the name that sorts first takes the dialler's part in TLS and in rounds.
+    Leads,
+    Follows,
 }
 
 /// What this side has said so far.
@@ -66,6 +80,8 @@ pub(super) struct Sent {
     pub state: Option<SiteState>,
     pub paths: Option<Vec<PathAnnouncement>>,
     pub gossip: Gossip,
+    /// Whether the peer knows what this hub cannot reach.
+    pub reach: bool,
     /// Whether the store has been told that the peer has moved to a new CA.
     pub moved: bool,
 }
@@ -81,6 +97,7 @@ impl Link {
         };
         Some(Self {
             id,
+            role: if attempt.is_some() { Role::Dials } else { Role::Listens },
             attempt,
             secret,
             instance: hello.instance,
@@ -99,12 +116,14 @@ impl Link {
             replace_at: None,
             proof,
             shares_directory: share_directory(&hello.features, site),
+            observed: None,
+            has_told_reach: false,
             sent: Sent::default(),
         })
     }
 
     pub fn dials(&self) -> bool {
-        self.attempt.is_some()
+        matches!(self.role, Role::Dials | Role::Leads)
     }
 
     /// The path that this site dialled it on.
@@ -117,7 +136,10 @@ impl Link {
     }
 
     pub fn send(&self, message: Message, site: &mut LocalSite) {
-        site.output(Output::Send(self.id, message));
+        match self.role {
+            Role::Dials | Role::Listens => site.output(Output::Send(self.id, message)),
+            Role::Leads | Role::Follows => site.relayed.entry(self.id.peer).or_default().push(message),
+        }
     }
 
     /// Sends a message that the peer must answer.

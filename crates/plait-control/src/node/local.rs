@@ -1,7 +1,7 @@
 //! What all of a node's peers share.
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     fmt::Display,
     sync::Arc,
     time::{Duration, Instant},
@@ -16,8 +16,9 @@ use plait_core::{
 use plait_pki::{Certificate, Clock, Credentials, Document, Proof, SignedTable, Tls};
 
 use super::{
-    io::{Orders, Output},
+    io::{LinkId, Orders, Output},
     peer::Attendance,
+    reach::Reach,
     time::{Alarm, Now},
 };
 use crate::{
@@ -43,6 +44,15 @@ pub(super) struct LocalSite {
     pub announcement: Arc<BTreeSet<IpNet>>,
     /// Whether the data plane has yet to hear of a change of routes.
     pub routes_changed: bool,
+    /// The same, for a change that leaves the kernel's routes as they are.
+    pub preferences_changed: bool,
+    pub reach: Reach,
+    /// The links to the hubs that can bring two members together.
+    pub hubs: BTreeMap<PeerId, LinkId>,
+    /// What each direct link has to say.
+    pub relayed: BTreeMap<PeerId, Vec<Message>>,
+    /// The direct links that are over.
+    pub ended: BTreeSet<PeerId>,
     /// Whether the store has yet to hear of a change in the addresses to remember.
     pub endpoints_changed: bool,
     pub attendance: Attendance,
@@ -52,6 +62,8 @@ pub(super) struct LocalSite {
     pub orders: Orders,
     pub outputs: VecDeque<Output>,
     pub instance: u32,
+    /// Whether another process has taken over.
+    pub is_retired: bool,
     serial: u64,
     random: fastrand::Rng,
     warnings: Throttle,
@@ -77,7 +89,13 @@ impl LocalSite {
             state: SiteState::default(),
             refresh_at: None,
             announcement: Arc::default(),
+            is_retired: false,
             routes_changed: false,
+            preferences_changed: false,
+            reach: Reach::default(),
+            hubs: BTreeMap::new(),
+            relayed: BTreeMap::new(),
+            ended: BTreeSet::new(),
             endpoints_changed: false,
             attendance: Attendance::default(),
             labels: HashMap::new(),
@@ -225,6 +243,11 @@ impl LocalSite {
         self.serial
     }
 
+    /// No key may depend on it.
+    pub fn random(&mut self) -> u32 {
+        self.random.u32(..)
+    }
+
     /// A time from four fifths of `wait` to all of it, so that sites that start together drift apart.
     pub fn jitter(&mut self, wait: Duration) -> Instant {
         self.now.mono + wait.mul_f64(0.8 + 0.2 * self.random.f64())
@@ -238,6 +261,10 @@ impl LocalSite {
         if self.warnings.allow_distinct(&error.to_string(), self.now.mono) {
             tracing::warn!("{error}");
         }
+    }
+
+    pub fn tell_hub(&mut self, hub: PeerId, message: Message) {
+        self.outputs.extend(self.hubs.get(&hub).map(|link| Output::Send(*link, message)));
     }
 
     pub fn command(&mut self, command: Command) {

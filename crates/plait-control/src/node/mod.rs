@@ -15,10 +15,15 @@ mod keyring;
 mod labels;
 mod link;
 mod local;
+mod mesh;
 mod peer;
+mod reach;
+mod rendezvous;
 mod renewal;
 mod report;
 mod round;
+mod routes;
+mod session;
 mod streams;
 mod time;
 mod upkeep;
@@ -33,20 +38,18 @@ use std::{
 
 use ipnet::IpNet;
 use plait_core::{
-    api::{Command, Event, Features, SiteConfig},
-    policy::{
-        route::{PeerId, Route},
-        table::Table,
-    },
+    api::{Event, Features},
+    policy::{route::PeerId, table::Table},
     text::excerpt,
 };
 use plait_pki::{Caller, Credentials, Directory};
 
-use self::{follower::Follower, local::LocalSite, peer::Peer, renewal::Renewal, upkeep::Upkeep};
+use self::{follower::Follower, local::LocalSite, mesh::Mesh, peer::Peer, renewal::Renewal, upkeep::Upkeep};
 pub use self::{
     io::{Attempt, Candidate, Challenge, LinkId, NotLinked, Orders, Output, Requester},
     peer::CloneReport,
     report::{NodeReport, PeerReport},
+    routes::HostRoutes,
     streams::{Admission, Call},
     time::Now,
 };
@@ -62,8 +65,6 @@ use crate::{
 const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A difference between them that means the time was set, or the machine slept.
 const CLOCK_STEP: Duration = Duration::from_secs(2);
-/// Added to the preference of a learnt route, so that a route in the file comes first.
-const LEARNT_PREFERENCE: u32 = 1 << 31;
 /// The most requests that members which are not among the peers may have waiting for the store.
 const MAX_UNLISTED_REQUESTS: usize = 64;
 const STOPPING: &str = "it is stopping";
@@ -74,7 +75,9 @@ pub struct Node {
     file: Settings,
     follower: Follower,
     peers: BTreeMap<PeerId, Peer>,
+    /// Of the peers that the settings list. The others are direct links.
     names: BTreeMap<String, PeerId>,
+    mesh: Mesh,
     last_id: u32,
     deadlines: BTreeSet<(Instant, PeerId)>,
     renewal: Renewal,
@@ -82,8 +85,7 @@ pub struct Node {
     unlisted_requests: usize,
     /// When the clocks were last compared.
     ticked: Now,
-    /// What the host keeps out of the tunnel.
-    spared: Vec<IpNet>,
+    host: HostRoutes,
     stopping: bool,
 }
 
@@ -120,7 +122,8 @@ impl Node {
             upkeep: Upkeep::new(now),
             unlisted_requests: 0,
             ticked: now,
-            spared: Vec::new(),
+            host: HostRoutes::default(),
+            mesh: Mesh::default(),
             stopping: false,
         };
         node.adopt_peers(&settings);
@@ -157,7 +160,8 @@ impl Node {
         self.site.settings = settings;
         self.site.refresh();
         self.peers.values_mut().for_each(|peer| peer.learn(&mut self.site));
-        self.site.routes_changed = true;
+        (self.site.routes_changed, self.site.reach.has_changed) = (true, true);
+        self.refresh_mesh();
     }
 
     fn handle_directory(&mut self) {
@@ -165,6 +169,7 @@ impl Node {
         if settings == self.site.settings {
             // Tags may have changed, or what the site lacks.
             self.site.routes_changed |= !self.file.managed && !self.credentials().is_authority();
+            self.refresh_mesh();
             return self.site.output(Output::Routing);
         }
         let Settings { local, peers, .. } = &self.site.settings;
@@ -179,14 +184,6 @@ impl Node {
             );
         }
         self.adopt_settings(settings);
-    }
-
-    /// Takes the networks that the host keeps out of the tunnel, though a peer's route covers them.
-    pub fn handle_spared(&mut self, spared: Vec<IpNet>, now: Now) {
-        self.site.now = now;
-        self.site.routes_changed |= spared != self.spared;
-        self.spared = spared;
-        self.advance_site();
     }
 
     pub fn handle_snapshot(&mut self, snapshot: StoreSnapshot, now: Now) {
@@ -265,7 +262,17 @@ impl Node {
         if matches!(message, Message::Granted { .. } | Message::Denied { .. }) && Some(link.peer) == self.authority() {
             self.renewal.answered();
         }
-        self.on_peer(link.peer, now, |peer, site| peer.handle_message(link, message, site));
+        if !message.is_rendezvous() {
+            self.on_peer(link.peer, now, |peer, site| peer.handle_message(link, message, site));
+        } else if self.link(link.peer) == Ok(link) {
+            self.set_time(now);
+            if self.site.settings.is_hub {
+                self.pass_on(link, message);
+            } else if self.site.hubs.contains_key(&link.peer) {
+                self.handle_rendezvous(link.peer, message);
+            }
+            self.advance_site();
+        }
     }
 
     pub fn handle_closed(&mut self, link: LinkId, reason: &str, now: Now) {
@@ -281,11 +288,15 @@ impl Node {
     }
 
     pub fn handle_event(&mut self, event: Event, now: Now) {
-        let (Event::Reachable { peer, .. }
-        | Event::RekeyDue { peer, .. }
-        | Event::Silent { peer, .. }
-        | Event::WantCarrier { peer, .. }) = event;
-        self.on_peer(peer, now, |peer, site| peer.handle_event(event, site));
+        let id = event.peer();
+        self.set_time(now);
+        match event {
+            Event::InTransit { network, .. } => self.handle_transit(id, network),
+            Event::Observed { address, .. } => self.handle_observed(id, address),
+            event => drop(self.on_peer(id, now, |peer, site| peer.handle_event(event, site))),
+        }
+        self.forget_failures(id);
+        self.advance_site();
     }
 
     pub fn handle_timeout(&mut self, now: Now) {
@@ -306,6 +317,7 @@ impl Node {
             peer.shut_down(STOPPING, &mut self.site);
         }
         self.names.clear();
+        self.mesh = Mesh::default();
         self.deadlines.clear();
     }
 
@@ -319,6 +331,8 @@ impl Node {
             self.renewal.deadline,
             self.upkeep.deadline,
             self.follower.deadline,
+            self.mesh.deadline,
+            self.site.reach.deadline(),
             self.site.refresh_at,
         ];
         others.into_iter().flatten().fold(self.ticked.mono + CLOCK_CHECK_INTERVAL, Instant::min)
@@ -347,20 +361,27 @@ impl Node {
     fn adopt_peers(&mut self, settings: &Settings) {
         let mut gone = mem::take(&mut self.names);
         for wanted in &settings.peers {
-            let id = gone.remove(&wanted.name).unwrap_or_else(|| {
-                self.last_id += 1;
-                PeerId(self.last_id)
-            });
+            let id = gone.remove(&wanted.name).unwrap_or_else(|| self.new_id());
             self.names.insert(wanted.name.clone(), id);
             self.peers.entry(id).or_insert_with(|| Peer::new(id)).handle_settings(wanted, &mut self.site);
         }
         for id in gone.into_values() {
-            let Some(mut peer) = self.peers.remove(&id) else { continue };
-            peer.shut_down("it no longer lists this site as a peer", &mut self.site);
-            if let Some(at) = peer.deadline {
-                self.deadlines.remove(&(at, id));
-            }
+            self.remove_peer(id, "it no longer lists this site as a peer");
         }
+    }
+
+    fn new_id(&mut self) -> PeerId {
+        self.last_id += 1;
+        PeerId(self.last_id)
+    }
+
+    fn remove_peer(&mut self, id: PeerId, reason: &str) -> Option<Peer> {
+        let mut peer = self.peers.remove(&id)?;
+        peer.shut_down(reason, &mut self.site);
+        if let Some(at) = peer.deadline {
+            self.deadlines.remove(&(at, id));
+        }
+        Some(peer)
     }
 
     fn on_peer<T>(&mut self, id: PeerId, now: Now, act: impl FnOnce(&mut Peer, &mut LocalSite) -> T) -> Option<T> {
@@ -415,23 +436,8 @@ impl Node {
         self.site.endpoints_changed &= !self.stopping;
         let endpoints = || self.peers.values().flat_map(|peer| peer.dialler.known_endpoints(peer.name())).collect();
         self.upkeep.advance(&mut self.site, &mut self.follower, endpoints);
-        if mem::take(&mut self.site.routes_changed) {
-            let routes = self.peers.values().flat_map(|peer| {
-                let route = |base: u32| {
-                    let preference = base.saturating_add(peer.settings.preference);
-                    move |network: &IpNet| Route { network: *network, peer: peer.id, preference }
-                };
-                peer.settings.routes.iter().map(route(0)).chain(peer.learned.iter().map(route(LEARNT_PREFERENCE)))
-            });
-            let Settings { ref local, transit, rate, failback_after, .. } = self.site.settings;
-            let (local, spared) = (local.clone(), self.spared.clone());
-            let config = SiteConfig { local, spared, routes: routes.collect(), transit, rate, failback_after };
-            self.site.command(Command::SetSite(config));
-            self.site.output(Output::Routing);
-            let departs = self.follower.has_taken_back() || !self.unfollowed().is_empty();
-            if mem::replace(&mut self.site.state.departs, departs) != departs {
-                self.advance_all();
-            }
-        }
+        self.advance_mesh();
+        self.advance_reach();
+        self.advance_routes();
     }
 }

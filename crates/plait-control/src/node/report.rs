@@ -1,14 +1,18 @@
 //! What a node knows, for `status` and for the kernel's routes.
 
-use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::SystemTime,
+};
 
 use ipnet::IpNet;
 use plait_core::{
-    api::Features,
+    api::{Feature, Features},
     policy::{route::PeerId, table::Table},
 };
 use plait_crypto::Cipher;
-use plait_pki::{Certificate, Credentials};
+use plait_pki::{Certificate, Credentials, Site};
 use rustls::NamedGroup;
 
 use super::{CloneReport, Node, local::LocalSite, peer::Peer};
@@ -34,7 +38,12 @@ pub struct NodeReport {
     pub taken_back: bool,
     /// The networks that the directory gives this site or a peer, and that it does not have, for it is not managed.
     pub unfollowed: Vec<IpNet>,
-    /// In the file's order.
+    /// The further hubs that it does not link to, for the same reason.
+    pub unused_hubs: Vec<String>,
+    pub is_hub: bool,
+    /// The members with which it has traffic and could make no direct link, and why.
+    pub indirect: Vec<(String, LinkFailure)>,
+    /// In the file's order, and then the direct links that are up.
     pub peers: Vec<PeerReport>,
 }
 
@@ -45,6 +54,8 @@ pub struct PeerReport {
     /// A path is up, and some channel has keys.
     pub reachable: bool,
     pub dials: bool,
+    pub is_hub: bool,
+    pub is_direct: bool,
     pub linked: bool,
     pub revoked: bool,
     pub last_error: Option<LinkFailure>,
@@ -78,6 +89,14 @@ impl Node {
     pub fn report(&self) -> NodeReport {
         let site = &self.site;
         let peers = site.settings.peers.iter().filter_map(|peer| self.peers.get(&self.id(&peer.name)?));
+        let direct = self.mesh.links.values().filter_map(|id| self.peers.get(id));
+        let direct = direct.filter(|peer| peer.serves_directly()).map(|peer| {
+            let entry = site.credentials().directory().get(peer.name());
+            PeerReport { learned: entry.into_iter().flat_map(Site::networks).collect(), ..peer.report(site) }
+        });
+        let hubs = site.credentials().directory().0.iter().filter(|(name, entry)| {
+            entry.is_hub() && entry.features.has(Feature::Hubs) && *name != site.name() && self.id(name).is_none()
+        });
         let for_table = site.credentials().table().and_then(|newest| newest.body(&site.features).err());
         NodeReport {
             credentials: site.credentials().clone(),
@@ -92,7 +111,10 @@ impl Node {
             unfollowed: self.unfollowed(),
             unsaved: site.snapshot.revision.unsaved().map(str::to_owned),
             unreadable: self.upkeep.fault.clone(),
-            peers: peers.map(|peer| peer.report(site)).collect(),
+            unused_hubs: hubs.map(|(name, _)| name.to_string()).collect(),
+            is_hub: site.settings.is_hub,
+            indirect: self.mesh.failures(site.now.mono).map(|(name, why)| (name.to_string(), why.clone())).collect(),
+            peers: peers.map(|peer| peer.report(site)).chain(direct).collect(),
         }
     }
 
@@ -110,15 +132,22 @@ impl Node {
     pub fn routing(&self) -> Routing {
         let describe = |peer: &Peer| {
             let (routes, learned) = (peer.settings.routes.clone(), peer.learned.clone());
-            (peer.name().to_owned(), PeerRouting { up: peer.up, routes, learned })
+            let lost = if self.site.settings.is_hub { peer.lost.clone() } else { BTreeSet::new() };
+            (peer.name().to_owned(), PeerRouting { up: peer.up, routes, learned, lost })
         };
         Routing {
             addresses: self.site.settings.addresses.clone(),
-            local: self.site.settings.local.clone(),
+            local: self.site.settings.local_and_real(),
+            permitted: self.site.settings.permitted(),
+            direct: self
+                .meshed()
+                .filter(|(_, link)| link.is_some_and(|it| it.up))
+                .map(|(network, _)| network)
+                .collect(),
             unconfirmed: self.site.settings.unconfirmed.clone(),
             outside: self.site.settings.outside.clone(),
             binds: self.site.settings.binds(),
-            peers: self.peers.values().map(describe).collect(),
+            peers: self.peers.values().filter(|peer| peer.direct.is_none()).map(describe).collect(),
             endpoints: self.peers.values().flat_map(|peer| peer.dialler.addresses()).collect(),
         }
     }
@@ -133,6 +162,8 @@ impl Peer {
             name: self.name().to_owned(),
             reachable: self.up,
             dials: self.config.dials,
+            is_hub: self.settings.is_hub,
+            is_direct: self.direct.is_some(),
             linked: self.link.is_some(),
             revoked: self.is_revoked(site),
             last_error: self.last_error.clone(),

@@ -61,8 +61,10 @@ impl Guards {
         self.follow_trial(&routing.unconfirmed, &live);
         // A guard is not dropped for a wider one that may yet be taken back.
         let lasting: Networks = live.iter().filter(|network| !self.unconfirmed.contains(network)).collect();
+        // A wide `permit` lifts nothing, or it would let out the traffic for every site that was ever removed.
+        let is_released = |network: &IpNet| self.is_outside(*network) || routing.permitted.contains(network);
         let is_kept =
-            |network: &IpNet| !lasting.covers(*network) && !new_local.covers(*network) && !self.is_outside(*network);
+            |network: &IpNet| !lasting.covers(*network) && !new_local.covers(*network) && !is_released(network);
         let retired = self.networks.iter().filter(is_kept).collect::<Networks>().summarised(MAX_RETIRED);
         self.networks = retired.iter().chain(live.iter()).collect();
         self.local = local;

@@ -31,6 +31,10 @@ pub struct Routing {
     /// `None` if the file does not say.
     pub outside: Option<Vec<IpNet>>,
     pub peers: BTreeMap<String, PeerRouting>,
+    /// The learnt networks that a direct link serves, whatever becomes of the hubs.
+    pub direct: BTreeSet<IpNet>,
+    /// What the operator has left to a routing daemon.
+    pub permitted: Vec<IpNet>,
     /// Where this site sends outer packets.
     pub endpoints: BTreeSet<SocketAddr>,
     /// What its paths are bound to.
@@ -42,6 +46,8 @@ pub struct PeerRouting {
     pub up: bool,
     pub routes: Vec<IpNet>,
     pub learned: Vec<IpNet>,
+    /// On a hub: the learnt networks that the peer cannot reach now.
+    pub lost: BTreeSet<IpNet>,
 }
 
 impl Routing {
@@ -49,13 +55,15 @@ impl Routing {
     pub fn at_rest(settings: &Settings, learned: &BTreeMap<String, Vec<IpNet>>) -> Self {
         let describe = |peer: &PeerSettings| {
             let learned = learn(learned.get(&peer.name).map_or(&[], Vec::as_slice), peer, settings);
-            (peer.name.clone(), PeerRouting { up: false, routes: peer.routes.clone(), learned })
+            (peer.name.clone(), PeerRouting { up: false, routes: peer.routes.clone(), learned, lost: BTreeSet::new() })
         };
         let paths = || settings.peers.iter().flat_map(|peer| &peer.paths);
         Self {
             addresses: settings.addresses.clone(),
             unconfirmed: settings.unconfirmed.clone(),
-            local: settings.local.clone(),
+            local: settings.local_and_real(),
+            direct: BTreeSet::new(),
+            permitted: settings.permitted(),
             outside: settings.outside.clone(),
             peers: settings.peers.iter().map(describe).collect(),
             endpoints: paths().filter_map(|path| path.first_hop().parse().ok()).collect(),
@@ -71,20 +79,35 @@ impl Routing {
 
 /// The announced routes that `peer` may have: those inside its `learn` that take nothing from this site or another peer.
 ///
-/// A route equal to another peer's is kept, and stands by for it.
+/// A route equal to another peer's is kept, and stands by for it. One hub takes those from another without a `learn`.
+/// A network that the directory lists may also lie in a hub's wide route, for every hub is a way to it.
 pub(crate) fn learn(announced: &[IpNet], peer: &PeerSettings, settings: &Settings) -> Vec<IpNet> {
     if announced.is_empty() {
         return Vec::new();
     }
-    let others = settings.peers.iter().filter(|other| other.name != peer.name).flat_map(|other| &other.routes);
-    let others: Networks = others.filter(|other| other.prefix_len() > 0).copied().collect();
+    let routes_of = |with_hubs: bool| -> Networks {
+        let others = settings.peers.iter().filter(|other| other.name != peer.name && (with_hubs || !other.is_hub));
+        others.flat_map(|other| &other.routes).filter(|other| other.prefix_len() > 0).copied().collect()
+    };
+    let (others, members) = (routes_of(true), routes_of(false));
     let [allowed, stated, own] =
-        [&peer.learn, &peer.routes, &settings.local].map(|all| Networks::from_iter(all.clone()));
-    let taken = announced.iter().map(IpNet::trunc).filter(|route| {
-        allowed.covers(*route)
-            && !stated.0.contains(route)
-            && !own.covers(*route)
-            && !route.supernet().is_some_and(|wider| others.covers(wider))
+        [&peer.learn, &peer.routes, &settings.local_and_real()].map(|all| Networks::from_iter(all.clone()));
+    let reals: Networks = settings.mappings.iter().map(|mapping| mapping.real).collect();
+    let is_free = |route: IpNet| !own.covers(route) && !route.supernet().is_some_and(|wider| others.covers(wider));
+    // With a mesh, a hub must not draw a member's traffic off its direct link by announcing parts of its network.
+    let is_part = |route: IpNet| {
+        settings.mesh == Some(true) && settings.listed.narrowest_over(route).is_some_and(|whole| whole.prefix_len() > 0)
+    };
+    let taken = announced.iter().map(IpNet::trunc).filter(|route| match settings.listed.0.contains(route) {
+        _ if stated.0.contains(route) || peer.permit.contains(route) || reals.covers(*route) => false,
+        true if peer.is_hub && settings.is_hub && others.0.contains(route) => true,
+        true if peer.is_hub => {
+            (allowed.covers(*route) || stated.covers(*route))
+                && !own.covers(*route)
+                && !route.supernet().is_some_and(|wider| members.covers(wider))
+        }
+        true => allowed.covers(*route) && is_free(*route),
+        false => allowed.covers(*route) && is_free(*route) && !is_part(*route),
     });
     taken.collect::<BTreeSet<_>>().into_iter().collect()
 }

@@ -33,6 +33,8 @@ pub struct Plan {
     pub endpoints: BTreeSet<(IpAddr, SocketAddr)>,
     /// All that the tunnel must neither serve nor take as a peer's.
     pub spared: Vec<IpNet>,
+    /// Other programs' routes into the tunnel, each with its gateway, best first.
+    pub next_hops: Vec<(IpNet, IpAddr)>,
     pub warnings: Vec<String>,
 }
 
@@ -63,6 +65,7 @@ impl Guards {
         plan.tunnelled.retain(|network, _| !plan.excluded.contains(network));
         plan.retired.retain(|network| !plan.excluded.contains(network));
         plan.spared.extend(plan.excluded.iter().filter(|network| !LINK_SCOPED.contains(network)));
+        plan.next_hops.extend(host.next_hops.iter().filter(|_| !routing.permitted.is_empty()));
         self.warn(routing, host, &guarded, &mut plan);
         plan
     }
@@ -87,7 +90,8 @@ impl Guards {
                 // The file may mean a part of a wide, flat network, but never the part that this host is in.
                 let refused = lan.is_some_and(|lan| !stated || lan == route || own.overlaps(route));
                 if !refused {
-                    *plan.tunnelled.entry(route).or_default() |= peer.up;
+                    *plan.tunnelled.entry(route).or_default() |=
+                        peer.up && !peer.lost.contains(&route) || routing.direct.contains(&route);
                 }
                 if let Some(lan) = lan.filter(|_| refused || route.prefix_len() < route.max_prefix_len()) {
                     let fate = if refused { "is not installed, because it would capture" } else { "captures part of" };

@@ -1,4 +1,3 @@
-use plait_crypto::Cipher;
 use plait_sys::netlink::{Address, Host, Interface};
 
 use super::*;
@@ -8,7 +7,7 @@ fn nets<T: FromIterator<IpNet>>(text: &str) -> T {
 }
 
 fn routing(routes: &str, learned: &str) -> Routing {
-    let peer = PeerRouting { up: true, routes: nets(routes), learned: nets(learned) };
+    let peer = PeerRouting { up: true, routes: nets(routes), learned: nets(learned), ..PeerRouting::default() };
     let endpoints = ["203.0.113.1:7443".parse().unwrap()].into();
     Routing { local: nets("10.9.0.0/16"), peers: [("hub".to_owned(), peer)].into(), endpoints, ..Routing::default() }
 }
@@ -29,7 +28,7 @@ fn leased(mut interface: Interface) -> Interface {
 }
 
 fn plan(guards: &mut Guards, routing: &Routing, interfaces: &[Interface]) -> Plan {
-    let host = Host { tunnel: None, interfaces: interfaces.to_vec() };
+    let host = Host { interfaces: interfaces.to_vec(), ..Host::default() };
     guards.update(routing, &host);
     guards.update_lans(routing, &host);
     guards.plan(routing, &host)
@@ -171,19 +170,53 @@ fn a_change_that_is_taken_back_lifts_only_the_guards_that_it_added() {
 fn an_announcement_takes_nothing_that_is_anothers() {
     let hub = PeerSettings { name: "hub".into(), learn: nets("10.0.0.0/8"), ..PeerSettings::default() };
     let direct = PeerSettings { name: "south".into(), routes: nets("10.2.0.0/16"), ..PeerSettings::default() };
-    let settings = Settings {
-        managed: false,
-        addresses: Vec::new(),
-        unconfirmed: Default::default(),
-        local: nets("10.1.0.0/16"),
-        outside: None,
-        transit: false,
-        rate: None,
-        failback_after: Default::default(),
-        rekey_after: Default::default(),
-        min_cipher: Cipher::Aes128Gcm,
-        peers: vec![hub.clone(), direct],
-    };
+    let settings = Settings { local: nets("10.1.0.0/16"), peers: vec![hub.clone(), direct], ..Settings::default() };
     let announced: Vec<_> = nets("10.1.0.0/16 10.1.2.0/24 10.2.0.0/16 10.2.3.0/24 10.3.0.1/16 8.0.0.0/6 0.0.0.0/0");
     assert_eq!(learn(&announced, &hub, &settings), nets::<Vec<_>>("10.2.0.0/16 10.3.0.0/16"));
+}
+
+#[test]
+fn a_hub_takes_from_another_only_the_routes_of_its_own_peers() {
+    let spare = PeerSettings { name: "spare".into(), is_hub: true, ..PeerSettings::default() };
+    let north = PeerSettings { name: "north".into(), routes: nets("10.2.0.0/16"), ..PeerSettings::default() };
+    let settings = Settings {
+        is_hub: true,
+        local: nets("0.0.0.0/0"),
+        listed: nets("10.2.0.0/16"),
+        peers: vec![spare.clone(), north],
+        ..Settings::default()
+    };
+    let announced: Vec<_> = nets("10.2.0.0/16 10.2.3.0/24 10.3.0.0/16 0.0.0.0/1");
+    assert_eq!(learn(&announced, &spare, &settings), nets::<Vec<_>>("10.2.0.0/16"));
+    assert_eq!(learn(&announced, &spare, &Settings { is_hub: false, ..settings }), []);
+}
+
+#[test]
+fn only_a_permit_for_the_very_network_lifts_its_guard() {
+    let mut guards = Guards::new_site();
+    plan(&mut guards, &routing("10.50.0.0/16 10.60.0.0/16", ""), &[]);
+    let permitting = Routing { permitted: nets("10.0.0.0/8 10.50.0.0/16"), ..routing("", "") };
+    let plan = plan(&mut guards, &permitting, &[]);
+    assert!(!holds(&plan, "10.50.0.9") && holds(&plan, "10.60.0.9"));
+}
+
+#[test]
+fn every_hub_is_a_way_to_a_listed_network_and_none_to_a_part_of_one_or_of_a_mapped_lan() {
+    let hub = |name: &str, routes, learn| PeerSettings {
+        name: name.into(),
+        is_hub: true,
+        routes: nets(routes),
+        learn: nets(learn),
+        ..PeerSettings::default()
+    };
+    let settings = Settings {
+        mesh: Some(true),
+        mappings: vec!["10.77.0.0/16=192.168.0.0/16".parse().unwrap()],
+        listed: nets("10.2.0.0/16 172.16.0.0/24 192.168.5.0/24"),
+        peers: vec![hub("cloud", "10.0.0.0/8", ""), hub("spare", "", "0.0.0.0/0")],
+        ..Settings::default()
+    };
+    let announced: Vec<_> = nets("10.2.0.0/16 10.3.0.0/16 172.16.0.0/25 172.17.0.0/24 192.168.5.0/24");
+    let learned = settings.peers.iter().map(|hub| learn(&announced, hub, &settings));
+    assert!(learned.eq(["10.2.0.0/16", "10.2.0.0/16 172.17.0.0/24"].map(nets::<Vec<_>>)));
 }

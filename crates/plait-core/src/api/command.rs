@@ -1,12 +1,14 @@
 //! Commands, keys and events.
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use super::config::{PeerConfig, SiteConfig};
 use crate::policy::{access::AccessPolicy, route::PeerId, table::Table};
+pub use crate::wire::frame::MAX_LINK_SEGMENT;
 
 /// Commands take effect in the order given. One that names an unknown peer or path does nothing.
 pub enum Command {
@@ -40,6 +42,19 @@ pub enum Command {
     DropKeys {
         peer: PeerId,
         channel: Option<String>,
+    },
+    /// Shows a hub the port that direct links use, so that it has [`Event::Observed`]. A site with no `listen` opens
+    /// that port first, on the uplink of this path. It is one try.
+    Observe {
+        hub: PeerId,
+        path: String,
+        /// Whether to replace that port, in case its interface has gone and come back.
+        anew: bool,
+    },
+    /// Sends up to [`MAX_LINK_SEGMENT`] bytes of a direct link's control connection, past every queue. They may be lost.
+    SendLink {
+        peer: PeerId,
+        segment: Vec<u8>,
     },
 }
 
@@ -79,6 +94,14 @@ pub enum Event {
     Silent { peer: PeerId, path: String },
     /// To the dialler: open a TCP carrier. Repeated, ever less often, while one is missing; failures need no answer.
     WantCarrier { peer: PeerId, path: String, channel: String },
+    /// Traffic for this network goes through this hub, and could go direct. Repeated every few seconds while it does.
+    InTransit { peer: PeerId, network: IpNet },
+    /// To a hub: the peer's port for direct links is seen at this address, and has answered there.
+    Observed { peer: PeerId, address: SocketAddr },
+    /// What the other end of a direct link gave to [`Command::SendLink`].
+    Link { peer: PeerId, segment: Vec<u8> },
+    /// A direct link has long had no traffic. Repeated every few seconds.
+    Idle { peer: PeerId },
 }
 
 impl Event {
@@ -86,7 +109,11 @@ impl Event {
         let (Self::Reachable { peer, .. }
         | Self::RekeyDue { peer, .. }
         | Self::Silent { peer, .. }
-        | Self::WantCarrier { peer, .. }) = self;
+        | Self::WantCarrier { peer, .. }
+        | Self::InTransit { peer, .. }
+        | Self::Observed { peer, .. }
+        | Self::Link { peer, .. }
+        | Self::Idle { peer }) = self;
         *peer
     }
 }

@@ -1,13 +1,12 @@
 //! What the data plane is told about the site and its peers.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::features::Features;
 use crate::{
-    policy::{route::Route, table::Channel},
+    policy::{route::RouteConfig, table::Channel},
     units::Rate,
 };
 
@@ -16,13 +15,7 @@ pub const MAX_PATHS: usize = 8;
 /// What may change about the site while it runs.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct SiteConfig {
-    /// The site's own addresses, each as a host route, and the networks behind it.
-    pub local: Vec<IpNet>,
-    /// Networks that the host keeps out of the tunnel, though a peer's route covers them.
-    pub spared: Vec<IpNet>,
-    /// Every peer's routes, learnt ones included.
-    pub routes: Vec<Route>,
-    pub transit: bool,
+    pub routing: RouteConfig,
     pub rate: Option<Rate>,
     pub failback_after: Duration,
 }
@@ -32,7 +25,8 @@ pub struct SiteConfig {
 pub struct PeerConfig {
     /// For the log.
     pub name: String,
-    /// Whether this site dials. The listener has the dialler's paths, with no endpoint or `bind`.
+    /// Whether this site dials. The listener has the dialler's paths, with no endpoint or `bind`. On a direct link,
+    /// both ends are listeners.
     pub dials: bool,
     /// In order of preference; at most [`MAX_PATHS`].
     pub paths: Vec<PathConfig>,
@@ -53,12 +47,18 @@ pub struct PathConfig {
     /// The only channels that may use the path; `None` for all.
     pub channels: Option<Vec<String>>,
     pub metered: bool,
+    /// On a direct link: where the peer may be. Nothing is sent to any other host.
+    pub punch: Option<Vec<std::net::SocketAddr>>,
 }
 
 impl PathConfig {
     /// Whether the channel has lanes on this path.
     pub fn carries(&self, channel: &Channel) -> bool {
-        channel.may_use(&self.name, self.channels.as_deref())
+        match self.punch {
+            // It runs over one path of each site's, and lists what both of those allow.
+            Some(_) => self.channels.as_ref().is_some_and(|names| names.contains(&channel.name)),
+            None => channel.may_use(&self.name, self.channels.as_deref()),
+        }
     }
 }
 
@@ -66,6 +66,21 @@ impl PathConfig {
 pub enum Bind {
     Interface(String),
     Address(std::net::IpAddr),
+}
+
+impl fmt::Display for Bind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Interface(name) => name.fmt(f),
+            Self::Address(address) => address.fmt(f),
+        }
+    }
+}
+
+impl From<&str> for Bind {
+    fn from(text: &str) -> Self {
+        text.parse().map_or_else(|_| Self::Interface(text.into()), Self::Address)
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -22,6 +22,12 @@ pub enum Feature {
     Directory,
     /// It enforces the access rules.
     Access,
+    /// It can be a further hub, links to every hub, and tells or hears which networks a hub has lost.
+    Hubs,
+    /// It makes direct links, and as a hub, brings their ends together.
+    Mesh,
+    /// It can give its LAN other addresses.
+    Mapping,
 }
 
 /// Features by their names on the wire, those of later releases included.

@@ -31,6 +31,9 @@ pub struct Tunnel {
     pub queued: Span,
     /// The flows that the access rules have allowed, likewise.
     pub flows: Span,
+    /// On a site with no `listen`: the port for direct links, and what it is bound to.
+    #[serde(default)]
+    pub direct_port: Option<(u16, Option<String>)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,6 +1,9 @@
 //! The data plane's state at one moment, for `status`, `top`, `explain` and the metrics.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
 
 use plait_crypto::Cipher;
 use serde::{Deserialize, Serialize};
@@ -28,6 +31,8 @@ pub struct SiteSnapshot {
     pub buffer_bytes: usize,
     /// Drops that belong to no channel, by reason.
     pub drops: BTreeMap<Dropped, u64>,
+    /// Some destinations that were lately routed into the tunnel, and that no peer may take.
+    pub unrouted: Vec<IpAddr>,
 }
 
 #[derive(Debug, Clone, Default)]

@@ -33,8 +33,8 @@ pub struct Activity {
     pub is_relaxed: bool,
     /// The seconds between idle probes that the listener allows, if more than usual.
     pub idle_seconds: u8,
-    /// Whether another path or peer could take its traffic, so that its death must be known soon.
-    pub has_alternative: bool,
+    /// Whether another path or gateway stands by for it, so that its death must be known soon even while it is idle.
+    pub has_standby: bool,
     /// Whether it was busy at the last update.
     pub was_busy: bool,
     last: Option<Instant>,

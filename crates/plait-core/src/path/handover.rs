@@ -97,6 +97,10 @@ impl Path {
             lane.probe_now();
         }
         self.connect_lanes(cx);
+        if let Some((punch, endpoints)) = self.endpoints().and_then(|endpoints| Some((self.punch.as_mut()?, endpoints)))
+        {
+            punch.confirm(endpoints);
+        }
         for &(ref channel, descriptor) in &state.carriers {
             let socket = cx.socket_id(peer);
             self.carriers.insert(channel, socket, cx, now);
@@ -111,9 +115,6 @@ impl Path {
     }
 
     fn bind_name(&self) -> Option<String> {
-        self.config.bind.as_ref().map(|bind| match bind {
-            Bind::Interface(name) => name.clone(),
-            Bind::Address(address) => address.to_string(),
-        })
+        self.config.bind.as_ref().map(Bind::to_string)
     }
 }

@@ -1,11 +1,12 @@
 //! One way to reach a peer: its lanes, over UDP or over TCP, and what is known of it.
 //!
-//! A `Path` is made of parts that each keep one kind of state. `probing`, `sending` and `fallback` act on them.
+//! A `Path` is made of parts that each keep one kind of state. `probing`, `sending`, `fallback` and `direct` act on them.
 
 mod activity;
 mod backoff;
 mod carriers;
 pub mod congestion;
+mod direct;
 mod fallback;
 mod grade;
 mod handover;
@@ -14,6 +15,7 @@ mod liveness;
 pub mod monitor;
 pub mod mtu;
 mod probing;
+mod punch;
 mod repair;
 mod sending;
 
@@ -23,8 +25,8 @@ use std::{
 };
 
 use self::{
-    activity::Activity, backoff::Backoff, carriers::Carriers, congestion::RateFinder, grade::Grade, lane::Lane,
-    liveness::Liveness, monitor::Monitor, mtu::MtuProber, repair::RepairState,
+    activity::Activity, backoff::Backoff, carriers::Carriers, congestion::RateFinder, direct::Observation,
+    grade::Grade, lane::Lane, liveness::Liveness, monitor::Monitor, mtu::MtuProber, punch::Punch, repair::RepairState,
 };
 use crate::{
     api::{
@@ -76,6 +78,9 @@ pub(crate) struct Path {
     pub finder: RateFinder,
     pub grade: Grade,
     repair: RepairState,
+    /// `Some` on a direct link.
+    punch: Option<Punch>,
+    observation: Observation,
     /// When the dialler next tries new source ports.
     redial: Backoff,
     /// When every lane was last probed for a sign of trouble.
@@ -107,6 +112,8 @@ impl Path {
             finder: RateFinder::new(None),
             grade: Grade::default(),
             repair: RepairState::default(),
+            punch: None,
+            observation: Observation::None,
             redial: first_redial(now),
             refreshed: None,
             log: Throttle::new(6, Duration::from_secs(60)),
@@ -120,6 +127,9 @@ impl Path {
             != (peer.dials, config.endpoint, &config.bind, config.transport);
         if old.rate != config.rate {
             self.finder = RateFinder::new(config.rate);
+        }
+        if old.punch != config.punch {
+            self.punch = config.punch.as_ref().map(|known| Punch::new(known, &mut cx.random, now));
         }
         (self.peer, self.config) = (peer, config);
         if moved {

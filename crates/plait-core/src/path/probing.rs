@@ -29,6 +29,8 @@ use crate::{
 /// falls silent whenever it retransmits.
 const TIMEOUT: Duration = Duration::from_millis(250);
 const LAST_TIMEOUT: Duration = Duration::from_millis(650);
+/// A hub can take over, but the way back costs a handshake.
+const DIRECT_TIMEOUT: Duration = Duration::from_millis(450);
 const TCP_TIMEOUT: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 /// A hub asks its idle peers for no more probes than this between them, unless they would be further apart than that.
@@ -53,8 +55,17 @@ impl Path {
         now: Instant,
     ) {
         let over = if from.is_some() { Udp } else { Tcp };
-        if let Some(from) = from.filter(|_| !self.peer.dials) {
-            self.lanes[index].handle_source(from, cx, now);
+        if let (Some(from), Some(punch)) = (from, &mut self.punch)
+            && !punch.handle_source(from, &mut cx.random, now)
+        {
+            return;
+        }
+        match (frame, from.filter(|_| self.punch.is_none())) {
+            (Some(Control::Probe(probe)), Some(from)) if probe.purpose == Purpose::OBSERVE => {
+                return self.handle_observation(index, (probe, from, arrival), cx, now);
+            }
+            (_, Some(from)) if !self.peer.dials => self.lanes[index].handle_source(from, cx, now),
+            _ => {}
         }
         let frame = match frame {
             Some(Control::Probe(probe)) => probe,
@@ -79,7 +90,10 @@ impl Path {
             }
             _ if over == Tcp => {}
             Purpose::LANE => self.lanes[index].handle_echo(now),
-            Purpose::ADDRESS if self.lanes[index].handle_challenge_echo(frame.id) => {
+            Purpose::ADDRESS
+                if self.lanes[index].handle_challenge_echo(frame.id)
+                    || self.punch.as_mut().is_some_and(|punch| punch.handle_echo(frame.id)) =>
+            {
                 self.liveness.monitor_mut(Udp).retry(now)
             }
             Purpose::SIZE => self.prober.handle_size_echo(frame.id as usize),
@@ -98,6 +112,7 @@ impl Path {
             self.lanes.iter_mut().for_each(Lane::reset);
             self.liveness.monitor_mut(Udp).retry(now);
         }
+        let punch = self.poll_punch(cx, now);
         let udp = self.poll_monitor(Udp, has_spare, cx, now);
         self.update_liveness(now);
         let tcp = self.poll_monitor(Tcp, has_spare, cx, now);
@@ -108,6 +123,7 @@ impl Path {
             self.probe_all_lanes(now);
         }
         let deadlines = [
+            punch,
             udp,
             tcp,
             self.poll_lanes(cx, now),
@@ -123,20 +139,21 @@ impl Path {
     fn update_activity(&mut self, has_spare: bool, cx: &Context, now: Instant) {
         let activity = &mut self.activity;
         activity.update(&self.shared, &mut self.liveness, now);
-        activity.has_alternative = has_spare || cx.replaceable.contains(&self.peer.id);
+        let has_alternative = has_spare || cx.replaceable.contains(&self.peer.id);
+        activity.has_standby = has_spare || cx.standbys.contains(&self.peer.id);
         // A pace that was found needs probes to correct it, however little it lets through.
         let is_calm =
             matches!(self.finder.pacing(), Pacing::None | Pacing::Stated) && !self.lanes.iter().any(Lane::is_overdue);
-        activity.is_relaxed = activity.is_light(now) && !activity.has_alternative && is_calm;
+        activity.is_relaxed = activity.is_light(now) && !has_alternative && is_calm;
         if !self.peer.dials {
             let seconds = cx.peer_count.div_ceil(IDLE_PROBES_A_SECOND).min(MOST_IDLE_SECONDS);
-            activity.idle_seconds = if seconds > 1 && !activity.has_alternative { seconds as u8 } else { 0 };
+            activity.idle_seconds = if seconds > 1 && !activity.has_standby { seconds as u8 } else { 0 };
         }
     }
 
     /// How many times further apart than usual the path is looked after while it is idle.
     fn idle_factor(&self) -> u32 {
-        if self.activity.has_alternative { 1 } else { self.activity.idle_seconds.max(1).into() }
+        if self.activity.has_standby { 1 } else { self.activity.idle_seconds.max(1).into() }
     }
 
     fn poll_monitor(
@@ -190,17 +207,19 @@ impl Path {
         let retry = match self.peer.dials {
             _ if self.config.metered && (has_spare || self.is_up()) => METERED_INTERVAL,
             true => IDLE_INTERVAL,
+            false if self.is_direct() => IDLE_INTERVAL,
             false => 5 * IDLE_INTERVAL,
         };
         let timeout = match over {
             Tcp => TCP_TIMEOUT,
             Udp if has_spare => TIMEOUT,
+            Udp if self.is_direct() => DIRECT_TIMEOUT,
             Udp => LAST_TIMEOUT,
         };
         Timing { interval, retry, timeout, passive }
     }
 
-    fn probe(&mut self, purpose: Purpose, id: u32, envelope: Envelope, cx: &mut Context, now: Instant) {
+    pub(super) fn probe(&mut self, purpose: Purpose, id: u32, envelope: Envelope<'_>, cx: &mut Context, now: Instant) {
         let probe = self.liveness.monitor(envelope.over).frame(purpose, id, self.shared.arrival(envelope.over, now));
         self.send_frame(Control::Probe(probe), envelope, cx, now);
     }
@@ -228,7 +247,8 @@ impl Path {
         self.finder = RateFinder::new(self.config.rate);
         self.forget_reports();
         let (peer, path) = (&self.peer.name, &self.config.name);
-        let Some(left) = self.log.allow(now) else { return };
+        // Direct links come and go with their traffic, and the control plane tells of that.
+        let Some(left) = self.log.allow(now).filter(|_| self.punch.is_none()) else { return };
         if self.is_up() {
             tracing::info!(
                 event = "path_up",

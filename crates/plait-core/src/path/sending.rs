@@ -21,19 +21,23 @@ use crate::{
 
 /// How a batch is to go.
 #[derive(Clone, Copy)]
-pub(super) struct Envelope {
+pub(super) struct Envelope<'a> {
     pub lane: usize,
     pub over: Encapsulation,
     /// On the listener, in place of the lane's address.
     pub to: Option<Endpoints>,
+    /// On the dialler: from the listening port, and not from the lane's own.
+    pub from_listener: bool,
+    /// For a frame: the bytes that follow it.
+    pub tail: &'a [u8],
     /// For a probe: the length to pad it to, and how many to send as one GSO batch.
     pub len: usize,
     pub copies: usize,
 }
 
-impl Envelope {
+impl Envelope<'_> {
     pub fn new(lane: usize, over: Encapsulation) -> Self {
-        Self { lane, over, to: None, len: 0, copies: 1 }
+        Self { lane, over, to: None, from_listener: false, tail: &[], len: 0, copies: 1 }
     }
 }
 
@@ -92,7 +96,7 @@ impl Path {
     }
 
     /// Sends a frame at once, past every queue. If it cannot be sent, it is lost like any other.
-    pub(super) fn send_frame(&mut self, mut frame: Control, envelope: Envelope, cx: &mut Context, now: Instant) {
+    pub(super) fn send_frame(&mut self, mut frame: Control, envelope: Envelope<'_>, cx: &mut Context, now: Instant) {
         // When one NAT mapping has changed, the others probably have too.
         let troubled = |lane: &Lane| {
             lane.sealer.is_some() && (lane.endpoints.is_none() || lane.is_suspect() || lane.next_challenge().is_some())
@@ -102,7 +106,7 @@ impl Path {
             probe.idle_seconds = if self.peer.dials { 0 } else { self.activity.idle_seconds };
         }
         let mut layout = cx.layout();
-        layout.set_control(frame, envelope.len, envelope.copies);
+        layout.set_control(frame, envelope.tail, envelope.len, envelope.copies);
         let Ok(bytes) = self.transmit(&mut layout, Marks::default(), envelope, cx, now) else {
             return cx.recycle(layout);
         };
@@ -118,14 +122,14 @@ impl Path {
         &mut self,
         layout: &mut Layout,
         marks: Marks,
-        Envelope { lane, over, to, .. }: Envelope,
+        Envelope { lane, over, to, from_listener, .. }: Envelope<'_>,
         cx: &mut Context,
         now: Instant,
     ) -> Result<usize, Dropped> {
         let lane = &mut self.lanes[lane];
         let target = match over {
             Tcp => self.carriers.get(&lane.channel).map(|carrier| Target::Carrier(carrier.socket)),
-            Udp if self.peer.dials => lane.socket.map(Target::Dialled),
+            Udp if self.peer.dials && !from_listener => lane.socket.map(Target::Dialled),
             Udp => to.or(lane.endpoints).map(|to| Target::Listener { priority: lane.priority, to }),
         };
         let (target, sealer) = target.zip(lane.sealer.as_mut()).ok_or(Dropped::NoPath)?;

@@ -1,6 +1,7 @@
 //! One peer: its channels' queues, its paths, and the scheduler between them.
 
 mod channel;
+mod direct;
 mod handover;
 mod keys;
 mod repair;
@@ -14,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::{channel::Channel, repair::Residue};
+use self::{channel::Channel, direct::DirectState, repair::Residue};
 use crate::{
     api::{Event, Feature, MAX_PATHS, PeerConfig},
     context::Context,
@@ -49,6 +50,7 @@ pub struct Peer {
     packs: bool,
     memory: Memory,
     residue: Residue,
+    direct: DirectState,
     /// `None` until the peer has a table.
     pub classifier: Option<Classifier>,
     fragments: Fragments,
@@ -81,6 +83,7 @@ impl Peer {
             packs: false,
             memory: Memory { peer: Arc::default(), site: cx.shared.kept_bytes.clone() },
             residue: Residue::default(),
+            direct: DirectState::new(now),
             classifier: None,
             fragments: Fragments::default(),
             connections: Connections::default(),
@@ -137,6 +140,7 @@ impl Peer {
         let Some((path, lane)) = lanes.next() else { return };
         let channel = self.table().and_then(|table| table.position(&self.paths[path].lanes[lane].channel));
         match (&notice.news, channel) {
+            (News::Link(segment), _) => self.handle_link(segment, cx, now),
             (News::Missing(gaps), Some(channel)) => self.send_control(channel, Control::Request(*gaps), cx, now),
             (News::Heard { frame: Some(Control::Request(gaps)), .. }, Some(channel)) => {
                 self.handle_request(channel, gaps, cx, now)
@@ -172,8 +176,10 @@ impl Peer {
         }
         let up = self.is_up();
         if self.reported_up.replace(up) != Some(up) {
+            cx.reached.set(self.id, up);
             cx.emit(Event::Reachable { peer: self.id, up });
         }
+        self.watch_idleness(cx, now);
         if now >= self.housekeeping_at {
             self.housekeeping_at = now + HOUSEKEEPING;
             self.ask_for_rekeys(cx);

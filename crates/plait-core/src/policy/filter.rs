@@ -40,7 +40,7 @@ impl<'a> IngressFilter<'a> {
     ) -> Result<Headers, Dropped> {
         let headers = Headers::parse(packet)?;
         if self.admitted != Some(headers) {
-            routes.admit(self.peer, headers.source, headers.destination)?;
+            routes.admit(self.peer, &headers)?;
             self.check_channel(packet, &headers, now)?;
             // An ICMP error goes by what it quotes, and a fragment by its first.
             self.admitted = (matches!(headers.protocol, TCP | UDP) && headers.fragment.is_none()).then_some(headers);

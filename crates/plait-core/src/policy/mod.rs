@@ -7,3 +7,4 @@ pub mod fragments;
 pub mod route;
 pub mod rule;
 pub mod table;
+pub mod translate;

@@ -61,6 +61,8 @@ pub(crate) enum News {
     Heard { frame: Option<Control>, from: Option<Endpoints>, arrival: Arrival },
     /// These of the channel's packets are to be requested.
     Missing(Gaps),
+    /// A segment of the control connection.
+    Link(Vec<u8>),
 }
 
 impl Pipeline {
@@ -101,6 +103,7 @@ impl Pipeline {
     /// Releases what has waited long enough for its turn, and writes all that was gathered.
     pub fn flush(&mut self, now: Instant, write: &mut impl FnMut(&[u8], usize)) {
         for sa in &self.holding {
+            fetch_routes(&mut self.routes, &self.shared, &mut self.coalescer);
             let Some(mut reorder) = sa.reorder.as_deref().map(lock) else { continue };
             if reorder.poll_timeout().is_some_and(|due| due <= now) {
                 reorder.handle_timeout(now, &mut |packet| {
@@ -153,8 +156,14 @@ impl Pipeline {
         let notice =
             |frame| Notice { lane: lane.id, news: News::Heard { frame, from, arrival: lane.path.arrival(over, now) } };
         if data < self.opening.opened.len() as u64 {
-            let frames = self.opening.opened.iter().filter_map(|opened| control_in(opened, buffer));
-            self.notices.extend(frames.map(Some).map(notice));
+            self.notices.extend(self.opening.opened.iter().filter_map(|opened| {
+                Some(match control_in(opened, buffer)? {
+                    Control::Link => {
+                        Notice { lane: lane.id, news: News::Link(buffer[opened.payload.clone()][1..].into()) }
+                    }
+                    frame => notice(Some(frame)),
+                })
+            }));
         } else if from != before.map(|(from, _)| from) {
             self.notices.push(notice(None));
         }
@@ -172,7 +181,7 @@ impl Pipeline {
     ) -> u64 {
         let (channel, gate, coalescer) = (&sa.lane.channel, &mut self.gate, &mut self.coalescer);
         let drop = |reason| channel.drops.add(reason, 1);
-        let routes = self.routes.get_or_insert_with(|| self.shared.routes());
+        let routes = fetch_routes(&mut self.routes, &self.shared, coalescer);
         let (mut filter, mut reorder, mut parts) = (filter(sa), None, None);
         let lock_reorder = || {
             sa.reorder.as_deref().map(lock).map(|mut reorder| {
@@ -236,6 +245,14 @@ impl Pipeline {
         }
         inner
     }
+}
+
+fn fetch_routes<'a>(held: &'a mut Option<Arc<Routes>>, shared: &Shared, coalescer: &mut Coalescer) -> &'a Routes {
+    held.get_or_insert_with(|| {
+        let routes = shared.routes();
+        coalescer.translator.clone_from(&routes.translator);
+        routes
+    })
 }
 
 fn terms(sa: &InboundSa) -> Terms {

@@ -7,7 +7,10 @@ use std::time::Instant;
 
 use super::Tunnel;
 use crate::{
-    api::handover::{self, Adopted, Damaged, Reader, Writer},
+    api::{
+        Bind,
+        handover::{self, Adopted, Damaged, Reader, Writer},
+    },
     io::SocketId,
     policy::route::PeerId,
     wire::virtio,
@@ -24,6 +27,11 @@ impl Tunnel {
             peers: peers().map(|peer| peer.export(&mut sockets, writer, &self.cx)).collect(),
             queued: writer.span(|writer| peers().for_each(|peer| peer.export_queued(writer))),
             flows: writer.span(|writer| self.cx.shared.firewall.export_flows(&ids, writer)),
+            direct_port: self
+                .cx
+                .options
+                .listen_port
+                .zip(self.cx.direct_port.as_ref().map(|bind| bind.as_ref().map(Bind::to_string))),
         };
         (state, sockets)
     }
@@ -44,6 +52,9 @@ impl Tunnel {
                 self.with_peer(id, |peer, cx| outcome = peer.import(state, reader, &mut adopted, cx, now));
             }
             outcome?;
+        }
+        if let Some((port, bind)) = state.direct_port.as_ref().filter(|_| self.cx.options.listen_port.is_none()) {
+            (self.cx.options.listen_port, self.cx.direct_port) = (Some(*port), Some(bind.as_deref().map(Bind::from)));
         }
         self.cx.shared.firewall.import_flows(reader.bytes(state.flows)?, &ids, now);
         Ok(adopted)

@@ -5,11 +5,11 @@
 
 mod handover;
 mod outbound;
+mod route;
 mod snapshot;
 
 use std::{
     collections::BTreeSet,
-    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -17,6 +17,7 @@ use std::{
 use plait_crypto::Engine;
 use rustc_hash::FxHashMap;
 
+use self::route::{Demand, Unrouted, Way};
 use crate::{
     api::{Command, PeerConfig, SiteConfig},
     context::{Context, Options},
@@ -40,7 +41,9 @@ pub struct Tunnel {
     cx: Context,
     routes: Arc<Routes>,
     /// The last lookup, which mostly serves again. Any input but a frame forgets it.
-    last_route: Option<(IpAddr, PeerId)>,
+    last_route: Option<Way>,
+    demand: Demand,
+    unrouted: Unrouted,
     peers: FxHashMap<PeerId, Entry>,
     /// The peers whose state has changed since they were last asked what they want.
     changed: Vec<PeerId>,
@@ -72,6 +75,8 @@ impl Tunnel {
             cx: Context::new(engine, options, seed),
             routes: Arc::default(),
             last_route: None,
+            demand: Demand::default(),
+            unrouted: Unrouted::default(),
             peers: FxHashMap::default(),
             changed: Vec::new(),
             ready: ReadyPeers::default(),
@@ -109,6 +114,7 @@ impl Tunnel {
             Command::RemovePeer(id) => {
                 self.with_peer(id, |peer, cx| peer.configure(PeerConfig::default(), cx, now));
                 self.peers.remove(&id);
+                self.cx.reached.set(id, false);
                 self.cx.peer_count = self.peers.len();
                 self.cx.shared.remove_peer(id);
                 self.cx.shared.firewall.remove_peer(id);
@@ -123,6 +129,8 @@ impl Tunnel {
             Command::DropKeys { peer, channel } => {
                 self.with_peer(peer, |peer, cx| peer.drop_keys(channel.as_deref(), cx, now))
             }
+            Command::Observe { hub, path, anew } => self.with_peer(hub, |peer, cx| peer.observe(&path, anew, cx, now)),
+            Command::SendLink { peer, segment } => self.with_peer(peer, |peer, cx| peer.send_link(&segment, cx, now)),
         }
     }
 
@@ -166,7 +174,10 @@ impl Tunnel {
             | Io::OpenFailed { socket, .. }
             | Io::Writable { socket, .. }
             | Io::Closed(socket) => Some(socket.peer),
-            Io::Listening(_) => None,
+            Io::Listening(port) => {
+                self.cx.options.listen_port = *port;
+                None
+            }
             Io::RouteMtu { lane, .. } => Some(lane.peer),
             Io::EventLost(event) => Some(event.peer()),
         };
@@ -195,6 +206,7 @@ impl Tunnel {
         if now >= self.trim_at {
             self.trim_at = now + TRIM_INTERVAL;
             self.cx.trim();
+            self.demand = Demand::default();
         }
         if self.sweep_at.is_some_and(|due| due <= now) {
             self.sweep_at = self.cx.shared.firewall.sweep(now);
@@ -211,10 +223,10 @@ impl Tunnel {
     }
 
     fn set_site(&mut self, site: SiteConfig, now: Instant) {
-        (self.routes, self.last_route) =
-            (Arc::new(Routes::new(&site.local, &site.routes, &site.spared, site.transit)), None);
+        (self.routes, self.last_route) = (Arc::new(Routes::new(&site.routing, self.cx.reached.clone())), None);
         self.cx.shared.set_routes(self.routes.clone());
         self.cx.replaceable = self.routes.sharing_peers().collect();
+        self.cx.standbys = self.routes.standby_peers().collect();
         self.cx.set_site_rate(site.rate, now);
         let old = std::mem::replace(&mut self.cx.site, site);
         if old.rate != self.cx.site.rate {

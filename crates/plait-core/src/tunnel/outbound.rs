@@ -6,7 +6,7 @@ use super::Tunnel;
 use crate::{
     drops::Dropped,
     io::Transmit,
-    policy::route::PeerId,
+    policy::route::{PeerId, is_for_routers},
     tx::{frames::FrameBatch, schedule::Next, segment::Packet},
     wire::headers::Headers,
 };
@@ -15,6 +15,9 @@ impl Tunnel {
     /// Takes the first `len` bytes of a [`frame_buffer`](Self::frame_buffer), as the TUN device gave them: a virtio
     /// header and a packet. It may keep the buffer, and leave another in its place.
     pub fn handle_frame(&mut self, frame: &mut Box<[u8]>, len: usize, now: Instant) {
+        if let Some(translator) = &self.routes.translator {
+            translator.outbound(&mut frame[..len]);
+        }
         let read = Packet::read(frame, len, self.cx.shared.flow_seed, &mut self.cx.pool);
         if let Err(reason) = read.and_then(|(packet, headers)| self.enqueue(packet, headers, now)) {
             self.cx.shared.drops.add(reason, 1);
@@ -56,20 +59,37 @@ impl Tunnel {
             packet.release(&mut self.cx.pool);
             return Err(Dropped::Redirect);
         }
-        if self.last_route.is_none_or(|(destination, _)| destination != headers.destination) {
-            let found = self.routes.lookup(headers.destination, |peer| self.is_up(peer));
-            self.last_route = found.map(|(_, peer)| (headers.destination, peer));
+        if let Some(peer) = self.route(&packet, &headers) {
+            return self.enqueue_for(peer, packet, &headers, now);
         }
-        let Some(entry) = self.last_route.and_then(|(_, peer)| self.peers.get_mut(&peer)) else {
+        let routes = self.routes.clone();
+        let routers = if is_for_routers(&headers) { routes.routers() } else { &[] };
+        for router in routers {
+            if self.is_up(*router) {
+                let copy = packet.duplicate(&mut self.cx.pool);
+                self.enqueue_for(*router, copy, &headers, now).unwrap_or_else(|why| self.cx.shared.drops.add(why, 1));
+            }
+        }
+        packet.release(&mut self.cx.pool);
+        if routers.is_empty() {
+            self.unrouted.note(&headers, now);
+            return Err(Dropped::NoRoute);
+        }
+        Ok(())
+    }
+
+    fn enqueue_for(&mut self, id: PeerId, packet: Packet, headers: &Headers, now: Instant) -> Result<(), Dropped> {
+        let Some(entry) = self.peers.get_mut(&id) else {
             packet.release(&mut self.cx.pool);
             return Err(Dropped::NoRoute);
         };
         entry.mark(&mut self.changed);
-        let (id, flow, bytes) = (entry.peer.id, packet.flow, packet.total_len());
-        let Some((channel, footprint)) = entry.peer.enqueue_packet(packet, &headers, &mut self.cx, now)? else {
+        let (flow, bytes, segments) = (packet.flow, packet.total_len(), packet.segments());
+        let Some((channel, footprint)) = entry.peer.enqueue_packet(packet, headers, &mut self.cx, now)? else {
             return Ok(());
         };
-        self.flows.add(flow, &headers, id, channel, bytes);
+        self.flows.add(flow, headers, id, channel, bytes);
+        self.note_demand(headers, segments);
         if self.largest.is_none_or(|(largest, most)| largest == id || footprint >= most) {
             self.largest = Some((id, footprint));
         }

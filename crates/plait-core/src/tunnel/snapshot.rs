@@ -31,9 +31,15 @@ impl Tunnel {
         flows.extend(lock(&shared.inbound_flows).flows().filter_map(|flow| describe(flow, false)));
         flows.sort_by_key(|flow| std::cmp::Reverse(flow.bytes));
         flows.truncate(FLOWS_SHOWN);
+        // A route may have come since.
+        let has_no_peer = |address: &IpAddr| match address.is_multicast() {
+            true => self.routes.routers().is_empty(),
+            false => self.routes.lookup(*address, |_| true).is_none(),
+        };
+        let unrouted = self.unrouted.recent(now).filter(has_no_peer).collect();
         Snapshot {
             peers: self.peers.iter().map(|(id, entry)| (*id, entry.peer.snapshot(site_paced, now))).collect(),
-            site: SiteSnapshot { buffer_bytes: self.footprint(), drops: shared.drops.counts(), ..site },
+            site: SiteSnapshot { buffer_bytes: self.footprint(), drops: shared.drops.counts(), unrouted, ..site },
             flows,
         }
     }
@@ -48,6 +54,7 @@ impl Tunnel {
 
     /// `None` if no peer has a route to the destination.
     pub fn explain(&self, protocol: u8, source: IpAddr, destination: SocketAddr) -> Option<Explanation> {
+        let source = self.routes.translator.as_ref().map_or(source, |translator| translator.known_as(source));
         let lookup = |address| self.routes.lookup(address, |peer| self.is_up(peer));
         let outbound = lookup(destination.ip());
         let is_for_here = |(_, peer): &(_, PeerId)| self.routes.speaks_for(destination.ip(), *peer);

@@ -139,8 +139,9 @@ impl Encoder {
     ) -> (u8, Option<Segment<'a>>) {
         let out = &mut self.buffer[at..][..len];
         match content {
-            Content::Control(control) => {
+            Content::Control(control, tail) => {
                 control.write(out);
+                out[control.size()..][..tail.len()].copy_from_slice(tail);
                 (esp::NEXT_PLAIT, None)
             }
             Content::Segment(segment) => {

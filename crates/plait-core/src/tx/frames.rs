@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{pool::Pool, segment::Packet};
 use crate::{
+    policy::route::Routes,
     rx::shared::Shared,
     wire::{headers::Headers, virtio::MAX_FRAME},
 };
@@ -16,6 +17,8 @@ const MAX_BYTES: usize = 256 << 10;
 /// an empty buffer for each that it takes. So handing packets over copies none.
 pub struct FrameBatch {
     shared: Arc<Shared>,
+    /// Fetched once for each filling.
+    routes: Option<Arc<Routes>>,
     frame: Box<[u8]>,
     pool: Pool,
     packets: Vec<(Packet, Headers)>,
@@ -25,7 +28,7 @@ pub struct FrameBatch {
 impl FrameBatch {
     pub fn new(shared: Arc<Shared>) -> Self {
         let mut pool = Pool::new(2 * MAX_BYTES);
-        Self { shared, frame: pool.take(MAX_FRAME), pool, packets: Vec::new(), bytes: 0 }
+        Self { shared, routes: None, frame: pool.take(MAX_FRAME), pool, packets: Vec::new(), bytes: 0 }
     }
 
     /// Where to read the next frame.
@@ -35,6 +38,9 @@ impl FrameBatch {
 
     /// Takes the first `len` bytes of the [`buffer`](Self::buffer): a virtio header and a packet.
     pub fn push(&mut self, len: usize) {
+        if let Some(translator) = &self.routes.get_or_insert_with(|| self.shared.routes()).translator {
+            translator.outbound(&mut self.frame[..len]);
+        }
         match Packet::read(&mut self.frame, len, self.shared.flow_seed, &mut self.pool) {
             Ok((packet, headers)) => {
                 self.bytes += packet.footprint();
@@ -51,7 +57,7 @@ impl FrameBatch {
     /// Empties it, and makes each packet's buffer one of `to`'s.
     pub(crate) fn drain(&mut self, to: &mut Pool) -> impl Iterator<Item = (Packet, Headers)> + use<'_> {
         self.packets.iter().for_each(|(packet, _)| self.pool.give(to.take(packet.footprint())));
-        self.bytes = 0;
+        (self.bytes, self.routes) = (0, None);
         self.packets.drain(..)
     }
 }

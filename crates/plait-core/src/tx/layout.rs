@@ -12,6 +12,8 @@ use crate::wire::{
 pub struct Layout {
     packets: Vec<Packet>,
     control: Option<Control>,
+    /// What follows the control frame.
+    tail: Vec<u8>,
     payloads: Vec<Payload>,
     segments: usize,
     sealed_bytes: usize,
@@ -43,8 +45,8 @@ enum Form {
 
 /// What fills one ESP packet.
 pub enum Content<'a> {
-    /// Padded with zeros.
-    Control(&'a Control),
+    /// The bytes follow the frame, and zeros follow them.
+    Control(&'a Control, &'a [u8]),
     Segment(Segment<'a>),
     /// The part's id is left to the encoder.
     Part(Segment<'a>, Part),
@@ -105,9 +107,10 @@ impl Layout {
         (last.len, last.form) = ((len + more) as u32, Form::Pack { segments: segments + 1 });
     }
 
-    /// Fills an empty layout with `copies` of a frame, each padded to `len`.
-    pub fn set_control(&mut self, control: Control, len: usize, copies: usize) {
-        let len = len.max(control.size());
+    /// Fills an empty layout with `copies` of a frame, each followed by `tail` and padded to `len`.
+    pub fn set_control(&mut self, control: Control, tail: &[u8], len: usize, copies: usize) {
+        let len = len.max(control.size() + tail.len());
+        self.tail.extend_from_slice(tail);
         self.control = Some(control);
         for _ in 0..copies {
             self.push(Payload { len: len as u32, ..Payload::default() });
@@ -124,6 +127,7 @@ impl Layout {
     pub fn clear(&mut self, pool: &mut Pool) {
         self.packets.drain(..).for_each(|packet| packet.release(pool));
         self.payloads.clear();
+        self.tail.clear();
         (self.control, self.segments, self.sealed_bytes) = (None, 0, 0);
     }
 
@@ -167,7 +171,7 @@ impl Layout {
 
     fn content(&self, payload: &Payload) -> Content<'_> {
         if let Some(control) = &self.control {
-            return Content::Control(control);
+            return Content::Control(control, &self.tail);
         }
         let place = usize::from(payload.packet);
         let packet = &self.packets[place];

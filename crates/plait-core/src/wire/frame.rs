@@ -14,6 +14,10 @@ const REQUEST: u8 = 4;
 const SKIP: u8 = 5;
 const REPORT: u8 = 6;
 const PACK: u8 = 7;
+const LINK: u8 = 8;
+
+/// With its frame's first byte, it fits any path whole.
+pub const MAX_LINK_SEGMENT: usize = 1100;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Frame<'a> {
@@ -33,6 +37,8 @@ pub enum Control {
     /// These will not come, so do not wait for them.
     Skip(Gaps),
     Report(Report),
+    /// A segment of a direct link's control connection, which is all that follows the first byte.
+    Link,
 }
 
 impl Control {
@@ -41,6 +47,7 @@ impl Control {
             Self::Probe(_) => Probe::LEN,
             Self::Request(gaps) | Self::Skip(gaps) => 2 + Gap::LEN * gaps.len,
             Self::Report(_) => Report::LEN,
+            Self::Link => 1,
         }
     }
 
@@ -56,12 +63,13 @@ impl Control {
             Self::Request(gaps) => gaps.write(REQUEST, out),
             Self::Skip(gaps) => gaps.write(SKIP, out),
             Self::Report(report) => report.write(out),
+            Self::Link => put(out, &[&[LINK]]),
         }
     }
 }
 
 impl<'a> Frame<'a> {
-    /// `None` if the frame is too short for its kind.
+    /// `None` if the frame is too short or too long for its kind.
     pub fn parse(mut bytes: &'a [u8]) -> Option<Self> {
         let bytes = &mut bytes;
         Some(match take(bytes)? {
@@ -95,6 +103,7 @@ impl<'a> Frame<'a> {
                 Self::Part(Part { index, count, id, total }, bytes)
             }
             [PACK] => Self::Pack,
+            [LINK] => (bytes.len() <= MAX_LINK_SEGMENT).then_some(Self::Control(Control::Link))?,
             _ => Self::Unknown,
         })
     }
@@ -152,6 +161,9 @@ impl Purpose {
     pub const BATCH: Self = Self(4);
     /// Follows the last two, so that its echo shows that they were lost and not merely late.
     pub const MARKER: Self = Self(5);
+    /// Comes to a hub from a member's port for direct links. With id zero it asks for a challenge, which is the echo's
+    /// id; otherwise it repeats that. It is the one purpose that the receiver acts on.
+    pub const OBSERVE: Self = Self(6);
 }
 
 impl Probe {

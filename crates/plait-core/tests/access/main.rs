@@ -47,7 +47,7 @@ impl Network {
             self.wait(MOMENT);
             for packet in std::mem::take(&mut self.sites[site].written) {
                 let to = Headers::parse(&packet).unwrap().destination;
-                match self.sites[site].config.local.iter().any(|network| network.contains(&to)) {
+                match self.sites[site].config.routing.local.iter().any(|network| network.contains(&to)) {
                     true => arrived.push(packet),
                     false => self.queue(site, &packet),
                 }
@@ -140,7 +140,7 @@ fn a_connection_outlives_the_first_rule_a_restart_of_any_site_and_a_long_silence
 #[test]
 fn a_connection_outlives_a_failover_to_a_standby() {
     let (mut network, [(client, server), _], standby) = (Network::new(3, false), pairs(), HUB);
-    network.sites[standby].config.local = lan(SOUTH);
+    network.sites[standby].config.routing.local = lan(SOUTH);
     for (preference, far) in (0..).zip([SOUTH, standby]) {
         network.route(NORTH, far, &lan(SOUTH), preference);
         network.route(far, NORTH, &lan(NORTH), 0);

@@ -17,7 +17,7 @@ use plait_core::{
     io::{Action, Io, SendErrors, Target},
     policy::{
         access::{AccessPolicy, AccessRule, SiteNetworks},
-        route::{PeerId, Route},
+        route::{PeerId, Route, RouteConfig, RouteKind},
         table::Table,
     },
     rx::{Pipeline, coalesce::Coalescer},
@@ -79,7 +79,7 @@ impl Network {
 
     /// Site 0 is the hub, and the others reach each other through it.
     pub fn star(mut self) -> Self {
-        self.sites[0].config.transit = true;
+        self.sites[0].config.routing.transit = true;
         for member in 1..self.sites.len() {
             self.route(0, member, &lan(member), 0);
             self.route(member, 0, &["10.0.0.0/8", "fd00::/16"].map(|network| network.parse().unwrap()), 0);
@@ -89,8 +89,13 @@ impl Network {
     }
 
     pub fn route(&mut self, site: usize, peer: usize, networks: &[IpNet], preference: u32) {
-        let routes = networks.iter().map(|network| Route { network: *network, peer: PeerId(peer as u32), preference });
-        self.sites[site].config.routes.extend(routes);
+        let routes = networks.iter().map(|network| Route {
+            network: *network,
+            peer: PeerId(peer as u32),
+            preference,
+            kind: RouteKind::Stated,
+        });
+        self.sites[site].config.routing.routes.extend(routes);
     }
 
     /// Does what the control plane would, with new keys, and waits for the paths to come up.
@@ -216,7 +221,10 @@ impl Site {
             pipeline: Pipeline::new(tunnel.shared().clone(), Coalescer::new(joins, joins), false),
             frame: tunnel.frame_buffer(),
             tunnel,
-            config: SiteConfig { local: lan(index), ..SiteConfig::default() },
+            config: SiteConfig {
+                routing: RouteConfig { local: lan(index), ..RouteConfig::default() },
+                ..SiteConfig::default()
+            },
             sockets: BTreeMap::new(),
             written: Vec::new(),
             packets: 0,

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use plait_core::api::Feature;
+use plait_core::api::{Feature, Features};
 
 use super::Authority;
 use super::transaction::Transaction;
@@ -13,7 +13,7 @@ use crate::features::require;
 use crate::key::{key_id, requested_key};
 use crate::registry::{IssuedToken, Record, ReusableToken};
 use crate::token::Secret;
-use crate::{Digest, Error, Grant, JoinRequest, Name, Refusal, Terms, Token, Versions};
+use crate::{Digest, Error, Grant, JoinRequest, Name, Refusal, Terms, Token, Versions, Welcome};
 
 pub(super) const MAX_MEMBERS: usize = 10_000;
 /// Inviting a site again leaves its earlier tokens good, up to this many, until one of them is used.
@@ -174,6 +174,7 @@ impl Transaction<'_> {
             return Err(Refusal::Revoked(site.clone()).into());
         }
         let requires = self.table()?.map(|table| table.requires()).unwrap_or_default();
+        let requires = Features(&requires.0 | &Welcome::from_value(&record.welcome).requires.0);
         require(&requires, &join.features).map_err(Refusal::MissingFeatures)?;
         record.features = join.features.clone();
         record.joined.get_or_insert(seconds(self.now));

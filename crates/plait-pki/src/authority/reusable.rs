@@ -103,7 +103,8 @@ impl Transaction<'_> {
         let own = declared.sites.get(&self.own.site).cloned().unwrap_or_default();
         let site = self.place(claim, &reusable.terms, &own, declared)?;
         let (address, routes) = (site.address.clone(), site.routes.clone());
-        let welcome = serde_json::to_value(Welcome { address, routes, authority_routes: own.networks().collect() });
+        let welcome = Welcome { address, routes, authority_routes: own.networks().collect(), ..Welcome::default() };
+        let welcome = serde_json::to_value(welcome);
         self.registry_mut().reusable[place].used += 1;
         let (tokens, welcome) = (vec![reusable.token], welcome.expect("it is plain data"));
         Ok(Record { tokens, welcome, site: Some(site), ..Record::default() })

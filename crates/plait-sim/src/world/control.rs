@@ -26,7 +26,10 @@ use crate::{
 const SMALL_WORLD: usize = 16;
 const DISK: Duration = Duration::from_millis(5);
 const RESOLVER: Duration = Duration::from_millis(20);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// After each SYN, as before Linux 6.5, up to the daemon's limit of five seconds.
+const SYN_PAUSES: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(2), Duration::from_secs(2)];
+
+type Connected = Box<dyn FnOnce(&mut World, Option<[usize; 2]>)>;
 
 impl World {
     /// Gives a site, if it runs, one input, and acts on its outputs.
@@ -118,13 +121,20 @@ impl World {
         done: impl FnOnce(&mut Self, Option<[usize; 2]>) + 'static,
     ) {
         let own = self.bound_link(site, bind);
+        self.send_syn(site, (own, to), &SYN_PAUSES, Box::new(done));
+    }
+
+    fn send_syn(&mut self, site: usize, (own, to): (usize, SocketAddr), pauses: &'static [Duration], done: Connected) {
         let listener = (0..self.sites.len()).find(|site| to.ip() == listen_address(*site));
         let ends = listener.map(|listener| [own, self.sites[listener].links[0]]);
         let passes = |ends: &[usize; 2], world: &Self| (0..2).all(|from| tcp::passes(*ends, from, &world.links));
         // A listener that is down sends a reset, and so does nobody's address on its network.
         let one_way = tcp::delay(ends.unwrap_or([own, self.sites[site].links[0]]), DIALLER, &self.links);
         let answered = !self.black_holes.contains(&to) && ends.is_none_or(|ends| passes(&ends, self));
-        self.after_on(site, if answered { 6 * one_way } else { CONNECT_TIMEOUT }, move |world| {
+        self.after_on(site, if answered { 6 * one_way } else { pauses[0] }, move |world| {
+            if !answered && pauses.len() > 1 {
+                return world.send_syn(site, (own, to), &pauses[1..], done);
+            }
             let listens = |ends: &[usize; 2]| world.sites[world.links[ends[LISTENER]].site].is_running();
             done(world, ends.filter(|ends| answered && listens(ends) && passes(ends, world)));
         });
@@ -271,6 +281,7 @@ impl World {
                 (0..2).for_each(|end| self.handle_closed(number, end, "reset"));
             }
             (Segment::Message(json), &Role::Link(link)) => {
+                let json = self.tamper.iter().fold(json, |json, tamper| tamper(site, json));
                 self.input(site, |node, now| node.handle_message(link, Message::decode(json.as_bytes()).unwrap(), now));
             }
             (Segment::Message(_), _) => self.accept(number),

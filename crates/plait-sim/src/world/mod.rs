@@ -53,6 +53,8 @@ pub struct World {
     pub dials: Vec<Attempt>,
     /// The connection breaks, once, in place of delivering a message of this type.
     pub break_at: Option<&'static str>,
+    /// Rewrites each control message as it reaches a site.
+    pub tamper: Option<Box<dyn Fn(usize, String) -> String>>,
     /// The most ESP packets in one batch so far.
     pub largest_batch: usize,
     /// A hash of when each UDP packet was sent, and its size. One seed always gives the same.
@@ -92,6 +94,7 @@ impl World {
             transcript: Vec::new(),
             dials: Vec::new(),
             break_at: None,
+            tamper: None,
             largest_batch: 0,
             digest: 0,
             random: fastrand::Rng::with_seed(seed),

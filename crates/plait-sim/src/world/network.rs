@@ -2,6 +2,7 @@
 
 use std::net::SocketAddrV4;
 
+use etherparse::Ipv4Header;
 use plait_core::wire::virtio;
 use plait_lab::{ETHERNET_HEADER, Shape};
 
@@ -26,14 +27,16 @@ impl World {
         let frame = packet.write(ETHERNET_HEADER);
         if link.shapes[UP] == Shape::new() {
             link.carried[UP] += frame.len() as u64;
-            self.cross_internet(&frame, packet_destination(&frame));
+            self.cross_internet(number, &frame);
         } else {
             self.enter_wire(number, UP, &frame);
         }
     }
 
-    fn cross_internet(&mut self, frame: &[u8], to: [u8; 4]) {
-        if let Some(link) = self.links.iter().position(|link| link.address.octets() == to) {
+    fn cross_internet(&mut self, from: usize, frame: &[u8]) {
+        let (sender, to) = (self.links[from].site, packet_destination(frame));
+        let link = self.links.iter().position(|link| link.address.octets() == to);
+        if let Some(link) = link.filter(|link| !self.links[*link].blocked_sites.contains(&sender)) {
             self.enter_wire(link, DOWN, frame);
         }
     }
@@ -64,7 +67,7 @@ impl World {
             }
             link.carried[direction] += frame.len() as u64;
             if direction == UP {
-                self.cross_internet(&frame, to);
+                self.cross_internet(number, &frame);
                 continue;
             }
             let packet = Packet::read(&frame[ETHERNET_HEADER..]);
@@ -94,8 +97,8 @@ impl World {
         if usize::from(packet.to.ip().octets()[1]) == site {
             return self.hand_to_host(&packet);
         }
-        assert!(self.sites[site].settings.transit, "a packet for another site was let in");
-        self.write_tun(site, frame);
+        assert!(self.ledger(site).site.routing.transit, "a packet for another site was let in");
+        self.write_tun(site, &forwarded(frame));
         self.with_tunnel(site, |_, _| ());
     }
 
@@ -129,6 +132,15 @@ impl World {
         let due = flow.poll_timeout();
         self.agenda.arm(&mut flow.timer, due, Event::Flow(number));
     }
+}
+
+/// As a hub's kernel passes it on.
+fn forwarded(frame: &[u8]) -> Vec<u8> {
+    let (mut header, payload) = Ipv4Header::from_slice(&frame[virtio::LEN..]).unwrap();
+    header.time_to_live -= 1;
+    assert!(header.time_to_live >= 64 - 2, "a packet has crossed three hubs");
+    header.header_checksum = header.calc_header_checksum();
+    [&frame[..virtio::LEN], &header.to_bytes(), payload].concat()
 }
 
 fn packet_destination(frame: &[u8]) -> [u8; 4] {

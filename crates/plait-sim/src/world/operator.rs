@@ -78,12 +78,31 @@ impl World {
         number
     }
 
+    /// Makes a member a further hub.
+    pub fn promote(&mut self, site: usize) {
+        let (name, endpoints) = (self.sites[site].name.clone(), vec![path("main", site).endpoint]);
+        self.sites[site].listens = true;
+        self.declare(|declared| {
+            let entry = declared.sites.0.get_mut(name.as_str()).unwrap();
+            (entry.role, entry.endpoints) = (plait_pki::Role::Hub, endpoints);
+        });
+    }
+
+    /// Loses everything between two sites, or no longer does.
+    pub fn sever(&mut self, a: usize, b: usize, is_severed: bool) {
+        for (site, other) in [(a, b), (b, a)] {
+            for link in self.links.iter_mut().filter(|link| link.site == site) {
+                _ = if is_severed { link.blocked_sites.insert(other) } else { link.blocked_sites.remove(&other) };
+            }
+        }
+    }
+
     /// Adds `other` to the settings of `site`.
     pub fn list(&mut self, site: usize, other: usize, dials: bool) {
         let (name, routes) = (self.sites[other].name.clone(), self.sites[other].settings.local.clone());
         let paths = dials.then(|| path("main", other)).into_iter().collect();
         let learn = if other == CLOUD { vec!["10.0.0.0/8".parse().unwrap()] } else { Vec::new() };
-        self.sites[site].settings.peers.push(PeerSettings { name, routes, learn, preference: 0, paths });
+        self.sites[site].settings.peers.push(PeerSettings { name, routes, learn, paths, ..PeerSettings::default() });
     }
 
     pub fn start(&mut self, site: usize) {
@@ -217,6 +236,8 @@ impl World {
             };
             declared.sites.0.insert(name.parse().unwrap(), entry);
         }
+        let own = declared.sites.0.get_mut(name.as_str()).unwrap();
+        (own.transit, own.mesh) = (settings.transit, settings.mesh == Some(true));
     }
 }
 

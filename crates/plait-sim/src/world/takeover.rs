@@ -221,7 +221,7 @@ impl Takeover {
             self.old.process = world.sites[site].process.take();
         }
         let old = self.old.process.as_ref().unwrap();
-        share_ledger(old, &mut new);
+        new.ledger.inherit(&old.ledger);
         new.listener = old.listener.filter(|_| !world.sites[site].listens).or(new.listener);
         let mut writable = Vec::new();
         for Adopted { descriptor, socket, lane } in mem::take(&mut self.adopted) {
@@ -311,7 +311,7 @@ impl Takeover {
                 .values()
                 .chain(new.carriers.values())
                 .for_each(|(connection, end)| world.hang_up(*connection, *end, "closed"));
-            share_ledger(&new, self.old.process.as_mut().unwrap());
+            self.old.process.as_mut().unwrap().ledger.inherit(&new.ledger);
         }
     }
 }
@@ -346,8 +346,4 @@ fn export_traffic(process: &Process, world: &World, site: usize) -> (Written, Ve
 
 fn encode(note: &Note, annex: Annex) -> Written {
     (note.encode(&annex, 0).unwrap().1, annex)
-}
-
-fn share_ledger(from: &Process, to: &mut Process) {
-    to.ledger.inherit(&from.ledger, |peer| to.node.id(from.node.name(peer)?));
 }

@@ -22,7 +22,7 @@ fn net(text: &str) -> IpNet {
 }
 
 fn routes(world: &World, site: usize) -> BTreeSet<IpNet> {
-    world.ledger(site).site.routes.iter().map(|route| route.network).collect()
+    world.ledger(site).site.routing.routes.iter().map(|route| route.network).collect()
 }
 
 fn versions(world: &World, site: usize) -> Versions {
@@ -55,8 +55,8 @@ fn a_network_moves_between_sites_though_their_files_still_list_it() {
         cloud.settings.peers[1].routes.push(moving);
     });
     assert!(world.losses(NORTH, CLOUD, 3.0).is_empty());
-    assert!(world.ledger(SOUTH).site.local.contains(&moving));
-    assert!(!world.ledger(NORTH).site.local.contains(&moving) && routes(&world, NORTH).contains(&moving));
+    assert!(world.ledger(SOUTH).site.routing.local.contains(&moving));
+    assert!(!world.ledger(NORTH).site.routing.local.contains(&moving) && routes(&world, NORTH).contains(&moving));
     assert_eq!(world.count("offer"), rounds, "nothing is rekeyed");
 }
 
@@ -69,11 +69,11 @@ fn a_site_that_is_not_managed_keeps_to_its_file_and_says_what_it_lacks() {
         cloud.settings.peers[0].routes.push(ours);
     });
     world.run(1.0);
-    assert!(!routes(&world, OFFICE).contains(&theirs) && !world.ledger(OFFICE).site.local.contains(&ours));
+    assert!(!routes(&world, OFFICE).contains(&theirs) && !world.ledger(OFFICE).site.routing.local.contains(&ours));
     assert_eq!(world.node(OFFICE).report().unfollowed, [ours, theirs]);
     assert_eq!((world.report(CLOUD, OFFICE).managed, world.report(CLOUD, OFFICE).departs), (Some(false), true));
     world.reload(OFFICE, |office| office.settings.managed = true);
-    assert!(routes(&world, OFFICE).contains(&theirs) && world.ledger(OFFICE).site.local.contains(&ours));
+    assert!(routes(&world, OFFICE).contains(&theirs) && world.ledger(OFFICE).site.routing.local.contains(&ours));
 }
 
 #[test]
@@ -113,7 +113,7 @@ fn members_follow_a_restored_authority_whose_history_differs() {
         world.start(CLOUD);
         world.run(3.0);
         assert_eq!(versions(&world, OFFICE), versions(&world, CLOUD));
-        assert_eq!(world.ledger(OFFICE).site.local, world.sites[OFFICE].settings.local);
+        assert_eq!(world.ledger(OFFICE).site.routing.local, world.sites[OFFICE].settings.local);
         assert_eq!(world.count("resend"), 1);
     }
 }
@@ -319,7 +319,7 @@ fn two_hundred_members_reach_the_authoritys_state_through_any_faults_and_never_g
     let hub = world.sites[CLOUD].settings.clone();
     for (site, peer) in (1..).zip(&hub.peers) {
         let sorted = |networks: &[IpNet]| BTreeSet::from_iter(networks.iter().copied());
-        assert_eq!(sorted(&world.ledger(site).site.local), sorted(&peer.routes), "site {site}");
+        assert_eq!(sorted(&world.ledger(site).site.routing.local), sorted(&peer.routes), "site {site}");
         assert_eq!(sorted(&world.report(site, CLOUD).routes), sorted(&hub.local), "site {site}");
     }
 }

@@ -44,7 +44,7 @@ fn a_learnt_route_stands_behind_a_direct_one() {
     let mut world = triangle();
     world.reload(CLOUD, |cloud| cloud.settings.transit = true);
     world.run(0.1);
-    let mut routes = world.ledger(NORTH).site.routes.clone();
+    let mut routes = world.ledger(NORTH).site.routing.routes.clone();
     routes.retain(|route| route.network == world.sites[SOUTH].settings.local[0]);
     routes.sort_by_key(|route| route.preference);
     let peers: Vec<_> = routes.iter().map(|route| route.peer).collect();

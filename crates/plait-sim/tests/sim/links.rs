@@ -162,7 +162,7 @@ fn a_removed_peer_loses_its_keys_at_both_ends() {
     let mut world = World::pair();
     world.reload(CLOUD, |cloud| cloud.settings.peers.clear());
     world.run(0.1);
-    assert!(world.snapshot(CLOUD).peers.is_empty() && world.ledger(CLOUD).site.routes.is_empty());
+    assert!(world.snapshot(CLOUD).peers.is_empty() && world.ledger(CLOUD).site.routing.routes.is_empty());
     assert!(world.peer(OFFICE, CLOUD).inbound_keys == 0);
 }
 

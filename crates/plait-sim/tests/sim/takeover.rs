@@ -266,3 +266,16 @@ fn keys_travel_only_in_the_part_that_is_wiped() {
         assert!([&site.1.bytes, &traffic.1.bytes].iter().all(|bytes| !has(bytes, &key.secret)));
     }
 }
+
+#[test]
+fn a_new_table_ends_only_those_draining_streams_whose_channel_it_changes() {
+    let mut world = started(linked(&[FIBRE]), "");
+    let streams =
+        ["sync", "data"].map(|name| world.node(CLOUD).admit(world.id(CLOUD, OFFICE), name).unwrap().cancelled);
+    // Like a process that has handed over, it can make no new keys.
+    world.crash(OFFICE);
+    world.input(CLOUD, |node, _| node.retire());
+    world.set_table(&channels("", r#""cipher": "aes-128-gcm""#));
+    world.run(30.0);
+    assert_eq!(streams.map(|stream| stream.is_cancelled()), [false, true]);
+}

@@ -14,7 +14,9 @@ use rtnetlink::packet_route::{
     route::{RouteAddress, RouteAttribute, RouteMessage, RouteType},
 };
 
-use super::{Netlink, PROTOCOL, to_io};
+use super::{Netlink, PROTOCOL, route::destination, to_io};
+
+const MAX_NEXT_HOPS: usize = 65_536;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Host {
@@ -22,6 +24,8 @@ pub struct Host {
     pub tunnel: Option<Vec<IpNet>>,
     /// The others.
     pub interfaces: Vec<Interface>,
+    /// Other programs' routes into the tunnel that name a gateway, lowest metric first.
+    pub next_hops: Vec<(IpNet, IpAddr)>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -66,12 +70,25 @@ impl Netlink {
         while let Some(message) = addresses.try_next().await.map_err(to_io)? {
             interfaces.entry(message.header.index).or_default().addresses.extend(address(&message));
         }
-        self.each_route(None, |route| note_route(route, &mut interfaces)).await?;
+        let mut next_hops = Vec::new();
+        self.each_route(None, |route| {
+            note_route(route, &mut interfaces);
+            let gateways = hops(route).filter(|(index, _)| *index == self.index).filter_map(|(_, gateway)| gateway);
+            let hops = gateways.filter_map(|gateway| Some((metric(route), destination(route)?, gateway)));
+            next_hops.extend(hops.take(MAX_NEXT_HOPS - next_hops.len()));
+        })
+        .await?;
+        next_hops.sort();
+        let next_hops = next_hops.into_iter().map(|(_, network, gateway)| (network, gateway)).collect();
 
         let mut interfaces: Vec<_> = interfaces.into_values().collect();
         let tunnel = interfaces.extract_if(.., |interface| interface.name == self.interface).next();
         let with_length = |address: &Address| IpNet::new(address.own, address.network.prefix_len()).ok();
-        Ok(Host { tunnel: tunnel.map(|tunnel| tunnel.addresses.iter().filter_map(with_length).collect()), interfaces })
+        Ok(Host {
+            tunnel: tunnel.map(|tunnel| tunnel.addresses.iter().filter_map(with_length).collect()),
+            interfaces,
+            next_hops,
+        })
     }
 }
 
@@ -95,27 +112,36 @@ fn address(message: &AddressMessage) -> Option<Address> {
 }
 
 fn note_route(route: &RouteMessage, interfaces: &mut BTreeMap<u32, Interface>) {
-    if route.header.kind != RouteType::Unicast || u8::from(route.header.protocol) == PROTOCOL {
-        return;
-    }
-    let mut note_hop = |index: u32, attributes: &[RouteAttribute]| {
-        let Some(interface) = interfaces.get_mut(&index) else { return };
-        let gateway = attributes.iter().find_map(|attribute| match attribute {
-            RouteAttribute::Gateway(RouteAddress::Inet(address)) => Some(IpAddr::V4(*address)),
-            RouteAttribute::Gateway(RouteAddress::Inet6(address)) => Some(IpAddr::V6(*address)),
-            _ => None,
-        });
+    for (index, gateway) in hops(route) {
+        let Some(interface) = interfaces.get_mut(&index) else { continue };
         interface.has_router |= gateway.is_some();
         interface.has_default_route |= is_default(route);
         interface.gateways.extend(gateway.filter(|_| is_default(route)));
-    };
-    for attribute in &route.attributes {
-        match attribute {
-            RouteAttribute::Oif(index) => note_hop(*index, &route.attributes),
-            RouteAttribute::MultiPath(hops) => {
-                hops.iter().for_each(|hop| note_hop(hop.interface_index, &hop.attributes))
-            }
-            _ => {}
-        }
     }
+}
+
+/// The interfaces and gateways of another program's route.
+pub(super) fn hops(route: &RouteMessage) -> impl Iterator<Item = (u32, Option<IpAddr>)> {
+    let gateway = |attributes: &[RouteAttribute]| {
+        attributes.iter().find_map(|attribute| match attribute {
+            RouteAttribute::Gateway(RouteAddress::Inet(address)) => Some(IpAddr::V4(*address)),
+            RouteAttribute::Gateway(RouteAddress::Inet6(address)) => Some(IpAddr::V6(*address)),
+            _ => None,
+        })
+    };
+    let counts = route.header.kind == RouteType::Unicast && u8::from(route.header.protocol) != PROTOCOL;
+    route.attributes.iter().filter(move |_| counts).flat_map(move |attribute| match attribute {
+        RouteAttribute::Oif(index) => vec![(*index, gateway(&route.attributes))],
+        RouteAttribute::MultiPath(hops) => {
+            hops.iter().map(|hop| (hop.interface_index, gateway(&hop.attributes))).collect()
+        }
+        _ => Vec::new(),
+    })
+}
+
+fn metric(route: &RouteMessage) -> Option<u32> {
+    route.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Priority(metric) => Some(*metric),
+        _ => None,
+    })
 }

@@ -80,12 +80,16 @@ impl Netlink {
         let groups = [Link, Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule];
         let (connection, _, messages) = rtnetlink::new_multicast_connection(&groups)?;
         tokio::spawn(connection);
-        let (port, table) = (self.port, self.table);
+        let (port, table, index) = (self.port, self.table, self.index);
         Ok(messages.filter_map(move |(message, _)| {
             let matters = match message.payload {
                 NetlinkPayload::InnerMessage(
                     RouteNetlinkMessage::NewRoute(route) | RouteNetlinkMessage::DelRoute(route),
-                ) => message.header.port_number != port && (route::table(&route) == table || host::is_default(&route)),
+                ) => {
+                    let enters = host::hops(&route).any(|(interface, _)| interface == index);
+                    message.header.port_number != port
+                        && (route::table(&route) == table || host::is_default(&route) || enters)
+                }
                 // A link, an address or a rule, or else the socket overflowed.
                 _ => true,
             };

@@ -98,18 +98,21 @@ impl Netlink {
             RouteType::Unicast => Target::Tunnel,
             _ => return None,
         };
-        let destination = message.attributes.iter().find_map(|attribute| match attribute {
-            RouteAttribute::Destination(RouteAddress::Inet(address)) => Some(IpAddr::V4(*address)),
-            RouteAttribute::Destination(RouteAddress::Inet6(address)) => Some(IpAddr::V6(*address)),
-            _ => None,
-        });
-        let everything = match header.address_family {
-            AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
-            _ => Ipv6Addr::UNSPECIFIED.into(),
-        };
-        let network = IpNet::new(destination.unwrap_or(everything), header.destination_prefix_length).ok()?;
-        Some(Route { target, network })
+        Some(Route { target, network: destination(message)? })
     }
+}
+
+pub(super) fn destination(message: &RouteMessage) -> Option<IpNet> {
+    let address = message.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Destination(RouteAddress::Inet(address)) => Some(IpAddr::V4(*address)),
+        RouteAttribute::Destination(RouteAddress::Inet6(address)) => Some(IpAddr::V6(*address)),
+        _ => None,
+    });
+    let everything = match message.header.address_family {
+        AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+        _ => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    IpNet::new(address.unwrap_or(everything), message.header.destination_prefix_length).ok()
 }
 
 pub(super) fn table(message: &RouteMessage) -> u32 {

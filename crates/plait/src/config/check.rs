@@ -10,6 +10,7 @@ use plait_core::policy::table::Table;
 use plait_pki::{Credentials, Name, Owners};
 
 use super::access;
+use super::route::{ListedRoute, overlap};
 use super::schema::{Config, File, Peer, PeerPath, SiteSection};
 
 const MAX_PEERS: usize = 4096;
@@ -98,6 +99,18 @@ pub(super) fn against_network(config: &Config, credentials: &Credentials) -> Che
 
 /// What would have no effect in a member's file.
 fn only_for_authority(config: &Config, authority: &str) -> Checked {
+    if config.site.mesh == Some(true) {
+        return fault("site.mesh", format!("`mesh` is turned on by the authority, {authority}, for all sites"));
+    }
+    for (index, peer) in config.peers.iter().enumerate() {
+        if !peer.endpoint.is_empty() {
+            return fault(format!("peer.{index}.endpoint"), "to dial this peer, put `endpoint` in a [[peer.path]]");
+        }
+        if let Some(place) = peer.listed.iter().position(|route| route.mapping.is_some()) {
+            let message = format!("only {} and the authority know its real addresses: write the first half", peer.name);
+            return fault(format!("peer.{index}.routes.{place}"), message);
+        }
+    }
     let tagged = config.peers.iter().position(|peer| !peer.tags.is_empty()).map(|index| format!("peer.{index}.tags"));
     match tagged.or((!config.site.tags.is_empty()).then(|| "site.tags".into())) {
         Some(at) => fault(at, format!("tags are set on the authority, {authority}, for all sites")),
@@ -146,7 +159,43 @@ fn site(site: &SiteSection) -> Checked {
     if site.transit && site.interface.is_none() {
         return fault("site.transit", "transit needs an interface, and this site has `interface = false`");
     }
+    if site.mesh == Some(true) && !site.transit {
+        return fault(
+            "site.mesh",
+            "`mesh` is for the authority, and needs `transit = true`: members meet through a hub",
+        );
+    }
+    mappings("site", &site.listed)
+}
+
+/// An address must have one meaning on each side of the tunnel.
+fn mappings(at: &str, routes: &[ListedRoute]) -> Checked {
+    for (index, route) in routes.iter().enumerate().filter(|(_, route)| route.mapping.is_some()) {
+        let clashes = |other: &&ListedRoute| {
+            let mut pairs =
+                [route.network, route.real()].into_iter().flat_map(|own| [(own, other.network), (own, other.real())]);
+            *other != route && pairs.any(|(own, other)| overlap(own, other))
+        };
+        if let Some(other) = routes.iter().find(clashes) {
+            return fault(format!("{at}.routes.{index}"), format!("{route} overlaps {other}, of the same site"));
+        }
+    }
     Ok(())
+}
+
+/// Members dial a hub, and try a member's addresses for a direct link.
+fn peer_endpoints(at: &str, peer: &Peer) -> Checked {
+    at_most(MAX_ENDPOINTS, &format!("{at}.endpoint"), peer.endpoint.len())?;
+    match peer.endpoint.iter().find(|endpoint| endpoint.address().is_none()) {
+        None if peer.hub && peer.endpoint.is_empty() => {
+            fault(format!("{at}.hub"), "a hub needs an `endpoint`, which tells members where to dial")
+        }
+        Some(name) if !peer.hub => fault(
+            format!("{at}.endpoint"),
+            format!("{name} is a name, which only a hub may have here; to dial this peer, use a [[peer.path]]"),
+        ),
+        _ => Ok(()),
+    }
 }
 
 fn table(file: &File) -> Checked<Option<Table>> {
@@ -173,10 +222,22 @@ fn peer(at: &str, peer: &Peer, site: &SiteSection, table: Option<&Table>) -> Che
     at_most(MAX_ROUTES, &format!("{at}.routes"), peer.routes.len())?;
     at_most(MAX_TAGS, &format!("{at}.tags"), peer.tags.len())?;
     at_most(MAX_ROUTES, &format!("{at}.learn"), peer.learn.len())?;
+    at_most(MAX_ROUTES, &format!("{at}.permit"), peer.permit.len())?;
+    peer_endpoints(at, peer)?;
+    mappings(at, &peer.listed)?;
     for (index, route) in peer.routes.iter().enumerate() {
-        if site.routes.contains(route) || site.address.iter().any(|address| IpNet::from(address.addr()) == *route) {
-            let message = format!("{route} is this site's own, so it cannot also be behind {}", peer.name);
-            return fault(format!("{at}.routes.{index}"), message);
+        let (at, name, is_shared) = (format!("{at}.routes.{index}"), &peer.name, site.routes.contains(route));
+        if is_shared && peer.hub && peer.preference == 0 {
+            return fault(
+                at,
+                format!("{route} is this site's too: for {name} to stand by, give it a higher `preference`"),
+            );
+        }
+        if is_shared && !peer.hub || site.address.iter().any(|address| IpNet::from(address.addr()) == *route) {
+            return fault(at, format!("{route} is this site's own, so it cannot also be behind {name}"));
+        }
+        if let Some(own) = site.mappings.iter().find(|own| own.real.contains(route)) {
+            return fault(at, format!("{route} lies in this site's own LAN, {}: give {name} NET={route}", own.real));
         }
     }
     at_most(MAX_PATHS, &format!("{at}.path"), peer.paths.len())?;

@@ -5,7 +5,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use ipnet::IpNet;
 use plait_pki::Credentials;
 use plait_pki::files::{self, Lock};
 use toml_edit::{Array, Decor, DocumentMut, InlineTable, Item, TableLike, Value};
@@ -80,6 +79,14 @@ impl Draft {
         self.table_of(Some(peer)).map(|peer| set(peer, "preference", i64::from(preference).into()))
     }
 
+    pub fn set_hub(&mut self, peer: &str) -> anyhow::Result<()> {
+        self.table_of(Some(peer)).map(|peer| set(peer, "hub", true.into()))
+    }
+
+    pub fn set_endpoints(&mut self, peer: &str, endpoints: &[String]) -> anyhow::Result<()> {
+        self.table_of(Some(peer)).map(|peer| set(peer, "endpoint", list(endpoints)))
+    }
+
     pub fn remove_peer(&mut self, name: &str) -> anyhow::Result<()> {
         self.remove("peer", name)
     }
@@ -117,9 +124,9 @@ impl Draft {
     }
 
     /// Replaces one of the site's own lists.
-    pub fn set_networks(&mut self, key: &str, networks: &[IpNet]) {
+    pub fn set_networks(&mut self, key: &str, networks: &[impl ToString]) {
         if let Some(site) = self.document.get_mut("site").and_then(Item::as_table_like_mut) {
-            set(site, key, list(networks));
+            set(site, key, list(networks.iter().map(ToString::to_string)));
         }
     }
 

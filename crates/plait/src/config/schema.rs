@@ -11,12 +11,14 @@ use plait_core::api::{Bind, Transport};
 use plait_core::policy::access::AccessRule;
 use plait_core::policy::rule::Rule;
 use plait_core::policy::table::{Channel, Multipath, Repair, Table};
+use plait_core::policy::translate::Mapping;
 use plait_core::units::{self, Rate, seconds};
 use plait_crypto::Cipher;
 use plait_pki::{Name, Policy};
 use plait_stream::proxy;
 use serde::{Deserialize, Serialize};
 
+use super::route::ListedRoute;
 use super::values::{self, Endpoint, Grantee, PathRate, Target};
 
 const NINETY_DAYS: u64 = 90 * 24 * 60 * 60;
@@ -86,8 +88,13 @@ pub struct SiteSection {
     /// Each an address with its network's length.
     #[serde(default, deserialize_with = "values::addresses")]
     pub address: Vec<IpNet>,
-    #[serde(default, deserialize_with = "values::networks")]
+    #[serde(default, rename = "routes")]
+    pub listed: Vec<ListedRoute>,
+    /// The two parts of `listed`.
+    #[serde(skip)]
     pub routes: Vec<IpNet>,
+    #[serde(skip)]
+    pub mappings: Vec<Mapping>,
     /// Networks that never go through the tunnel. `None` if the file does not say.
     #[serde(default, deserialize_with = "values::optional_networks")]
     pub outside: Option<Vec<IpNet>>,
@@ -121,6 +128,8 @@ pub struct SiteSection {
     pub on_change: Vec<String>,
     #[serde(default)]
     pub transit: bool,
+    /// On the authority, for the network. A member can only say no.
+    pub mesh: Option<bool>,
     /// The peers whose speed tests run at their channel's priority, and not behind all other traffic.
     #[serde(default)]
     pub speedtest: Vec<Grantee>,
@@ -134,10 +143,22 @@ pub struct SiteSection {
 #[serde(deny_unknown_fields, expecting = "a table, written [[peer]]")]
 pub struct Peer {
     pub name: Name,
-    #[serde(default, deserialize_with = "values::networks")]
+    #[serde(default, rename = "routes")]
+    pub listed: Vec<ListedRoute>,
+    /// The two parts of `listed`.
+    #[serde(skip)]
     pub routes: Vec<IpNet>,
+    #[serde(skip)]
+    pub mappings: Vec<Mapping>,
     #[serde(default, deserialize_with = "values::networks")]
     pub learn: Vec<IpNet>,
+    #[serde(default, deserialize_with = "values::networks")]
+    pub permit: Vec<IpNet>,
+    /// On the authority: whether it is a further hub, and where members reach it.
+    #[serde(default)]
+    pub hub: bool,
+    #[serde(default, deserialize_with = "values::endpoints")]
+    pub endpoint: Vec<Endpoint>,
     #[serde(default)]
     pub preference: u32,
     #[serde(default)]
@@ -250,7 +271,20 @@ pub struct Share {
     pub write: Vec<Grantee>,
 }
 
+impl Peer {
+    /// One that the file does not list.
+    pub fn unlisted(name: Name, routes: Vec<IpNet>, preference: u32, tags: BTreeSet<Name>) -> Self {
+        let (listed, mappings, learn, permit, endpoint, paths) = Default::default();
+        Self { name, listed, routes, mappings, learn, permit, hub: false, endpoint, preference, tags, paths }
+    }
+}
+
 impl File {
+    pub fn split_routes(&mut self) {
+        self.site.iter_mut().for_each(|site| (site.routes, site.mappings) = ListedRoute::split(&site.listed));
+        self.peer.iter_mut().for_each(|peer| (peer.routes, peer.mappings) = ListedRoute::split(&peer.listed));
+    }
+
     pub fn finish(mut self, table: Option<Table>, folder: &Path) -> Contents {
         self.proxy.iter_mut().for_each(|proxy| proxy.resolve_paths(folder));
         self.share.iter_mut().for_each(|share| share.dir = folder.join(&share.dir));

@@ -88,7 +88,9 @@ impl Source {
     pub fn contents(&self) -> Result<Contents, Error> {
         let document = self.document()?;
         self.check_single_tables(&document)?;
-        let file = de::from_item::<File>(document.as_item()).map_err(|error| self.error(error.span, &error.message))?;
+        let mut file =
+            de::from_item::<File>(document.as_item()).map_err(|error| self.error(error.span, &error.message))?;
+        file.split_routes();
         let table = check::file(&file).map_err(|fault| self.locate(&fault))?;
         let path = path::absolute(&self.path).map_err(|error| self.error(None, &error.to_string()))?;
         Ok(file.finish(table, path.parent().unwrap_or(&path)))

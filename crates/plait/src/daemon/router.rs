@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result};
 use futures_util::{FutureExt, Stream, StreamExt, stream, stream::BoxStream};
 use ipnet::IpNet;
-use plait_control::{Control, routing::Routing};
+use plait_control::{Control, node::HostRoutes, routing::Routing};
 use tokio::{
     sync::{Mutex, OwnedMutexGuard, watch},
     time::sleep,
@@ -299,7 +299,7 @@ impl State {
             let report = RouteReport { warnings, retired: plan.retired, inherited: interface.guard.guards.inherited() };
             report.news(&self.report).iter().for_each(|news| tracing::warn!("{news}"));
             self.report = report;
-            self.control.set_spared(plan.spared);
+            self.control.set_host_routes(HostRoutes { spared: plan.spared, next_hops: plan.next_hops });
         }
         let up = routing.peers.iter().filter(|(_, peer)| peer.up).map(|(name, _)| name.clone());
         self.hook.update(&self.on_change, up.collect());

@@ -10,7 +10,7 @@ use plait_control::{
     store::{NetworkConfig, StoreWorker},
 };
 use plait_core::{api::Features, policy::access::Selector};
-use plait_pki::{Credentials, Declared, Directory, Site};
+use plait_pki::{Credentials, Declared, Directory, Role, Site};
 
 use crate::{
     config::{Config, Grantee, Peer, PeerPath, selectors},
@@ -44,14 +44,15 @@ pub fn at_rest(
 
 /// The file as it would read if it said all that the directory does of addresses, routes and peers.
 pub fn in_force(mut config: Config, credentials: &Credentials) -> Config {
-    let Settings { addresses, mut local, peers, .. } = settings(&config).in_force(credentials);
+    let Settings { addresses, mut local, mappings, transit, peers, .. } = settings(&config).in_force(credentials);
     local.retain(|network| addresses.iter().all(|address| IpNet::from(address.addr()) != *network));
-    (config.site.address, config.site.routes) = (addresses, local);
+    let site = &mut config.site;
+    (site.address, site.routes, site.mappings, site.transit) = (addresses, local, mappings, transit);
     let mut peers = peers.into_iter();
     config.peers.iter_mut().zip(peers.by_ref()).for_each(|(peer, followed)| peer.routes = followed.routes);
     config.peers.extend(peers.filter_map(|PeerSettings { name, routes, preference, .. }| {
         let tags = credentials.directory().get(&name)?.tags.clone();
-        Some(Peer { name: name.parse().ok()?, routes, learn: Vec::new(), preference, tags, paths: Vec::new() })
+        Some(Peer::unlisted(name.parse().ok()?, routes, preference, tags))
     }));
     config
 }
@@ -65,7 +66,12 @@ pub fn settings(config: &Config) -> Settings {
         unconfirmed: Default::default(),
         local: addresses.chain(site.routes.iter().copied()).collect(),
         outside: site.outside.clone(),
+        mappings: site.mappings.clone(),
+        no_interface: site.interface.is_none(),
+        is_hub: false,
         transit: site.transit,
+        mesh: site.mesh,
+        listed: Default::default(),
         rate: site.rate,
         failback_after: site.failback_after,
         rekey_after: site.rekey_after,
@@ -79,6 +85,9 @@ fn peer(peer: &Peer) -> PeerSettings {
         name: peer.name.to_string(),
         routes: peer.routes.clone(),
         learn: peer.learn.clone(),
+        permit: peer.permit.clone(),
+        is_hub: false,
+        shared: Vec::new(),
         preference: peer.preference,
         paths: peer.paths.iter().map(path).collect(),
     }
@@ -118,6 +127,9 @@ pub fn declared(config: &Config) -> Declared {
     let own = Site {
         address: site.address.clone(),
         routes: site.routes.clone(),
+        mappings: site.mappings.clone(),
+        transit: site.transit,
+        mesh: site.mesh == Some(true),
         tags: site.tags.clone(),
         endpoints: site.endpoint.iter().map(ToString::to_string).collect(),
         ..Site::default()
@@ -133,6 +145,9 @@ pub fn declared(config: &Config) -> Declared {
         routes: peer.routes.iter().filter(|route| as_address(route).is_none()).copied().collect(),
         preference: peer.preference,
         tags: peer.tags.clone(),
+        role: if peer.hub { Role::Hub } else { Role::Member },
+        mappings: peer.mappings.clone(),
+        endpoints: peer.endpoint.iter().map(ToString::to_string).collect(),
         ..Site::default()
     };
     let peers = config.peers.iter().map(|peer| (peer.name.clone(), describe(peer)));

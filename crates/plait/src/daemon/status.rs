@@ -16,7 +16,7 @@ use super::{
     warnings::{first_to_expire, warnings},
 };
 use crate::{
-    api::{ChannelStatus, PeerStatus, Status, Warning, WarningKind},
+    api::{ChannelStatus, Indirect, PeerStatus, Status, Warning, WarningKind},
     events, forwarding, log,
     show::unix,
 };
@@ -32,9 +32,15 @@ impl Daemon {
         let forwarding = forwarding::faults(&forwarding::networks(&config));
         let forwarding = forwarding.iter().map(|fault| Warning::new(WarningKind::Forwarding, fault));
         let warnings = warnings(&report, SystemTime::now()).into_iter().chain(routes).chain(restart).chain(forwarding);
-        let warnings = self.trial_warning().into_iter().chain(warnings).collect();
+        let deaf = (report.is_hub && !self.is_authority() && self.first.site.listen.is_none()).then(|| {
+            Warning::new(
+                WarningKind::Directory,
+                "this site is a hub, and no member can dial it: add `listen` to [site]",
+            )
+        });
+        let warnings = self.trial_warning().into_iter().chain(deaf).chain(warnings).collect();
         let cert_expiry = unix(first_to_expire(&report).expires());
-        let NodeReport { credentials, table, peers, features, missing_features, managed, .. } = report;
+        let NodeReport { credentials, table, peers, features, missing_features, managed, indirect, .. } = report;
         let mut described = Vec::new();
         for peer in peers {
             let seen = snapshot.peers.remove(&peer.id).unwrap_or_default();
@@ -63,6 +69,11 @@ impl Daemon {
             events_lost: events::lost(),
             card: self.engine.card().and_then(|card| serde_json::to_value(card).ok()),
             peers: described,
+            indirect: Vec::from_iter(indirect.into_iter().map(|(site, why)| Indirect {
+                site,
+                kind: Some(why.kind),
+                reason: why.message,
+            })),
             plane: snapshot.site,
         }
     }
@@ -97,9 +108,12 @@ fn describe(mut peer: PeerReport, mut seen: PeerSnapshot, table: Option<&Table>)
     let up = peer.reachable && channels.iter().all(|channel| channel.state.keyed || channel.refused.is_some());
     PeerStatus {
         up,
-        degraded: up && channels.iter().any(ChannelStatus::is_failing),
+        // What a direct link cannot carry goes through a hub.
+        degraded: up && !peer.is_direct && channels.iter().any(ChannelStatus::is_failing),
         name: peer.name,
         dials: peer.dials,
+        hub: peer.is_hub,
+        direct: peer.is_direct,
         linked: peer.linked,
         revoked: peer.revoked,
         last_error_kind: peer.last_error.as_ref().map(|why| why.kind),

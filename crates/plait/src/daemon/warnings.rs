@@ -99,6 +99,13 @@ pub fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
             ),
         );
     }
+    if !report.unused_hubs.is_empty() {
+        let hubs = show::some(&report.unused_hubs);
+        warn(
+            WarningKind::Directory,
+            format!("this site does not link to the hub {hubs}: set `managed = true` in [site]"),
+        );
+    }
     for (peer, former) in report.peers.iter().filter_map(|peer| Some((&peer.name, peer.former_endpoint.as_ref()?))) {
         warn(WarningKind::Directory, format!("{peer} answers at {former}, and at no `endpoint` that it now lists"));
     }

@@ -5,7 +5,10 @@ mod bgp;
 mod daemon;
 mod directory;
 mod hub;
+mod mapping;
 mod membership;
+mod mesh;
+mod permit;
 
 use std::{net::Ipv4Addr, process::Command};
 
@@ -63,6 +66,13 @@ fn cannot_reach(host: &Host, address: Ipv4Addr) -> bool {
 /// All of `status --json`, with the fields that the lab does not know.
 fn status(site: &Site) -> Result<Value> {
     Ok(serde_json::from_str(&site.run("status --json")?)?)
+}
+
+/// The causes of what `doctor` finds under one check.
+fn finding(site: &Site, check: &str) -> Result<String> {
+    let found: Value = serde_json::from_slice(&site.attempt("doctor --json")?.stdout)?;
+    let findings = found["findings"].as_array().into_iter().flatten();
+    Ok(findings.filter(|finding| finding["check"] == check).filter_map(|finding| finding["cause"].as_str()).collect())
 }
 
 fn ip(host: &Host, arguments: &str) -> Result<String> {

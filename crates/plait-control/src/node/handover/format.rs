@@ -6,7 +6,10 @@
 //! lengths of JSON, secrets, bytes(4 each) | descriptors(4) | a byte for each 250 descriptors | JSON | secrets | bytes
 //! ```
 
-use std::{io, net::SocketAddr};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+};
 
 use ipnet::IpNet;
 use plait_core::{
@@ -95,6 +98,8 @@ pub struct Node {
     pub instance: u32,
     pub last_spi: u32,
     pub spared: Vec<IpNet>,
+    #[serde(default)]
+    pub next_hops: Vec<(IpNet, IpAddr)>,
     pub peers: Vec<Peer>,
 }
 
@@ -115,6 +120,29 @@ pub struct Peer {
     pub announced: Vec<IpNet>,
     pub reachable: bool,
     pub up: bool,
+    /// What it has announced, and cannot reach.
+    #[serde(default)]
+    pub lost: Vec<IpNet>,
+    /// Whether it is a hub that has been out of reach, and has not been heard since.
+    #[serde(default)]
+    pub is_unconfirmed: bool,
+    #[serde(default)]
+    pub direct: Option<Direct>,
+}
+
+/// What a direct link has beside what any peer has.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Direct {
+    pub session: u32,
+    /// Where a hub saw this site, and where the other may be.
+    pub own: SocketAddr,
+    pub addresses: Vec<SocketAddr>,
+    /// This site's uplink, with the rate towards it; the rate from it; and what it is bound to.
+    pub uplink: PathAnnouncement,
+    pub up_bps: Option<u64>,
+    pub bind: Option<String>,
+    pub terms: PathAnnouncement,
+    pub is_ending: bool,
 }
 
 /// The one that a path uses.

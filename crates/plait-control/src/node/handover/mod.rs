@@ -17,7 +17,7 @@ pub use self::{
     format::Note,
     protocol::{New, Old, Outcome},
 };
-use super::{Node, Now, Output};
+use super::{HostRoutes, Node, Now, Output, peer::Peer};
 
 /// What a tunnel needs before it can import.
 pub struct Groundwork {
@@ -32,8 +32,14 @@ impl Node {
         format::Node {
             instance: self.site.instance,
             last_spi: self.site.spis.last(),
-            spared: self.spared.clone(),
-            peers: self.peers.values().map(|peer| peer.export(writer)).collect(),
+            spared: self.host.spared.clone(),
+            next_hops: self.host.next_hops.clone(),
+            peers: self
+                .peers
+                .values()
+                .filter(|peer| peer.direct.is_none() || peer.keys.can_send())
+                .map(|peer| peer.export(writer))
+                .collect(),
         }
     }
 
@@ -41,10 +47,16 @@ impl Node {
     /// store to the carried keys, so they must be acted on after the tunnel's import, and before its first packet.
     pub fn import(&mut self, state: &format::Node, reader: &mut Reader<'_>) -> Result<Groundwork, Damaged> {
         (self.site.instance, self.site.spis) = (state.instance, Spis::new(state.last_spi));
-        (self.spared, self.site.routes_changed) = (state.spared.clone(), true);
+        self.host = HostRoutes { spared: state.spared.clone(), next_hops: state.next_hops.clone() };
+        self.site.routes_changed = true;
+        self.site.reach.start_over();
         let mut peers = BTreeMap::new();
         for state in &state.peers {
-            let Some(peer) = self.names.get(&state.name).and_then(|id| self.peers.get_mut(id)) else { continue };
+            let id = match &state.direct {
+                Some(direct) => self.resume_direct(&state.name, direct),
+                None => self.id(&state.name),
+            };
+            let Some(peer) = id.and_then(|id| self.peers.get_mut(&id)) else { continue };
             peer.import(state, reader, &mut self.site)?;
             peers.insert(state.name.clone(), peer.id);
         }
@@ -60,6 +72,19 @@ impl Node {
         }
         self.advance_all();
         Ok(Groundwork { commands, peers })
+    }
+
+    fn resume_direct(&mut self, name: &str, state: &format::Direct) -> Option<PeerId> {
+        let name = self.mesh.member(name).filter(|_| !state.addresses.is_empty())?;
+        let id = self.new_id();
+        self.peers.insert(id, Peer::resume_direct(id, name.clone(), state, &mut self.site));
+        self.mesh.links.insert(name, id);
+        Some(id)
+    }
+
+    /// Another process has taken over. This one makes no more keys, and keeps those that its streams stand on.
+    pub fn retire(&mut self) {
+        self.site.is_retired = true;
     }
 
     /// A takeover has failed after the tunnel gave up its keys.

@@ -35,6 +35,9 @@ impl Peer {
             announced: self.announced.clone(),
             reachable: self.reachable,
             up: self.up,
+            lost: self.lost.iter().copied().collect(),
+            is_unconfirmed: self.is_unconfirmed,
+            direct: self.direct.as_ref().map(|direct| direct.export()),
         }
     }
 
@@ -48,6 +51,7 @@ impl Peer {
         self.certificate = state.certificate.map(|der| read_certificate(der, reader)).transpose()?;
         (self.release, self.features, self.managed) = (state.release.clone(), state.features.clone(), state.managed);
         (self.reachable, self.up, self.announced) = (state.reachable, state.up, state.announced.clone());
+        (self.lost, self.is_unconfirmed) = (state.lost.iter().copied().collect(), state.is_unconfirmed);
         self.learn(site);
         self.labels.import(&state.link_secrets, reader)?;
 
@@ -56,18 +60,22 @@ impl Peer {
         state.endpoints.iter().for_each(|endpoint| self.dialler.import(endpoint));
         let paths = if state.dials {
             self.dialler.for_plane()
+        } else if let Some(direct) = &self.direct {
+            state.paths.first().and_then(|path| direct.path(path.channels.clone())).into_iter().collect()
         } else {
             // Where both dial, a link the other way round would cost the keys.
             self.dialler.hold(site.now.mono + TIE_BREAK_DELAY);
             state.paths.iter().take(MAX_PATHS).cloned().map(PathConfig::from).collect()
         };
         self.configure(state.dials, paths, site);
+        self.handle_direct_import(site);
         self.keys.import(&state.keys, reader, site)
     }
 
     /// A new link makes new keys for every channel.
     pub fn handle_lost_keys(&mut self, site: &mut LocalSite) {
         self.keys.drop_all(site);
+        self.end_direct(LinkFailure::new(LinkFailureKind::Closed, "a takeover has failed"), site);
         self.close(LinkFailure::new(LinkFailureKind::Closed, "a takeover has failed, and took the keys with it"), site);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ipnet::IpNet;
-use plait_core::api::PathConfig;
+use plait_core::api::{Feature, PathConfig};
 use plait_pki::Update;
 
 use super::state::Peer;
@@ -13,7 +13,13 @@ use crate::{
         LinkFailureKind::{Certificate, Protocol},
     },
     message::{MAX_ROUTES, Message, PathAnnouncement, SiteState},
-    node::{io::Requester, link::Link, local::LocalSite, time::Alarm},
+    node::{
+        io::{Output, Requester},
+        link::{Link, Role},
+        local::LocalSite,
+        reach,
+        time::Alarm,
+    },
     store::StoreRequest,
 };
 
@@ -48,12 +54,22 @@ impl Peer {
             }
             return Ok(());
         }
-        if link.dials() && !link.rounds.is_busy() {
+        if self.direct.is_some() {
+            self.advance_terms(link, site);
+        } else if link.dials() && !link.rounds.is_busy() {
             let paths = Some(self.dialler.for_peer());
             if link.sent.paths != paths {
                 link.send(Message::Paths { paths: self.dialler.for_peer() }, site);
                 link.sent.paths = paths;
             }
+        }
+        // Before the stance, which the peer takes for the proof that it knows this.
+        if self.features.has(Feature::Hubs)
+            && !link.sent.reach
+            && let Some(message) = reach::first_message(site)
+        {
+            link.sent.reach = true;
+            link.send(message, site);
         }
         if link.sent.state.as_ref() != Some(&site.state) {
             link.sent.state = Some(site.state.clone());
@@ -135,8 +151,9 @@ impl Peer {
             }
             Message::Resend => link.sent.gossip.resend(site).into_iter().for_each(|whole| link.send(whole, site)),
             Message::RouteChanges { added, removed } => self.handle_route_changes(added, &removed, site)?,
+            Message::Reach { lost, found } => self.handle_reach(lost, &found, link, site)?,
             Message::State(state) => self.handle_state(state, link, site),
-            Message::Paths { paths } if !link.dials() => self.handle_paths(paths, link, site)?,
+            Message::Paths { paths } if link.role != Role::Dials => self.handle_paths(paths, link, site)?,
             Message::Routes { routes } => {
                 self.announced = routes;
                 self.learn(site);
@@ -171,6 +188,34 @@ impl Peer {
         Ok(())
     }
 
+    fn handle_reach(
+        &mut self,
+        lost: Vec<IpNet>,
+        found: &[IpNet],
+        link: &mut Link,
+        site: &mut LocalSite,
+    ) -> Result<(), LinkFailure> {
+        if !self.settings.is_hub && self.settings.learn.is_empty() {
+            return Ok(());
+        }
+        let is_first = !std::mem::replace(&mut link.has_told_reach, true);
+        if is_first {
+            self.lost.clear();
+        }
+        let kept = self.lost.len();
+        found.iter().for_each(|route| _ = self.lost.remove(route));
+        if !is_first && self.lost.len() == kept && lost.iter().all(|route| self.lost.contains(route)) {
+            return Ok(());
+        }
+        if self.lost.len() + lost.len() > MAX_ROUTES {
+            return Err(LinkFailure::new(Protocol, "too many routes"));
+        }
+        self.lost.extend(lost);
+        site.preferences_changed = true;
+        site.outputs.extend(site.settings.is_hub.then_some(Output::Routing));
+        Ok(())
+    }
+
     fn handle_state(&mut self, state: SiteState, link: &mut Link, site: &mut LocalSite) {
         // Under a newer table, the channel's present keys serve until the switch.
         if link.rounds.table == Some(state.table) {
@@ -188,10 +233,13 @@ impl Peer {
         site: &mut LocalSite,
     ) -> Result<(), LinkFailure> {
         let names: BTreeSet<_> = paths.iter().map(|path| &path.name.0).collect();
-        if names.len() < paths.len() || link.rounds.is_busy() {
+        if names.len() < paths.len() || link.rounds.is_busy() && link.role != Role::Leads {
             return Err(LinkFailure::new(Protocol, "a bad list of paths"));
         }
-        self.configure(false, paths.into_iter().map(PathConfig::from).collect(), site);
+        match self.direct {
+            Some(_) => paths.into_iter().take(1).for_each(|terms| self.handle_terms(terms, link, site)),
+            None => self.configure(false, paths.into_iter().map(PathConfig::from).collect(), site),
+        }
         Ok(())
     }
 }

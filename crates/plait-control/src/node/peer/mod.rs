@@ -2,6 +2,7 @@
 
 mod absence;
 mod clones;
+mod direct;
 mod handover;
 mod messages;
 mod rekey;
@@ -12,11 +13,12 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use plait_core::api::{Command, Event, PathConfig};
+use plait_core::api::{Command, Event, Feature, PathConfig};
 use plait_pki::Refusal;
 
 pub(super) use self::absence::Attendance;
 pub use self::clones::CloneReport;
+pub(super) use self::direct::{Meeting, Uplink};
 pub(super) use self::state::Peer;
 use super::{
     dial::Want,
@@ -153,8 +155,14 @@ impl Peer {
         match event {
             Event::Reachable { up, .. } => {
                 self.reachable = up;
-                if let (false, Some(link)) = (up, &mut self.link) {
-                    link.ping(site);
+                match &mut self.link {
+                    Some(link) if !up => link.ping(site),
+                    // TCP's pauses have grown long while the path was down.
+                    link if up && self.config.dials && link.as_ref().is_none_or(|link| link.is_unresponsive(site)) => {
+                        self.dialler.stop(self.id, site);
+                        self.dialler.reset_backoff(site.now.mono);
+                    }
+                    _ => {}
                 }
             }
             Event::RekeyDue { channel, .. } => self.keys.rekey_by(Some(&channel), site.now.mono),
@@ -163,7 +171,9 @@ impl Peer {
                 self.dialler.handle_silence(&path, link.is_none(), site);
                 link.into_iter().for_each(|link| link.ping(site));
             }
-            Event::WantCarrier { .. } => {}
+            Event::Link { segment, .. } => self.handle_segment(&segment, None, site),
+            Event::Idle { .. } => self.end_direct(LinkFailure::new(LinkFailureKind::Closed, "it is idle"), site),
+            Event::WantCarrier { .. } | Event::InTransit { .. } | Event::Observed { .. } => {}
         }
     }
 
@@ -229,6 +239,8 @@ impl Peer {
             self.keys.send_with(Vec::new(), &table, false, site);
         }
         self.advance_state(site);
+        self.advance_hub(site);
+        self.advance_direct(site, &mut alarm);
         self.advance_absence(site, &mut alarm);
         self.deadline = alarm.0;
     }
@@ -254,12 +266,29 @@ impl Peer {
         }
         self.up = up;
         site.output(Output::Routing);
-        if up {
+        site.reach.has_changed = true;
+        if self.direct.is_some() {
+            self.handle_direct_state(site);
+        } else if up {
             self.warnings = Default::default();
             tracing::info!(event = "peer_up", peer = self.name(), "the peer is up");
         } else {
             tracing::warn!(event = "peer_down", peer = self.name(), "the peer is down");
         }
+    }
+
+    /// Notes what this peer can do as a hub.
+    fn advance_hub(&mut self, site: &mut LocalSite) {
+        let link = self.link.as_ref().filter(|link| self.settings.is_hub && link.certificate.is_some());
+        match link.filter(|link| self.features.has(Feature::Mesh) && (self.up || !link.is_unresponsive(site))) {
+            Some(link) => site.hubs.insert(self.id, link.id),
+            None => site.hubs.remove(&self.id),
+        };
+        let is_heard = link.is_some_and(|link| link.answer_due.is_none() && link.theirs.is_some());
+        let is_unconfirmed =
+            self.settings.is_hub && !is_heard && (self.is_unconfirmed || !self.up) && site.settings.has_several_hubs();
+        site.preferences_changed |= is_unconfirmed != self.is_unconfirmed;
+        self.is_unconfirmed = is_unconfirmed;
     }
 
     fn want(&self, site: &LocalSite) -> Want {
@@ -287,6 +316,8 @@ impl Peer {
             link.send(Message::Close { reason: Text(reason.into()), for_good: true }, site);
             site.output(Output::Close(link.id));
         }
+        self.flush_direct(site);
+        site.hubs.remove(&self.id);
         self.dialler.stop(self.id, site);
         self.keys.drop_all(site);
         self.labels.clear(site);
@@ -302,6 +333,9 @@ impl Peer {
     }
 
     fn lose(&mut self, link: Link, why: LinkFailure, site: &mut LocalSite) {
+        if self.direct.is_some() {
+            return self.end_direct(why, site);
+        }
         site.output(Output::Close(link.id));
         if link.outdated {
             return tracing::debug!(peer = self.name(), "{why}");

@@ -1,6 +1,6 @@
 //! What is known of one peer.
 
-use std::time::Instant;
+use std::{collections::BTreeSet, time::Instant};
 
 use ipnet::IpNet;
 use plait_core::{
@@ -12,7 +12,7 @@ use plait_crypto::Cipher;
 use plait_pki::{Certificate, Refusal};
 use rustls::NamedGroup;
 
-use super::{absence::Absence, clones::Sighting};
+use super::{absence::Absence, clones::Sighting, direct::Direct};
 use crate::{
     failure::{ChannelRefusal, LinkFailure, RefusalKind},
     message::Reasons,
@@ -23,6 +23,7 @@ use crate::{
         labels::Labels,
         link::Link,
         local::LocalSite,
+        rendezvous::Relayed,
     },
     routing,
     settings::PeerSettings,
@@ -43,6 +44,14 @@ pub struct Peer {
     pub refused: Reasons,
     pub announced: Vec<IpNet>,
     pub learned: Vec<IpNet>,
+    /// What it has announced and cannot reach now.
+    pub lost: BTreeSet<IpNet>,
+    /// Whether it is one of several hubs, and `lost` may be out of date.
+    pub is_unconfirmed: bool,
+    /// `Some` if it is the other end of a direct link, and so not in the settings.
+    pub direct: Option<Box<Direct>>,
+    /// On a hub: what it sends to other members.
+    pub relayed: Relayed,
     /// Its requests that the store has yet to answer.
     pub store_requests: usize,
     /// Whether a renewal is among them.
@@ -79,6 +88,10 @@ impl Peer {
             refused: Reasons::new(),
             announced: Vec::new(),
             learned: Vec::new(),
+            lost: BTreeSet::new(),
+            is_unconfirmed: false,
+            direct: None,
+            relayed: Relayed::default(),
             store_requests: 0,
             is_renewing: false,
             up: false,

@@ -1,5 +1,8 @@
 //! Joins a flow's consecutive segments, so that one write gives the kernel many.
 
+use std::sync::Arc;
+
+use crate::policy::translate::Translator;
 use crate::wire::{
     checksum,
     headers::{ACK, Headers, PSH, TCP, UDP, set_ip_length, set_word, word},
@@ -19,6 +22,8 @@ pub struct Coalescer {
     used: usize,
     pub join_tcp: bool,
     pub join_udp: bool,
+    /// Applied last, so that it works once for each frame.
+    pub(super) translator: Option<Arc<Translator>>,
 }
 
 #[derive(Default)]
@@ -33,7 +38,7 @@ struct Slot {
 
 impl Coalescer {
     pub fn new(join_tcp: bool, join_udp: bool) -> Self {
-        Self { slots: Default::default(), used: 0, join_tcp, join_udp }
+        Self { slots: Default::default(), used: 0, join_tcp, join_udp, translator: None }
     }
 
     /// `write` takes a frame, and the number of packets in it.
@@ -53,18 +58,18 @@ impl Coalescer {
         });
         let slot = &mut self.slots[index];
         if !(joinable && slot.append(packet, headers)) {
-            slot.flush(write);
+            slot.flush(self.translator.as_deref(), write);
             slot.start(packet, headers, joinable);
         }
         if !slot.open {
-            slot.flush(write);
+            slot.flush(self.translator.as_deref(), write);
             self.used -= 1;
             self.slots.swap(index, self.used);
         }
     }
 
     pub fn flush(&mut self, write: &mut impl FnMut(&[u8], usize)) {
-        self.slots[..self.used].iter_mut().for_each(|slot| slot.flush(write));
+        self.slots[..self.used].iter_mut().for_each(|slot| slot.flush(self.translator.as_deref(), write));
         self.used = 0;
     }
 }
@@ -136,7 +141,7 @@ impl Slot {
         true
     }
 
-    fn flush(&mut self, write: &mut impl FnMut(&[u8], usize)) {
+    fn flush(&mut self, translator: Option<&Translator>, write: &mut impl FnMut(&[u8], usize)) {
         let Some(first) = self.first.take() else { return };
         if self.segments > 1 {
             let (head, packet) = self.frame.split_at_mut(virtio::LEN);
@@ -154,6 +159,9 @@ impl Slot {
             set_word(packet, first.transport + field, checksum::fold(first.pseudo_sum(packet) + u32::from(covered)));
             let checksum = Some((first.transport, field));
             Virtio { kind, header_len: first.payload, segment_len: self.segment_len, checksum }.write(head);
+        }
+        if let Some(translator) = translator {
+            translator.inbound(&mut self.frame);
         }
         write(&self.frame, self.segments);
     }

@@ -90,6 +90,12 @@ fn warnings(config: &Config, credentials: &Credentials) -> Vec<String> {
             _ => None,
         }));
     }
+    for peer in
+        config.peers.iter().filter(|peer| !peer.endpoint.is_empty() && !peer.hub && config.site.mesh != Some(true))
+    {
+        let name = &peer.name;
+        warnings.push(format!("{name}'s `endpoint` serves only with `hub` or `mesh`; to dial it, use a [[peer.path]]"));
+    }
     warnings.extend(config.idle_selectors(credentials));
     if !credentials.is_authority() {
         let paths = config.peers.iter().flat_map(|peer| &peer.paths).flat_map(|path| path.channels.iter().flatten());

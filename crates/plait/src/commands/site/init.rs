@@ -9,7 +9,7 @@ use plait_pki::{Name, files};
 
 use super::{shared::ExistingFile, template};
 use crate::config::edit::FileLock;
-use crate::config::{Config, Endpoint, parse_address, parse_network};
+use crate::config::{Config, Endpoint, ListedRoute, parse_address};
 use crate::failure::usage;
 use crate::folder::Folder;
 use crate::guard::stored::Guarded;
@@ -24,9 +24,9 @@ pub struct Init {
     /// Where other sites reach this one
     #[arg(long, value_name = "HOST:PORT")]
     endpoint: Endpoint,
-    /// A network behind this site; repeat for more
-    #[arg(long, value_name = "NET", value_parser = parse_network, value_delimiter = ',')]
-    route: Vec<IpNet>,
+    /// A network behind this site, or NET=REAL for one that other sites know as NET; repeat for more
+    #[arg(long, value_name = "NET", value_delimiter = ',')]
+    route: Vec<ListedRoute>,
     /// This site's address in the tunnel, in the network that `invite` hands addresses out of; repeat for IPv6
     #[arg(long, value_name = "ADDRESS/LENGTH", value_parser = parse_address, default_value = "10.213.0.1/16")]
     address: Vec<IpNet>,
@@ -80,7 +80,7 @@ impl Init {
         let agreements = [
             ("name", site.name == self.site),
             ("endpoint", site.endpoint.contains(&self.endpoint)),
-            ("routes", sorted(&site.routes) == sorted(&self.route)),
+            ("routes", sorted(&site.listed) == sorted(&self.route)),
             ("address", sorted(&site.address) == sorted(&self.address)),
             ("interface", site.interface.is_none() == self.no_interface),
             ("channel", config.table.is_some()),
@@ -100,6 +100,6 @@ impl Init {
     }
 }
 
-fn sorted(networks: &[IpNet]) -> std::collections::BTreeSet<&IpNet> {
-    networks.iter().collect()
+fn sorted(networks: &[impl Ord + ToString]) -> Vec<String> {
+    std::collections::BTreeSet::from_iter(networks).into_iter().map(ToString::to_string).collect()
 }

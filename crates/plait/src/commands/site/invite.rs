@@ -5,11 +5,11 @@ use std::time::{Duration, SystemTime};
 
 use ipnet::IpNet;
 use plait_core::units::Span;
-use plait_pki::{Invitation, Name, Site, Terms, Token, Welcome};
+use plait_pki::{Invitation, Name, Role, Site, Terms, Token, Welcome};
 
 use super::network::Network;
 use super::shared::enforce_revocations;
-use crate::config::{MAX_ROUTES, MAX_TAGS, parse_address, parse_network};
+use crate::config::{Endpoint, ListedRoute, MAX_ROUTES, MAX_TAGS, parse_address, parse_network};
 use crate::failure::usage;
 use crate::folder::Folder;
 use crate::show;
@@ -19,14 +19,22 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   plait invite north --route 192.168.1.0/24 --tag branch
+  plait invite south --route 10.77.2.0/24=192.168.1.0/24
+  plait invite spare --hub --endpoint spare.example.com:7443
   plait invite --reusable --tag worker --ephemeral 10m")]
 pub struct Invite {
     /// The new site's name
     #[arg(required_unless_present = "reusable")]
     site: Option<Name>,
-    /// A network behind it; repeat for more
-    #[arg(long, value_name = "NET", value_parser = parse_network, value_delimiter = ',')]
-    route: Vec<IpNet>,
+    /// A network behind it, or NET=REAL for one that other sites are to know as NET; repeat for more
+    #[arg(long, value_name = "NET", value_delimiter = ',')]
+    route: Vec<ListedRoute>,
+    /// Make it a further hub, to which every member links
+    #[arg(long, requires = "endpoint")]
+    hub: bool,
+    /// Where it listens: a hub's name or address, or a member's address for direct links; repeat for more
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    endpoint: Vec<Endpoint>,
     /// A tag, for access rules, services and shares; repeat for more
     #[arg(long, value_name = "TAG", value_delimiter = ',')]
     tag: Vec<Name>,
@@ -43,7 +51,7 @@ pub struct Invite {
     #[arg(long)]
     replace: bool,
     /// Make one token for a group, whose sites name themselves
-    #[arg(long, conflicts_with_all = ["site", "route", "address", "preference", "replace"], help_heading = GROUPS)]
+    #[arg(long, conflicts_with_all = ["site", "route", "address", "preference", "replace", "hub", "endpoint"], help_heading = GROUPS)]
     reusable: bool,
     /// How many sites it may admit [default: any number]
     #[arg(long, value_name = "N", conflicts_with = "site", value_parser = clap::value_parser!(u32).range(1..), help_heading = GROUPS)]
@@ -99,6 +107,9 @@ impl Invite {
             eprintln!(
                 "{name} has already joined, so this token admits nobody. For a new gateway in its place, add --replace."
             );
+            if let Some(endpoint) = self.endpoint.first() {
+                eprintln!("Its file needs `listen = \"[::]:{}\"` in [site], if it has none.", endpoint.port());
+            }
             return Ok(token);
         }
         if !is_running {
@@ -113,6 +124,10 @@ impl Invite {
         let (known, taken) = (network.sites.get(name), network.taken(name));
         let mut site = known.cloned().unwrap_or_default();
         site.preference = self.preference.unwrap_or(site.preference);
+        site.role = if self.hub { Role::Hub } else { site.role };
+        if !self.endpoint.is_empty() {
+            site.endpoints = self.endpoint.iter().map(ToString::to_string).collect();
+        }
         site.tags.extend(self.tag.iter().cloned());
         for own in network.config.site.address.iter().filter(|_| known.is_none() && self.address.is_empty()) {
             let full = || usage(format!("{} has no free address: give one with --address", own.trunc()));
@@ -128,12 +143,7 @@ impl Invite {
             }
             site.address.push(*address);
         }
-        for route in &self.route {
-            if !site.networks().any(|own| own == *route) {
-                network.check_route(*route, name, site.preference)?;
-                site.routes.push(*route);
-            }
-        }
+        self.route.iter().try_for_each(|route| network.add_route(*route, name, &mut site))?;
         Ok(site)
     }
 
@@ -141,8 +151,13 @@ impl Invite {
     fn welcome(&self, name: &Name, site: &Site, network: &Network) -> anyhow::Result<Welcome> {
         let earlier = network.member(name).map(Welcome::of).unwrap_or_default();
         let own = network.site(&network.config.site.name)?;
-        let mut welcome =
-            Welcome { address: Vec::new(), routes: Vec::new(), authority_routes: own.networks().collect() };
+        let mut welcome = Welcome {
+            authority_routes: own.networks().filter(|route| !site.routes.contains(route)).collect(),
+            mappings: site.mappings.clone(),
+            listen: site.endpoints.first().and_then(|first| first.parse().ok()).map(|first: Endpoint| first.port()),
+            requires: site.requires(),
+            ..Welcome::default()
+        };
         for route in site.networks() {
             let in_tunnel = own.address.iter().find(|own| own.contains(&route) && route == route.addr().into());
             let mut given = earlier.address.iter().chain(&self.address).filter(|given| route == given.addr().into());

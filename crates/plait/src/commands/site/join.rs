@@ -5,7 +5,6 @@ use std::io::{Read, stdin};
 use std::time::SystemTime;
 
 use anyhow::Context;
-use ipnet::IpNet;
 use plait_control::NotJoined;
 use plait_control::routing::Guards;
 use plait_control::settings::Proxy;
@@ -19,7 +18,7 @@ use super::outside::spare_uplinks;
 use super::shared::{ExistingFile, apply};
 use super::template;
 use crate::config::edit::{Draft, FileLock};
-use crate::config::{Config, Endpoint, Source, parse_network};
+use crate::config::{Config, Endpoint, ListedRoute, Source};
 use crate::failure::usage;
 use crate::folder::Folder;
 use crate::guard::stored::{Guarded, Stored};
@@ -34,9 +33,9 @@ pub struct Join {
     /// With a reusable token: this site's name [default: the host's]
     #[arg(long, value_name = "SITE")]
     name: Option<Name>,
-    /// With a reusable token: a network behind this site; repeat for more
-    #[arg(long, value_name = "NET", value_parser = parse_network, value_delimiter = ',')]
-    route: Vec<IpNet>,
+    /// With a reusable token: a network behind this site, or NET=REAL; repeat for more
+    #[arg(long, value_name = "NET", value_delimiter = ',')]
+    route: Vec<ListedRoute>,
     /// Make no tunnel interface: forwards and copies only, and no root
     #[arg(long)]
     no_interface: bool,
@@ -105,8 +104,10 @@ impl Join {
             && member.is_some_and(|own| own.joined_with(&token))
         {
             let given = member.and_then(|own| own.directory().get(&site)).map_or(&[][..], |entry| &entry.routes);
-            if let Some(route) =
-                self.route.iter().find(|route| !welcome.routes.contains(route) && !given.contains(route))
+            if let Some(route) = self
+                .route
+                .iter()
+                .find(|route| !welcome.routes.contains(&route.network) && !given.contains(&route.network))
             {
                 return Err(usage(format!(
                     "{site} has joined without {route}: run `plait route add {site} {route}` on {authority}"
@@ -115,18 +116,20 @@ impl Join {
             eprintln!("{site} has already joined.");
             return Ok(());
         }
+        let mappings = [&welcome.mappings[..], &ListedRoute::split(&self.route).1].concat();
+        let routes = ListedRoute::join(welcome.routes.iter().copied(), &mappings);
         // The file first, so that a site which is killed here has its new address when it joins again.
         if has_file && token.site.is_none() {
             let mut draft = lock.draft()?;
             draft.set_networks("address", &welcome.address);
-            draft.set_networks("routes", &welcome.routes);
+            draft.set_networks("routes", &routes);
             lock.save(&draft.text())?;
         }
         folder.store().finish_join(&token, &grant, SystemTime::now())?;
         if let ExistingFile::Other(kept) = present {
-            let Welcome { address, routes, authority_routes } = &welcome;
+            let (address, routes) = (&welcome.address, &routes);
             let own = template::SiteSection { name: &site, address, routes, no_interface: self.no_interface };
-            let text = kept + &own.as_member(&authority, authority_routes, endpoint, self.proxy.as_deref());
+            let text = kept + &own.as_member(&authority, &welcome, endpoint, self.proxy.as_deref());
             let mut draft = Draft::new(&Source::new(&folder.file(), text))?;
             let spared = spare_uplinks(&mut draft, &lock, Guards::new_site())?;
             lock.save(&draft.text())?;
@@ -136,7 +139,8 @@ impl Join {
         tracing::debug!(event = "joined", %site, %authority, token_id = token.id(), "this site has joined");
         eprintln!("{site} has joined {authority}. Its file is {}.", folder.file().display());
         if earlier.is_none() || !apply(folder)? {
-            eprintln!("Next: run `plait up`.");
+            let open = welcome.listen.map(|port| format!("open TCP and UDP port {port}, and "));
+            eprintln!("Next: {}run `plait up`.", open.unwrap_or_default());
         }
         Ok(())
     }
@@ -154,7 +158,7 @@ impl Join {
         let host = || rustix::system::uname().nodename().to_string_lossy().parse();
         let site = self.name.clone().or(earlier.map(|own| own.site().clone())).map_or_else(host, Ok);
         let site = site.map_err(|error| usage(format!("give --name, for the host's will not do: {error}")))?;
-        let routes: BTreeSet<_> = self.route.iter().copied().collect();
+        let routes: BTreeSet<_> = self.route.iter().map(|route| route.network).collect();
         Ok((site.clone(), token.claiming(site, routes.into_iter().collect())))
     }
 

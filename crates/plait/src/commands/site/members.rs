@@ -7,13 +7,14 @@ use std::time::SystemTime;
 use anyhow::Context;
 use ipnet::IpNet;
 use plait_core::api::Features;
+use plait_core::policy::translate::Mapping;
 use plait_core::text::printable;
 use plait_pki::{MemberState, Name, Site, Welcome};
 use serde::Serialize;
 
 use super::shared::{authority_config, authority_credentials, enforce_revocations};
 use crate::api::{self, Client, Contact, MemberStatus};
-use crate::config::{Config, no_such};
+use crate::config::{Config, ListedRoute, no_such};
 use crate::daemon::{Contacts, settings};
 use crate::failure::usage;
 use crate::folder::Folder;
@@ -34,11 +35,15 @@ pub struct Sites {
 struct Row {
     name: Name,
     authority: bool,
+    /// The authority is one too.
+    hub: bool,
     state: MemberState,
     /// `None` for this site, or when it is not running.
     up: Option<bool>,
     address: Vec<IpNet>,
     routes: Vec<IpNet>,
+    /// `NET=REAL`, for those of them that are mapped.
+    mappings: Vec<Mapping>,
     preference: u32,
     tags: BTreeSet<Name>,
     /// The seconds for which it may be away before it is removed.
@@ -73,6 +78,7 @@ impl Sites {
                 MemberState::Invited => "invited",
                 MemberState::InvitationExpired => "token expired",
                 MemberState::Active if row.managed == Some(false) => "member, unmanaged",
+                MemberState::Active if row.hub => "hub",
                 MemberState::Active if row.ephemeral.is_some() => "member, ephemeral",
                 MemberState::Active => "member",
                 MemberState::Lapsed => "expired, may renew",
@@ -83,7 +89,7 @@ impl Sites {
             if !row.revoked_channels.is_empty() && row.state != MemberState::Revoked {
                 state += &format!(", but not on {}", show::list(&row.revoked_channels));
             }
-            let mut routes = show::list(&row.routes);
+            let mut routes = show::list(ListedRoute::join(row.routes.iter().copied(), &row.mappings));
             if row.preference != 0 {
                 routes += &format!(" (preference {})", row.preference);
             }
@@ -131,6 +137,8 @@ fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
     let mut rows = vec![Row {
         name: config.site.name.clone(),
         authority: true,
+        hub: true,
+        mappings: config.site.mappings.clone(),
         state: MemberState::Active,
         up: None,
         address: config.site.address.clone(),
@@ -151,7 +159,8 @@ fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
     for member in folder.store().authority().members(SystemTime::now())? {
         let (welcome, peer) = (Welcome::of(&member), peers.get(member.name.as_str()));
         let place = declared.remove(&member.name).or(member.site).unwrap_or_default();
-        let Site { mut address, mut routes, preference, tags, ephemeral, .. } = place;
+        let hub = place.is_hub();
+        let Site { mut address, mut routes, mappings, preference, tags, ephemeral, .. } = place;
         // The file has an address outside the tunnel's network as a route.
         address.extend(welcome.address.into_iter().filter(|own| routes.contains(&own.addr().into())));
         routes.retain(|route| address.iter().all(|own| IpNet::from(own.addr()) != *route));
@@ -161,6 +170,8 @@ fn rows(folder: &Folder) -> anyhow::Result<Vec<Row>> {
             faults,
             unanswered,
             authority: false,
+            hub,
+            mappings,
             state: member.state,
             up: peer.map(|peer| peer.up),
             managed: peer.and_then(|peer| peer.managed),

@@ -7,13 +7,13 @@ use std::time::SystemTime;
 
 use anyhow::Context;
 use ipnet::IpNet;
-use plait_pki::{Credentials, Directory, Member, Name, Owners, Site, Welcome};
+use plait_pki::{Credentials, Directory, Member, MemberState, Name, Owners, Site, Welcome};
 
 use super::outside::spare_uplinks;
 use super::shared::{apply, authority_config, authority_credentials};
 use crate::api::{self, Client};
 use crate::config::edit::{Draft, FileLock};
-use crate::config::{Config, MAX_ROUTES, MAX_TAGS, no_such, parse_network};
+use crate::config::{Config, ListedRoute, MAX_ROUTES, MAX_TAGS, no_such, overlap};
 use crate::daemon::settings;
 use crate::failure::usage;
 use crate::folder::Folder;
@@ -51,12 +51,39 @@ impl<'a> Network<'a> {
         self.members.iter().find(|member| member.name == *name)
     }
 
+    /// Gives `site` a route, or another mapping for one that it has.
+    pub fn add_route(&self, route: ListedRoute, name: &Name, site: &mut Site) -> anyhow::Result<()> {
+        if !site.networks().any(|own| own == route.network) {
+            self.check_route(route.network, name, site)?;
+            site.routes.push(route.network);
+        }
+        let Some(mapping) = route.mapping.filter(|mapping| !site.mappings.contains(mapping)) else { return Ok(()) };
+        if !site.routes.contains(&route.network) {
+            return Err(usage(format!("{} is the address of {name} inside the tunnel", route.network.addr())));
+        }
+        site.mappings.retain(|earlier| earlier.network != mapping.network);
+        site.mappings.push(mapping);
+        for (other, theirs) in self.sites.0.iter().filter(|(other, _)| *other != name) {
+            if let Some(hidden) = theirs.routes.iter().find(|hidden| overlap(**hidden, mapping.real)) {
+                eprintln!(
+                    "warning: {name}'s own LAN hides {hidden} of {other} from it; for the two to talk, map that too"
+                );
+            }
+        }
+        Ok(())
+    }
+
     /// Refuses a network that would take traffic from another site. A standby has the same one, under another preference.
-    pub fn check_route(&self, route: IpNet, name: &Name, preference: u32) -> anyhow::Result<()> {
-        let mut others = Owners::default();
+    /// Only a hub can stand by for the authority.
+    fn check_route(&self, route: IpNet, name: &Name, own: &Site) -> anyhow::Result<()> {
+        let (mut others, authority) = (Owners::default(), &self.config.site.name);
         for (other, site) in self.sites.0.iter().filter(|(other, _)| *other != name) {
-            let may_stand_by = self.config.peer(other).is_some() && *name != self.config.site.name;
-            if may_stand_by && site.preference == preference && site.routes.contains(&route) {
+            let may_stand_by = match (name == authority, other == authority) {
+                (true, _) => site.is_hub(),
+                (_, true) => own.is_hub(),
+                _ => self.config.peer(other).is_some(),
+            };
+            if may_stand_by && site.preference == own.preference && site.routes.contains(&route) {
                 return Err(usage(format!("{other} already has {route}: for a standby, give another --preference")));
             }
             others.add(other, site.routes.iter().copied().filter(|theirs| !(may_stand_by && *theirs == route)));
@@ -66,7 +93,10 @@ impl<'a> Network<'a> {
             }
         }
         match others.overlapping(route) {
-            Some((theirs, other)) => Err(usage(format!("{route} overlaps {theirs}, which is behind {other}"))),
+            Some((theirs, other)) => Err(usage(format!(
+                "{route} overlaps {theirs}, which is behind {other}; if these are two LANs, give this one a free \
+                 network to be known by, as NET={route}"
+            ))),
             None => Ok(()),
         }
     }
@@ -79,7 +109,7 @@ impl<'a> Network<'a> {
             owners.add(name, site.networks().take(if is_own { site.address.len() } else { usize::MAX }));
         }
         // A member that has been cut from the file, but not revoked, keeps its address.
-        let holds = |member: &&Member| member.state != plait_pki::MemberState::Revoked && member.name != *newcomer;
+        let holds = |member: &&Member| member.state != MemberState::Revoked && member.name != *newcomer;
         for member in self.members.iter().filter(holds) {
             let address = Welcome::of(member).address;
             owners.add(&member.name, address.iter().map(|address| address.addr().into()));
@@ -95,6 +125,13 @@ impl<'a> Network<'a> {
         }
         if new.routes.len() > MAX_ROUTES || new.tags.len() > MAX_TAGS {
             return Err(usage(format!("a site may have {MAX_ROUTES} routes and {MAX_TAGS} tags")));
+        }
+        let has_joined = |member: &&Member| matches!(member.state, MemberState::Active | MemberState::Lapsed);
+        let needed = &new.requires().0 - &old.as_ref().map(Site::requires).unwrap_or_default().0;
+        if let Some(missing) =
+            self.member(name).filter(has_joined).and_then(|it| needed.difference(&it.features.0).next())
+        {
+            return Err(usage(format!("{name} runs a release that lacks the feature {missing}: upgrade it first")));
         }
         let peer = Some(name.as_str()).filter(|_| *name != self.config.site.name);
         if old.is_some() && peer.is_some_and(|peer| self.config.peer(peer).is_none()) {
@@ -132,16 +169,24 @@ impl<'a> Network<'a> {
 }
 
 fn edit(draft: &mut Draft, peer: Option<&str>, old: &Site, new: &Site) -> anyhow::Result<()> {
-    let (had, has): (BTreeSet<_>, BTreeSet<_>) = (old.networks().collect(), new.networks().collect());
-    let is_gone = |route: IpNet| had.contains(&route) && !has.contains(&route);
-    draft.shorten_list(peer, "routes", |text| parse_network(text).is_ok_and(is_gone))?;
-    draft.extend_list(peer, "routes", &Vec::from_iter(new.networks().filter(|route| !had.contains(route))))?;
+    let [had, has] = [old, new].map(|site| ListedRoute::join(site.networks(), &site.mappings));
+    let (was, is) = (BTreeSet::from_iter(&had), BTreeSet::from_iter(&has));
+    let is_gone = |route: ListedRoute| was.contains(&route) && !is.contains(&route);
+    draft.shorten_list(peer, "routes", |text| text.parse().is_ok_and(is_gone))?;
+    draft.extend_list(peer, "routes", &Vec::from_iter(has.iter().filter(|route| !was.contains(route))))?;
     draft.shorten_list(peer, "tags", |tag| !new.tags.contains(tag.trim()))?;
     draft.extend_list(peer, "tags", &Vec::from_iter(&new.tags - &old.tags))?;
-    match peer.filter(|_| new.preference != old.preference) {
-        Some(peer) => draft.set_preference(peer, new.preference),
-        None => Ok(()),
+    let Some(peer) = peer else { return Ok(()) };
+    if new.preference != old.preference {
+        draft.set_preference(peer, new.preference)?;
     }
+    if new.is_hub() && !old.is_hub() {
+        draft.set_hub(peer)?;
+    }
+    if new.endpoints != old.endpoints {
+        draft.set_endpoints(peer, &new.endpoints)?;
+    }
+    Ok(())
 }
 
 /// Has the running site take up what a command has written to the store, and says whether there is one.

@@ -9,7 +9,7 @@ use plait_pki::{Member, MemberState, Name};
 
 use super::network::{Network, refresh, report};
 use crate::api::Client;
-use crate::config::parse_network;
+use crate::config::ListedRoute;
 use crate::failure::usage;
 use crate::folder::Folder;
 use crate::show;
@@ -26,9 +26,9 @@ pub enum Route {
 pub struct Networks {
     /// Any site, this one included
     site: Name,
-    /// Such as 192.168.1.0/24
-    #[arg(value_name = "NET", required = true, value_parser = parse_network, value_delimiter = ',')]
-    networks: Vec<IpNet>,
+    /// Such as 192.168.1.0/24, or NET=REAL for a LAN that other sites know as NET
+    #[arg(value_name = "NET", required = true, value_delimiter = ',')]
+    networks: Vec<ListedRoute>,
 }
 
 impl Route {
@@ -36,23 +36,25 @@ impl Route {
         let (Self::Add(Networks { site: name, networks }) | Self::Remove(Networks { site: name, networks })) = &self;
         let mut network = Network::open(folder)?;
         let mut site = network.site(name)?;
-        for route in networks {
+        for listed @ ListedRoute { network: route, .. } in networks {
             let is_listed = site.networks().any(|own| own == *route);
             match self {
-                Self::Add(_) if !is_listed => {
-                    check_can_follow(network.member(name))?;
-                    network.check_route(*route, name, site.preference)?;
-                    site.routes.push(*route);
+                Self::Add(_) => {
+                    check_can_follow(network.member(name).filter(|_| !is_listed))?;
+                    network.add_route(*listed, name, &mut site)?;
                 }
                 Self::Remove(_) if is_listed && !site.routes.contains(route) => {
                     return Err(usage(format!("{} is the address of {name} inside the tunnel", route.addr())));
                 }
                 Self::Remove(_) if !is_listed => check_is_gone(*route, name, &network)?,
-                Self::Remove(_) => site.routes.retain(|own| own != route),
-                Self::Add(_) => {}
+                Self::Remove(_) => {
+                    site.routes.retain(|own| own != route);
+                    site.mappings.retain(|own| own.network != *route);
+                }
             }
         }
-        let (unmanaged, routes) = (unmanaged(&network, name, folder), show::list(&site.routes));
+        let routes = show::list(ListedRoute::join(site.routes.iter().copied(), &site.mappings));
+        let unmanaged = unmanaged(&network, name, folder);
         if !network.place(name, site)? {
             eprintln!("Nothing is changed. The routes of {name}: {routes}");
             return network.apply().map(drop);

@@ -96,6 +96,9 @@ fn describe(status: &api::Status, now: i64) -> Result<String, fmt::Error> {
     if !status.inherited_outside.is_empty() {
         writeln!(text, "note: {}", show::inherited(&status.inherited_outside))?;
     }
+    for api::Indirect { site, reason, .. } in &status.indirect {
+        writeln!(text, "note: no direct link with {}: {}", printable(site), printable(reason))?;
+    }
     if status.peers.len() <= MAX_DETAILED {
         status.peers.iter().try_for_each(|peer| detail(&mut text, peer))?;
         return Ok(text);
@@ -121,7 +124,9 @@ fn describe(status: &api::Status, now: i64) -> Result<String, fmt::Error> {
 
 fn detail(text: &mut String, peer: &PeerStatus) -> fmt::Result {
     writeln!(text, "\n{}: {}", peer.name, show::peer_state(peer))?;
-    writeln!(text, "  routes: {}", show::list(&peer.routes))?;
+    if !peer.direct {
+        writeln!(text, "  routes: {}", show::list(&peer.routes))?;
+    }
     if !peer.learned.is_empty() {
         writeln!(text, "  learned: {}", show::list(&peer.learned))?;
     }

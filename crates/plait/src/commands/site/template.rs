@@ -1,10 +1,11 @@
 //! The files that `init` and `join` write.
 
 use ipnet::IpNet;
+use plait_pki::Welcome;
 use toml_edit::Value;
 
-use crate::config::Endpoint;
 use crate::config::edit::list;
+use crate::config::{Endpoint, ListedRoute};
 
 const CHANNELS: &str = include_str!("channels.toml");
 /// RFC 1918, 6598 and 4193.
@@ -13,24 +14,25 @@ const PRIVATE_RANGES: [&str; 5] = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/1
 pub struct SiteSection<'a> {
     pub name: &'a str,
     pub address: &'a [IpNet],
-    pub routes: &'a [IpNet],
+    pub routes: &'a [ListedRoute],
     pub no_interface: bool,
 }
 
 impl SiteSection<'_> {
     pub fn as_authority(&self, endpoint: &Endpoint) -> String {
-        let listen = line("listen", format!("[::]:{}", endpoint.port()), "TCP and UDP: open both in the firewall");
+        let listen = listen(endpoint.port());
         let endpoint = line("endpoint", &**endpoint, "what tokens tell new sites to dial");
         format!("{}{listen}{endpoint}\n{CHANNELS}", self.start())
     }
 
-    pub fn as_member(&self, authority: &str, routes: &[IpNet], endpoint: &Endpoint, proxy: Option<&str>) -> String {
+    pub fn as_member(&self, authority: &str, welcome: &Welcome, endpoint: &Endpoint, proxy: Option<&str>) -> String {
         [
             self.start(),
+            welcome.listen.map(listen).unwrap_or_default(),
             line("managed", true, "the authority adds and removes routes and endpoints"),
             "\n[[peer]]\n".into(),
             line("name", authority, "the authority, which sets the channels"),
-            format!("routes = {}\n", list(routes)),
+            format!("routes = {}\n", list(&welcome.authority_routes)),
             "# Routes to other sites that it announces are taken if they lie inside these.\n".into(),
             format!("learn = {}\n", list(PRIVATE_RANGES)),
             "\n# A way to reach it. Add one for each uplink, in order of preference.\n[[peer.path]]\n".into(),
@@ -51,6 +53,10 @@ impl SiteSection<'_> {
         ]
         .concat()
     }
+}
+
+fn listen(port: u16) -> String {
+    line("listen", format!("[::]:{port}"), "TCP and UDP: open both in the firewall")
 }
 
 fn line(key: &str, value: impl Into<Value>, comment: &str) -> String {

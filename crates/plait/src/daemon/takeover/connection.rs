@@ -28,6 +28,8 @@ const DESCRIPTORS_PER_BYTE: usize = 250;
 const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(DESCRIPTORS_PER_BYTE));
 /// For a note with nothing attached, which waits only if the other process has left much unread.
 const WRITE_TIMEOUT: Duration = Duration::from_millis(100);
+/// What has arrived is read even past the deadline, since it may be this process that was held up.
+const GLANCE: Duration = Duration::from_micros(1);
 
 pub struct Connection {
     socket: UnixStream,
@@ -122,7 +124,7 @@ impl Connection {
 
     fn read(&mut self, mut buffer: &mut [u8], deadline: Instant) -> Result<(), Silence> {
         while !buffer.is_empty() {
-            self.socket.set_read_timeout(Some(left(deadline)?))?;
+            self.socket.set_read_timeout(Some(left(deadline).unwrap_or(GLANCE)))?;
             match self.socket.read(buffer) {
                 Ok(0) => return Err(Silence::Torn),
                 Ok(len) => buffer = &mut buffer[len..],
@@ -136,7 +138,7 @@ impl Connection {
     fn read_descriptors(&mut self, files: &mut Vec<Option<OwnedFd>>, deadline: Instant) -> Result<(), Silence> {
         let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        self.socket.set_read_timeout(Some(left(deadline)?))?;
+        self.socket.set_read_timeout(Some(left(deadline).unwrap_or(GLANCE)))?;
         let receive = || recvmsg(&self.socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC);
         let received = retry_on_intr(receive).map_err(io::Error::from)?;
         for message in control.drain() {
@@ -209,6 +211,14 @@ mod tests {
         drop(old);
         assert!(matches!(new.receive(PATIENCE).unwrap().note, Note::Abort(_)));
         assert!(matches!(new.receive(PATIENCE), Err(Silence::Closed)));
+    }
+
+    #[test]
+    fn an_answer_that_came_in_time_is_read_by_a_process_that_was_held_up() {
+        let [mut old, mut new] = pair();
+        new.say(&Note::Serving).unwrap();
+        assert!(matches!(old.receive(Duration::ZERO).unwrap().note, Note::Serving));
+        assert!(matches!(old.receive(Duration::ZERO), Err(Silence::Late)));
     }
 
     #[test]

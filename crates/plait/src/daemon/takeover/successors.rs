@@ -6,7 +6,7 @@
 use std::{
     env,
     path::PathBuf,
-    process::{Child, Command},
+    process::{self, Child, Command},
     time::{Duration, Instant},
 };
 
@@ -91,6 +91,9 @@ impl Successors {
         let is_started = self.started.as_ref().is_some_and(|started| process == Some(Pid::from_child(&started.child)));
         let may_succeed = is_started || !systemd::is_supervised();
         match frame.map(|frame| frame.note) {
+            Ok(_) if process::id() == 1 => {
+                _ = connection.abort("it is its container's first process, whose end would stop the new one too")
+            }
             Ok(Note::Ask) if !may_succeed => match self.start() {
                 Ok(child) => {
                     self.started = Some(Started { child, asker: connection, deadline: Instant::now() + START_TIMEOUT })

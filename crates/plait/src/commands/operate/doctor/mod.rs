@@ -5,6 +5,7 @@ mod firewall;
 mod host;
 mod site;
 mod tool;
+mod traffic;
 
 use std::io;
 use std::time::SystemTime;

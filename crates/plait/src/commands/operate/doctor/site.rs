@@ -110,7 +110,7 @@ pub fn running(diagnosis: &mut Diagnosis, status: &Status, config: Option<&Confi
                 &warning.message,
                 format!("compare with `plait sites` on {}", status.authority),
             ),
-            WarningKind::Restart => diagnosis.warn("restart", &warning.message, "systemctl restart plait"),
+            WarningKind::Restart => diagnosis.warn("restart", &warning.message, "plait up --takeover"),
             WarningKind::Table => diagnosis.fault(
                 "table",
                 &warning.message,
@@ -140,6 +140,7 @@ pub fn running(diagnosis: &mut Diagnosis, status: &Status, config: Option<&Confi
         let cause = format!("the crypto card is out of service, and the CPU does its work: {fault}");
         diagnosis.warn("card", cause, "check the card's driver, and try it with `plait engine --provider NAME`");
     }
+    super::traffic::examine(diagnosis, status);
     let members: HashMap<_, _> = members.iter().map(|member| (member.name.as_str(), member)).collect();
     for running in status.peers.iter().filter(|peer| !peer.revoked) {
         let member = members.get(running.name.as_str()).copied();
@@ -156,7 +157,7 @@ fn directory(diagnosis: &mut Diagnosis, peer: &PeerStatus, member: &Member, conf
         diagnosis.warn("directory", cause, format!("`plait doctor --site {name}` says which, and why"));
     }
     if member.state == MemberState::Active && !member.features.has(Feature::Directory) {
-        let Welcome { address, routes, authority_routes } = Welcome::of(member);
+        let Welcome { address, routes, authority_routes, .. } = Welcome::of(member);
         let given: Vec<_> = address.iter().map(|own| own.addr().into()).chain(routes).chain(authority_routes).collect();
         // A hub with transit announces its own.
         let own = config.site.routes.iter().filter(|_| !config.site.transit);
@@ -271,6 +272,7 @@ fn channel(diagnosis: &mut Diagnosis, peer: &PeerStatus, channel: &ChannelStatus
     let ChannelStatus { state, refused, refused_kind } = channel;
     let name = format!("channel {} to {}", state.name, peer.name);
     match refused {
+        _ if peer.direct && !state.up => {}
         Some(why) if *refused_kind == Some(RefusalKind::Revoked) => {
             diagnosis.warn("channel", format!("{name} carries nothing: {why}"), "nothing, if that is meant");
         }
@@ -301,7 +303,7 @@ fn channel(diagnosis: &mut Diagnosis, peer: &PeerStatus, channel: &ChannelStatus
         diagnosis.warn(
             "source",
             cause,
-            format!("add their network to {}'s `routes` here, or masquerade there", peer.name),
+            format!("add their network to {}'s `routes` or `permit` here, or masquerade there", peer.name),
         );
     }
     if let Some(count) = dropped(Dropped::Destination) {
@@ -365,7 +367,7 @@ mod tests {
             (refused("from_a_later_release"), "doctor` on cloud"),
             (failed("certificate"), "clocks"),
             (failed("dns"), "resolver"),
-            (json!({"/warnings": [{"kind": "restart"}, {"kind": "from_a_later_release"}]}), "systemctl restart"),
+            (json!({"/warnings": [{"kind": "restart"}, {"kind": "from_a_later_release"}]}), "--takeover"),
             (json!({"/warnings": [{"kind": "clone"}]}), "stop the copy"),
         ] {
             assert!(diagnose(&changes).findings[0].fix.contains(advice), "{changes}");
@@ -386,6 +388,9 @@ mod tests {
             (json!({"/peers/0/paths/0/transport": "tcp"}), ("udp", Warning)),
             (json!({"/peers/0/paths/0/mtu": 1218}), ("mtu", Warning)),
             (json!({"/peers/0/channels/0/tx_split": 50_000}), ("mtu", Warning)),
+            (json!({"/plane/unrouted": ["10.50.0.9"]}), ("unrouted", Warning)),
+            (json!({"/plane/unrouted": ["224.0.0.5"]}), ("unrouted", Warning)),
+            (json!({"/indirect": [{"site": "south", "kind": "unreachable"}]}), ("mesh", Warning)),
             (json!({"/log_dropped": 3}), ("log", Warning)),
             (json!({"/warnings": [{"kind": "store"}]}), ("store", Fault)),
             (json!({"/peers/0/paths/0/loss": 0.05}), ("loss", Warning)),
