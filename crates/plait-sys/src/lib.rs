@@ -2,6 +2,7 @@
 
 pub mod happy_eyeballs;
 pub mod netlink;
+pub mod orphan;
 pub mod privileges;
 pub mod socket;
 pub mod tun;

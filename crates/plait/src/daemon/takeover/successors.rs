@@ -6,15 +6,20 @@
 use std::{
     env,
     path::PathBuf,
-    process::{self, Child, Command},
-    time::{Duration, Instant},
+    process::{self, Command},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use plait_control::node::handover::Note;
 use plait_stream::net;
+use plait_sys::orphan::Orphan;
 use rustix::process::{Pid, geteuid};
-use tokio::{net::UnixStream, task::spawn_blocking, time::sleep};
+use tokio::{
+    net::UnixStream,
+    task::spawn_blocking,
+    time::{Instant, timeout_at},
+};
 
 use super::{
     Connection, Holdings,
@@ -28,7 +33,6 @@ use crate::{
 /// For a successor to check its file and calibrate its engine.
 pub const START_TIMEOUT: Duration = Duration::from_secs(60);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
-const POLL: Duration = Duration::from_millis(50);
 
 pub struct Successors {
     socket: Socket,
@@ -38,7 +42,7 @@ pub struct Successors {
 
 /// A successor that this process has started.
 struct Started {
-    child: Child,
+    process: Orphan,
     asker: Connection,
     deadline: Instant,
 }
@@ -57,7 +61,7 @@ impl Successors {
                     Ok(None) => {}
                     Err(error) => tracing::debug!("a caller on the takeover socket failed: {error:#}"),
                 },
-                () = sleep(POLL), if self.started.is_some() => self.check_started(),
+                reason = failure_of(self.started.as_ref()) => self.fail(reason),
             }
         }
     }
@@ -88,15 +92,16 @@ impl Successors {
             (credentials.pid().and_then(Pid::from_raw), Connection::new(caller.into_std()?)?);
         let (frame, mut connection) =
             spawn_blocking(move || (connection.receive(GREETING_TIMEOUT), connection)).await?;
-        let is_started = self.started.as_ref().is_some_and(|started| process == Some(Pid::from_child(&started.child)));
+        let is_started = self.started.as_ref().is_some_and(|started| process == Some(started.process.id()));
         let may_succeed = is_started || !systemd::is_supervised();
         match frame.map(|frame| frame.note) {
             Ok(_) if process::id() == 1 => {
                 _ = connection.abort("it is its container's first process, whose end would stop the new one too")
             }
             Ok(Note::Ask) if !may_succeed => match self.start() {
-                Ok(child) => {
-                    self.started = Some(Started { child, asker: connection, deadline: Instant::now() + START_TIMEOUT })
+                Ok(process) => {
+                    self.started =
+                        Some(Started { process, asker: connection, deadline: Instant::now() + START_TIMEOUT })
                 }
                 Err(error) => _ = connection.abort(&format!("{error:#}")),
             },
@@ -112,28 +117,28 @@ impl Successors {
         Ok(None)
     }
 
-    fn start(&self) -> Result<Child> {
+    fn start(&self) -> Result<Orphan> {
         ensure!(self.started.is_none(), "another takeover is under way");
         let program = self.program.as_ref().context("it does not know where its program is")?;
         let arguments = env::args_os().skip(1).filter(|argument| argument != "--takeover");
-        let child = Command::new(program).args(arguments).arg("--takeover").env_remove("WATCHDOG_PID").spawn();
-        child.with_context(|| format!("cannot start {}", program.display()))
-    }
-
-    fn check_started(&mut self) {
-        let Some(started) = &mut self.started else { return };
-        match started.child.try_wait() {
-            Ok(Some(status)) => self.fail(&format!("the new process ended with {status}; the site's log says why")),
-            _ if Instant::now() >= started.deadline => self.fail("the new process did not start in time"),
-            _ => {}
-        }
+        let mut command = Command::new(program);
+        command.args(arguments).arg("--takeover").env_remove("WATCHDOG_PID");
+        Orphan::spawn(command).with_context(|| format!("cannot start {}", program.display()))
     }
 
     fn fail(&mut self, reason: &str) {
         tracing::warn!(event = "takeover_failed", "a takeover has failed, and this process keeps serving: {reason}");
-        if let Some(Started { mut child, mut asker, .. }) = self.started.take() {
+        if let Some(Started { process, mut asker, .. }) = self.started.take() {
             asker.abort(reason);
-            spawn_blocking(move || child.kill().and_then(|()| child.wait()));
+            process.kill();
         }
+    }
+}
+
+async fn failure_of(started: Option<&Started>) -> &'static str {
+    let Some(started) = started else { return std::future::pending().await };
+    match timeout_at(started.deadline, started.process.ended()).await {
+        Ok(()) => "the new process has ended; the site's log says why",
+        Err(_) => "the new process did not start in time",
     }
 }
