@@ -39,7 +39,9 @@ impl Orphan {
         let mut id = [0; 4];
         from_parent.read_exact(&mut id)?;
         let id = Pid::from_raw(i32::from_ne_bytes(id)).ok_or(io::ErrorKind::InvalidData)?;
-        Ok(Self { id, handle: AsyncFd::with_interest(pidfd_open(id, PidfdFlags::empty())?, Interest::READABLE)? })
+        let handle = pidfd_open(id, PidfdFlags::empty())?;
+        // SAFETY: it owns the descriptor, and nothing replaces that.
+        Ok(Self { id, handle: unsafe { AsyncFd::register_with_interest(handle, Interest::READABLE) }? })
     }
 
     pub fn id(&self) -> Pid {
