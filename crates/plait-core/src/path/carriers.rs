@@ -25,6 +25,8 @@ pub struct Carrier {
     pub socket: SocketId,
     pub writable: bool,
     pub since: Instant,
+    /// When it was last known to work.
+    pub heard: Instant,
 }
 
 impl Carriers {
@@ -41,9 +43,13 @@ impl Carriers {
         self.open.values_mut().find(|carrier| carrier.socket == socket)
     }
 
+    pub fn handle_heard(&mut self, channel: &str, now: Instant) {
+        self.open.get_mut(channel).into_iter().for_each(|carrier| carrier.heard = now);
+    }
+
     pub fn insert(&mut self, channel: &str, socket: SocketId, cx: &mut Context, now: Instant) {
         self.close(|name, _| name == channel, cx);
-        self.open.insert(channel.to_owned(), Carrier { socket, writable: false, since: now });
+        self.open.insert(channel.to_owned(), Carrier { socket, writable: false, since: now, heard: now });
         self.retries.insert(channel.to_owned(), Backoff::new(now + FIRST_RETRY, FIRST_RETRY));
     }
 

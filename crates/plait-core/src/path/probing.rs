@@ -65,6 +65,7 @@ impl Path {
                 return self.handle_observation(index, (probe, from, arrival), cx, now);
             }
             (_, Some(from)) if !self.peer.dials => self.lanes[index].handle_source(from, cx, now),
+            _ if over == Tcp => self.carriers.handle_heard(&self.lanes[index].channel, now),
             _ => {}
         }
         let frame = match frame {
@@ -179,13 +180,17 @@ impl Path {
     }
 
     /// The lane that probes the path: the first of the first priority, unless its own port seems not to pass.
+    ///
+    /// A new carrier says nothing of the older ones, which a NAT may have forgotten. So each of those must answer once.
     pub(super) fn probing_lane(&self, over: Encapsulation) -> Option<usize> {
-        let connected = |lane: &Lane| match over {
-            Udp => lane.endpoints.is_some(),
-            Tcp => self.carriers.get(&lane.channel).is_some(),
-        };
-        let usable = self.lanes.iter().enumerate().filter(|(_, lane)| lane.sealer.is_some() && connected(lane));
-        usable.min_by_key(|(_, lane)| over == Udp && lane.is_suspect()).map(|(index, _)| index)
+        let keyed = self.lanes.iter().enumerate().filter(|(_, lane)| lane.sealer.is_some());
+        if over == Udp {
+            let usable = keyed.filter(|(_, lane)| lane.endpoints.is_some());
+            return usable.min_by_key(|(_, lane)| lane.is_suspect()).map(|(index, _)| index);
+        }
+        let mut usable = keyed.filter_map(|(index, lane)| Some((index, self.carriers.get(&lane.channel)?)));
+        let (first, carrier) = usable.next()?;
+        Some(usable.find(|(_, other)| other.heard < carrier.since).map_or(first, |(index, _)| index))
     }
 
     fn timing(&self, over: Encapsulation, has_spare: bool) -> Timing {

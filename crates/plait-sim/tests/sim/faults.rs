@@ -234,6 +234,25 @@ fn a_path_that_dies_while_its_carriers_are_still_open_is_left_as_quickly() {
 }
 
 #[test]
+fn a_new_channels_carrier_does_not_hide_that_the_others_have_died() {
+    let mut world = linked(&[FIBRE, LTE]);
+    world.link(OFFICE, "main").nat = Some(Nat::new(NatKind::RestrictedCone));
+    ["main", "lte"].into_iter().for_each(|path| world.link(OFFICE, path).blocks_udp = true);
+    // The link is then on the other path, and brings the new table at once.
+    world.link(OFFICE, "main").blocks_tcp = true;
+    world.set_table(r#"[{"name": "data"}]"#);
+    let mut world = world.running();
+    world.run(2.0);
+    world.link(OFFICE, "main").blocks_tcp = false;
+    let flow = world.send(OFFICE, CLOUD, Traffic::echo(DATA));
+    world.until(60.0, |world| uses(world, "data", &["main"]));
+    world.run(1.0);
+    world.link(OFFICE, "main").renumber();
+    world.set_table(&channels("", ""));
+    assert_within(world.measure([flow], 15.0)[0].gap.as_secs_f64(), 1.5, 3.0);
+}
+
+#[test]
 fn a_channel_that_comes_back_does_not_go_to_an_address_that_the_nat_has_given_up() {
     let mut world = linked(&[FIBRE]);
     world.link(OFFICE, "main").nat = Some(Nat::new(NatKind::RestrictedCone));
