@@ -114,8 +114,9 @@ impl CpuKey {
         }
     }
 
+    /// The place in [`Cpu::libraries`] of the one that serves `size`.
     #[inline]
-    fn place(&self, size: usize) -> usize {
+    pub fn place(&self, size: usize) -> usize {
         usize::from(self.route[class(size)])
     }
 }

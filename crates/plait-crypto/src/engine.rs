@@ -9,6 +9,7 @@ use crate::backend::{self, AwsLc, Library};
 use crate::card::{Card, Secret};
 use crate::cpu::{Cpu, CpuKey};
 use crate::job::Direction;
+use crate::usage::Meters;
 use crate::{CardStatus, Cipher, Error, Job, Plan, Settings, Tuning};
 
 /// Makes keys. Clones are cheap and share one engine.
@@ -16,13 +17,15 @@ use crate::{CardStatus, Cipher, Error, Job, Plan, Settings, Tuning};
 pub struct Engine {
     pub(crate) cpu: Arc<Cpu>,
     pub(crate) card: Option<Arc<Card>>,
+    pub(crate) meters: Arc<Meters>,
     cores: usize,
 }
 
 impl Engine {
     /// An engine with aws-lc alone, which needs no calibration.
     pub fn software() -> Self {
-        Self { cpu: Arc::new(Cpu::calibrate(vec![&AwsLc], &[])), card: None, cores: Settings::default().cores() }
+        let cpu = Arc::new(Cpu::calibrate(vec![&AwsLc], &[]));
+        Self { cpu, card: None, meters: Arc::default(), cores: Settings::default().cores() }
     }
 
     /// An engine that uses the fastest back end for each cipher and size.
@@ -46,7 +49,7 @@ impl Engine {
             tuning.overflow = false;
         }
         let card = choice.provider.map(|name| Card::start(name, Arc::clone(&cpu), settings, tuning)).transpose()?;
-        Ok(Self { cpu, card, cores: settings.cores() })
+        Ok(Self { cpu, card, meters: Arc::default(), cores: settings.cores() })
     }
 
     /// Prepares `secret`, of [`Cipher::key_len`] bytes, for use.
@@ -120,8 +123,8 @@ impl BackendInfo {
 /// Its calls block, work in place, and may come from any number of threads. With no provider set
 /// they neither allocate nor lock.
 pub struct Key {
-    cpu: CpuKey,
-    card: Option<(Arc<Card>, Arc<Secret>)>,
+    pub(crate) cpu: CpuKey,
+    pub(crate) card: Option<(Arc<Card>, Arc<Secret>)>,
 }
 
 impl Key {

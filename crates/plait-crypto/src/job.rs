@@ -71,6 +71,12 @@ impl Batch {
         self.jobs.push(Job { nonce, aad: start..middle, text: middle..self.buffer.len() - TAG_LEN, ok: false });
     }
 
+    /// Adds a copy of `job`, which fits `buffer`.
+    pub fn push_copy(&mut self, buffer: &[u8], job: &Job) {
+        // An empty range may lie anywhere.
+        self.push(job.nonce, buffer.get(job.aad.clone()).unwrap_or_default(), &buffer[job.sealed()]);
+    }
+
     /// Makes the tag of the last message wrong.
     pub fn forge_last(&mut self) {
         if let Some(byte) = self.buffer.last_mut() {

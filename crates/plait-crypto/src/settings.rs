@@ -111,6 +111,13 @@ impl Default for Tuning {
     }
 }
 
+impl Tuning {
+    /// Whether the card's share follows the load.
+    pub(crate) fn adapts(&self) -> bool {
+        self.plan.is_none() && self.overflow && self.aggregate
+    }
+}
+
 /// How a card is kept busy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Concurrency {

@@ -47,9 +47,9 @@ fn ring_is_faster() -> bool {
 struct RingGcm(&'static Algorithm);
 
 impl RingGcm {
-    fn keyed(&self, key: &AeadKey, iv: Iv) -> Box<RecordKey> {
+    fn keyed(&self, key: &AeadKey, iv: Iv) -> Box<RingRecords> {
         let key = UnboundKey::new(self.0, key.as_ref()).expect("rustls derives a key of `key_len` bytes");
-        Box::new(RecordKey { key: RingKey(LessSafeKey::new(key)), iv })
+        Box::new(RingRecords { key: RingKey(LessSafeKey::new(key)), iv })
     }
 }
 
@@ -72,18 +72,18 @@ impl Tls13AeadAlgorithm for RingGcm {
 }
 
 /// Protects one direction's records (RFC 8446, section 5.2). rustls owns the sequence number.
-struct RecordKey {
+struct RingRecords {
     key: RingKey,
     iv: Iv,
 }
 
-impl RecordKey {
+impl RingRecords {
     fn nonce(&self, sequence: u64) -> ring::aead::Nonce {
         ring::aead::Nonce::assume_unique_for_key(Nonce::new(&self.iv, sequence).0)
     }
 }
 
-impl MessageEncrypter for RecordKey {
+impl MessageEncrypter for RingRecords {
     fn encrypt(&mut self, plain: OutboundPlainMessage<'_>, sequence: u64) -> Result<OutboundOpaqueMessage, Error> {
         let length = self.encrypted_payload_len(plain.payload.len());
         let mut record = PrefixedPayload::with_capacity(length);
@@ -100,7 +100,7 @@ impl MessageEncrypter for RecordKey {
     }
 }
 
-impl MessageDecrypter for RecordKey {
+impl MessageDecrypter for RingRecords {
     fn decrypt<'a>(
         &mut self,
         mut record: InboundOpaqueMessage<'a>,

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::caller::Caller;
 use super::device::Device;
 use super::pool::DriverPool;
 use super::request::{Fault, Secret};
@@ -30,7 +31,7 @@ const TURN: Duration = Duration::from_millis(3);
 const ROUNDS: usize = 5;
 
 /// A smaller gain than this may be noise, and is not worth a thread or a card.
-const GAIN: f64 = 1.05;
+pub(super) const GAIN: f64 = 1.05;
 
 /// What was measured of a card.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -191,7 +192,8 @@ impl TrialSealer {
 
     pub fn seal(&self, buffer: &mut [u8], jobs: &mut [Job]) {
         let Self { pool, plan, tuning, secret, cpu, fault } = self;
-        let split = Split { pool, plan: *plan, shares: None, tuning, secret, cpu, direction: Direction::Seal };
+        let caller = Caller { secret, cpu, direction: Direction::Seal };
+        let split = Split { pool, plan: *plan, shares: None, tuning, caller };
         if fault.get().is_some() {
             self.seal_on_cpu(buffer, jobs);
         } else if let Err(met) = split.run(buffer, jobs) {

@@ -23,6 +23,11 @@ pub struct Counters<T = u64> {
 pub(super) type AtomicCounters = Counters<AtomicU64>;
 
 impl AtomicCounters {
+    pub(super) fn count_submission(&self, requests: usize) {
+        self.submissions.fetch_add(1, Relaxed);
+        self.requests.fetch_add(requests as u64, Relaxed);
+    }
+
     pub(super) fn snapshot(&self) -> Counters {
         let Self { requests, submissions, collections, overflowed, redone, faults } = self;
         let [requests, submissions, collections, overflowed, redone, faults] =

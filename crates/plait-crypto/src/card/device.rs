@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::openssl::Provider;
 use super::pool::DriverPool;
-use super::request::{Fault, Secret};
+use super::request::{Fault, Request, Secret};
 use crate::cpu::Cpu;
 use crate::settings::PROVIDER_PREFIX;
 use crate::{Cipher, Concurrency, Tuning, known_answers};
@@ -33,7 +33,7 @@ impl Device {
             let secret = Secret::new(cipher, &known_answers::secret(cipher));
             let mut fault = None;
             let passed = known_answers::check(cipher, |direction, batch| {
-                let done = pool.submit_to_first(&secret, direction, batch).wait();
+                let done = pool.submit_to_first(Request::under(&secret, direction, batch)).wait();
                 fault = done.as_ref().err().cloned();
                 done.ok()
             });

@@ -13,8 +13,8 @@ use rustix::fd::OwnedFd;
 
 use super::counters::AtomicCounters;
 use super::openssl::{InFlight, Provider, Slots};
-use super::request::{Fault, Secret};
-use crate::job::{Batch, Direction};
+use super::request::{Fault, Request};
+use crate::job::Batch;
 
 /// How often a job is resumed when its provider gives no descriptor to wait on.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
@@ -26,11 +26,11 @@ const STRANDED_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const KEY_WIPE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Submission {
-    pub secret: Arc<Secret>,
-    pub direction: Direction,
-    pub batch: Batch,
-    pub reply: Sender<Result<Batch, Fault>>,
+    pub request: Request,
+    pub reply: Reply,
 }
+
+type Reply = Box<dyn FnOnce(Result<Batch, Fault>) + Send>;
 
 /// The callers' end of a driver. Its queue is bounded by the pool's depth.
 pub(super) struct Driver {
@@ -83,7 +83,7 @@ impl Drop for Driver {
 
 struct DriverThread {
     /// Oldest first.
-    flights: Vec<(InFlight, Sender<Result<Batch, Fault>>)>,
+    flights: Vec<(InFlight, Reply)>,
     slots: Slots,
     incoming: Receiver<Submission>,
     waker: Arc<OwnedFd>,
@@ -117,8 +117,8 @@ impl DriverThread {
         let mut started = false;
         loop {
             match self.incoming.try_recv() {
-                Ok(Submission { secret, direction, batch, reply }) => {
-                    self.flights.push((InFlight::start(&mut self.slots, secret, direction, batch), reply));
+                Ok(Submission { request, reply }) => {
+                    self.flights.push((InFlight::start(&mut self.slots, request), reply));
                     self.deliver();
                     started = true;
                 }
@@ -129,8 +129,7 @@ impl DriverThread {
 
     fn deliver(&mut self) {
         for (flight, reply) in self.flights.extract_if(.., |(flight, _)| flight.paused().is_empty()) {
-            // A caller that has given up is gone, and only now may its buffer go too.
-            let _ = reply.send(flight.finish());
+            reply(flight.finish());
             self.wipe_at.get_or_insert_with(|| Instant::now() + KEY_WIPE_TIMEOUT);
         }
     }

@@ -4,85 +4,86 @@
 //! first fault and tried again later. The others do the work:
 //!
 //! ```text
-//! split (the caller's thread: filter, copy, work on the rest, check) -> pool (reserve slots on the card)
-//!     -> driver (a few threads: start jobs, collect completions) -> openssl -> the provider
+//! split  (a batch under one key, for a caller that blocks)  -> pool (slots on the card)
+//! gather (many connections' records, for callers that must not)     -> driver (start jobs, collect completions)
+//! signatures                                                            -> openssl -> the provider
 //! ```
 
 mod cache;
 mod calibration;
+mod caller;
 mod counters;
 mod device;
 mod driver;
+mod gather;
 mod openssl;
 mod pool;
 mod request;
+mod retry;
 mod round_trip;
+mod scheme;
 mod share;
+mod signatures;
 mod split;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use rustls::sign::SigningKey;
 use serde::Serialize;
 
 use self::calibration::TrialSealer;
 pub use self::calibration::{Calibration, Trial};
+use self::caller::Caller;
 use self::counters::AtomicCounters;
 pub use self::counters::Counters;
 use self::device::Device;
+use self::gather::Gatherer;
 use self::openssl::Provider;
 use self::pool::DriverPool;
 use self::request::Fault;
 pub(crate) use self::request::Secret;
+use self::retry::Retry;
 use self::share::Shares;
+pub(crate) use self::signatures::CardKey;
 use self::split::Split;
 use crate::cpu::{Cpu, CpuKey};
 use crate::job::Direction;
 use crate::{Cipher, Error, Job, Plan, Settings, Tuning, lock};
 
-/// The wait before a retry stops doubling here, and starts afresh once the card has served this long.
-const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(300);
-
-/// A hung card keeps its drivers and their buffers. With this many kept, no retry adds to them.
-const MAX_STRANDED: isize = 8;
-
 pub(crate) struct Card {
-    pub device: Device,
+    pub device: Arc<Device>,
     cache: Option<PathBuf>,
     /// For each cipher, the smallest message that the card takes now. It spares small ones the lock.
     thresholds: [AtomicUsize; Cipher::ALL.len()],
     shares: Shares,
     state: Mutex<State>,
+    retry: Arc<Retry>,
+    kinds_of_key: Mutex<Vec<Arc<signatures::Kind>>>,
     counters: Arc<AtomicCounters>,
 }
 
+#[derive(Default)]
 struct State {
     /// `None` while the card is dropped, and when it is of no use.
-    pool: Option<Arc<DriverPool>>,
+    service: Option<Arc<Gatherer>>,
     calibration: Option<Calibration>,
     fault: Option<Fault>,
-    retry_after: Duration,
-    serving_since: Instant,
 }
 
 impl Card {
     pub fn start(name: &str, cpu: Arc<Cpu>, settings: &Settings, tuning: Tuning) -> Result<Arc<Self>, Error> {
         let provider = Provider::load(name).map_err(|reason| Error::Provider { name: name.to_owned(), reason })?;
+        let device = Arc::new(Device { provider, cpu, tuning, cores: settings.cores() });
         let card = Arc::new(Self {
             cache: settings.cache.clone(),
             thresholds: [const { AtomicUsize::new(usize::MAX) }; _],
             shares: Shares::default(),
-            state: Mutex::new(State {
-                pool: None,
-                calibration: None,
-                fault: None,
-                retry_after: tuning.retry_after,
-                serving_since: Instant::now(),
-            }),
-            device: Device { provider, cpu, tuning, cores: settings.cores() },
+            state: Mutex::default(),
+            retry: Retry::new(&device),
+            kinds_of_key: Mutex::default(),
+            device,
             counters: Arc::default(),
         });
         if let Err(fault) = card.enable() {
@@ -102,20 +103,43 @@ impl Card {
     ) {
         let threshold = self.thresholds[secret.cipher.index()].load(Relaxed);
         let wanted = threshold != usize::MAX && jobs.iter().any(|job| job.size() >= threshold);
-        let Some((pool, plan)) = wanted.then(|| self.pool_and_plan(secret.cipher)).flatten() else {
+        let Some((service, plan)) = wanted.then(|| self.service_and_plan(secret.cipher)).flatten() else {
             return cpu.run(direction, buffer, jobs);
         };
-        let tuning = &self.device.tuning;
-        let adaptive = tuning.plan.is_none() && tuning.overflow && tuning.aggregate;
+        let (tuning, caller) = (&self.device.tuning, Caller { secret, cpu, direction });
         let split =
-            Split { pool: &pool, plan, shares: adaptive.then_some(&self.shares), tuning, secret, cpu, direction };
+            Split { pool: &service.pool, plan, shares: tuning.adapts().then_some(&self.shares), tuning, caller };
         if let Err(fault) = split.run(buffer, jobs) {
-            let mut state = self.state();
-            // Every caller that was waiting meets the same fault, perhaps after the card is back.
-            if state.pool.as_ref().is_some_and(|current| Arc::ptr_eq(current, &pool)) {
-                self.disable(fault, &mut state);
-            }
+            self.report(fault, &service);
         }
+    }
+
+    /// As [`Self::run`], together with other callers' jobs. Returns the places of those that the card did, in order.
+    pub async fn gather(
+        self: &Arc<Self>,
+        secret: &Arc<Secret>,
+        cpu: &CpuKey,
+        direction: Direction,
+        buffer: &mut [u8],
+        jobs: &mut [Job],
+    ) -> Vec<usize> {
+        let Some((service, plan)) = self.service_and_plan(secret.cipher) else {
+            cpu.run(direction, buffer, jobs);
+            return Vec::new();
+        };
+        let on_card = service.run(Caller { secret, cpu, direction }, plan, buffer, jobs).await;
+        on_card.map_err(|fault| self.report(fault, &service)).unwrap_or_default()
+    }
+
+    /// Whether it now takes messages of `size` bytes.
+    #[inline]
+    pub fn takes(&self, cipher: Cipher, size: usize) -> bool {
+        size >= self.thresholds[cipher.index()].load(Relaxed)
+    }
+
+    /// `None` if it cannot sign with such a key. `software` is the same key as `der`.
+    pub fn signing_key(&self, der: &[u8], software: &Arc<dyn SigningKey>) -> Option<Arc<CardKey>> {
+        CardKey::new(&self.device, &self.counters, &mut lock(&self.kinds_of_key), der, &**software).map(Arc::new)
     }
 
     /// The card with nothing left to the CPU and a pool of its own, to be measured.
@@ -130,29 +154,29 @@ impl Card {
 
     /// What the card is given of `cipher` now.
     pub fn plan(&self, cipher: Cipher) -> Option<Plan> {
-        self.pool_and_plan(cipher).map(|(_, plan)| plan)
+        self.service_and_plan(cipher).map(|(_, plan)| plan)
     }
 
     /// The threads that drive the card now.
     pub fn threads(&self) -> usize {
-        self.state().pool.as_ref().map_or(0, |pool| pool.concurrency().threads)
+        self.state().service.as_ref().map_or(0, |service| service.pool.concurrency().threads)
     }
 
     pub fn status(&self) -> CardStatus {
         let state = self.state();
         CardStatus {
             name: self.device.name(),
-            serving: state.pool.is_some(),
+            serving: state.service.is_some(),
             fault: state.fault.as_ref().map(Fault::to_string),
             calibration: state.calibration.clone(),
             counters: self.counters.snapshot(),
         }
     }
 
-    fn pool_and_plan(&self, cipher: Cipher) -> Option<(Arc<DriverPool>, Plan)> {
+    fn service_and_plan(&self, cipher: Cipher) -> Option<(Arc<Gatherer>, Plan)> {
         let state = self.state();
         let plan = self.tuned_plan(state.calibration.as_ref()?, cipher)?;
-        Some((state.pool.clone()?, plan))
+        Some((state.service.clone()?, plan))
     }
 
     /// The calibrated plan, less the mechanisms that are switched off.
@@ -180,59 +204,38 @@ impl Card {
 
         let mut state = self.state();
         if pool.is_none() {
-            tracing::info!("{} is slower than the CPU, and will not be used", self.device.name());
+            tracing::info!("{} is faster than the CPU at no cipher, and will serve none", self.device.name());
         } else if state.fault.is_some() {
             tracing::info!("{} passed its tests, and serves again", self.device.name());
         }
         for (threshold, plan) in self.thresholds.iter().zip(plans) {
             threshold.store(plan.map_or(usize::MAX, |plan| plan.min_size), Relaxed);
         }
-        state.pool = pool.map(Arc::new);
+        state.service = pool.map(|pool| Arc::new(Gatherer::new(pool, &self.device)));
         state.calibration = Some(calibration);
         state.fault = None;
-        state.serving_since = Instant::now();
         Ok(())
+    }
+
+    fn report(self: &Arc<Self>, fault: Fault, service: &Arc<Gatherer>) {
+        let mut state = self.state();
+        // Every caller that was waiting meets the same fault, perhaps after the card is back.
+        if state.service.as_ref().is_some_and(|current| Arc::ptr_eq(current, service)) {
+            self.disable(fault, &mut state);
+        }
     }
 
     fn disable(self: &Arc<Self>, fault: Fault, state: &mut State) {
         tracing::warn!("{} is dropped, and the CPU does its work: {fault}", self.device.name());
         self.thresholds.iter().for_each(|threshold| threshold.store(usize::MAX, Relaxed));
         self.counters.faults.fetch_add(1, Relaxed);
-        state.pool = None;
+        state.service = None;
         state.fault = Some(fault);
-        if state.serving_since.elapsed() >= MAX_RETRY_INTERVAL {
-            state.retry_after = self.device.tuning.retry_after;
-        }
-        let card = Arc::downgrade(self);
-        let retrier = thread::Builder::new().name("plait-card-retry".to_owned());
-        if let Err(error) = retrier.spawn(move || retry(&card)) {
-            tracing::warn!("{} will not be tried again: {error}", self.device.name());
-        }
+        self.retry.start(self, |card| card.enable().map_err(|fault| card.state().fault = Some(fault)).is_ok());
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
-    }
-}
-
-/// Tries a dropped card until it serves, or until its engine is gone.
-fn retry(card: &Weak<Card>) -> Option<()> {
-    loop {
-        let wait = {
-            let card = card.upgrade()?;
-            let mut state = card.state();
-            let wait = state.retry_after;
-            state.retry_after = wait.saturating_mul(2).min(MAX_RETRY_INTERVAL);
-            wait
-        };
-        thread::sleep(wait);
-        let card = card.upgrade()?;
-        if card.device.provider.stranded.load(Relaxed) < MAX_STRANDED {
-            match card.enable() {
-                Ok(()) => return Some(()),
-                Err(fault) => card.state().fault = Some(fault),
-            }
-        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The threads that drive a card, and the requests that each may have in flight.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -9,8 +9,8 @@ use crossbeam_channel::Receiver;
 use super::counters::AtomicCounters;
 use super::driver::{Driver, Submission};
 use super::openssl::Provider;
-use super::request::{Fault, Secret};
-use crate::job::{Batch, Direction};
+use super::request::{Fault, Request};
+use crate::job::Batch;
 use crate::{Concurrency, Tuning, lock};
 
 /// Dropping a pool stops its drivers. Each stays until the card has returned all that it holds.
@@ -20,6 +20,8 @@ pub(super) struct DriverPool {
     /// The free slots of each driver.
     free: Mutex<Vec<usize>>,
     freed: Condvar,
+    /// Counts the requests sent without a reservation, which go to the drivers in turn.
+    sent: AtomicUsize,
     spare: Mutex<Vec<Batch>>,
     timeout: Duration,
     pub counters: Arc<AtomicCounters>,
@@ -45,6 +47,7 @@ impl DriverPool {
             depth,
             free: Mutex::new(vec![depth; threads]),
             freed: Condvar::new(),
+            sent: AtomicUsize::new(0),
             spare: Mutex::default(),
             timeout: tuning.timeout,
             counters: Arc::clone(counters),
@@ -71,8 +74,15 @@ impl DriverPool {
     }
 
     /// Submits without a reservation: for a pool that has no other caller.
-    pub fn submit_to_first(&self, secret: &Arc<Secret>, direction: Direction, batch: Batch) -> Pending<'_> {
-        Reservation { pool: self, driver: 0, len: 0 }.submit(secret, direction, batch)
+    pub fn submit_to_first(&self, request: Request) -> Pending<'_> {
+        Reservation { pool: self, driver: 0, len: 0 }.submit(request)
+    }
+
+    /// For a caller that keeps to the depth by itself, and counts its own submissions. `reply` is called on the driver's
+    /// thread, if the card ever answers.
+    pub fn send(&self, request: Request, reply: impl FnOnce(Result<Batch, Fault>) + Send + 'static) {
+        let driver = &self.drivers[self.sent.fetch_add(1, Relaxed) % self.drivers.len()];
+        driver.submit(Submission { request, reply: Box::new(reply) });
     }
 
     pub fn spare_batch(&self) -> Batch {
@@ -98,13 +108,12 @@ impl<'a> Reservation<'a> {
         self.len
     }
 
-    pub fn submit(self, secret: &Arc<Secret>, direction: Direction, batch: Batch) -> Pending<'a> {
-        let pool = self.pool;
-        pool.counters.submissions.fetch_add(1, Relaxed);
-        pool.counters.requests.fetch_add(self.len as u64, Relaxed);
+    pub fn submit(self, request: Request) -> Pending<'a> {
+        self.pool.counters.count_submission(self.len);
         let (reply, answer) = crossbeam_channel::bounded(1);
-        let secret = Arc::clone(secret);
-        pool.drivers[self.driver].submit(Submission { secret, direction, batch, reply });
+        // A caller that has given up is gone, and only now may its buffer go too.
+        let reply = Box::new(move |done| drop(reply.send(done)));
+        self.pool.drivers[self.driver].submit(Submission { request, reply });
         Pending { reservation: self, answer, since: Instant::now() }
     }
 }

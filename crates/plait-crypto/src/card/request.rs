@@ -1,4 +1,4 @@
-//! The key that goes to the card with a request, and the fault that may come back.
+//! What goes to the card, and the fault that may come back.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -6,13 +6,35 @@ use std::time::Duration;
 
 use zeroize::Zeroizing;
 
+use super::openssl::PrivateKey;
+use super::scheme::Scheme;
 use crate::Cipher;
+use crate::job::{Batch, Direction};
+
+/// A batch, which was filled by [`Batch::push`], and what is to be done to it.
+pub(super) struct Request {
+    pub operation: Operation,
+    pub batch: Batch,
+}
+
+pub(super) enum Operation {
+    /// Each key comes with the number of jobs, in order, that are under it.
+    Cipher { direction: Direction, keys: Vec<(Arc<Secret>, usize)> },
+    /// A job's associated data is a digest. Its text is room for the signature, and comes back cut to it.
+    Sign { key: Arc<PrivateKey>, scheme: Scheme },
+}
+
+impl Request {
+    pub fn under(secret: &Arc<Secret>, direction: Direction, batch: Batch) -> Self {
+        Self { operation: Operation::Cipher { direction, keys: vec![(Arc::clone(secret), batch.jobs.len())] }, batch }
+    }
+}
 
 /// A key as the card needs it.
 pub(crate) struct Secret {
     /// Unique, so that a driver can tell whether a context holds this key already.
     pub(super) id: u64,
-    pub(super) cipher: Cipher,
+    pub cipher: Cipher,
     pub(super) bytes: Zeroizing<Vec<u8>>,
 }
 

@@ -44,7 +44,7 @@ impl Card {
         buffer.copy_from_slice(&original);
         cpu.run(direction, buffer, jobs);
         let mut state = self.state();
-        if state.pool.is_some() {
+        if state.service.is_some() {
             self.disable(Fault::WrongResult, &mut state);
         }
     }

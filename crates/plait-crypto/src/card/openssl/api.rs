@@ -1,6 +1,6 @@
 //! The part of libcrypto's interface that is used, as its headers declare it.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_ulong, c_void};
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
@@ -16,6 +16,9 @@ pub const EVP_CTRL_AEAD_SET_TAG: c_int = 0x11;
 
 /// A pointer to one of OpenSSL's opaque objects.
 pub type Handle = *mut c_void;
+
+/// What an async job runs.
+pub type Body = unsafe extern "C" fn(*mut c_void) -> c_int;
 
 macro_rules! functions {
     ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
@@ -49,8 +52,17 @@ functions! {
     fn EVP_CipherInit_ex2(Handle, Handle, *const u8, *const u8, c_int, *const Param) -> c_int;
     fn EVP_CipherUpdate(Handle, *mut u8, *mut c_int, *const u8, c_int) -> c_int;
     fn EVP_CipherFinal_ex(Handle, *mut u8, *mut c_int) -> c_int;
+    fn d2i_AutoPrivateKey_ex(*mut Handle, *mut *const u8, c_long, Handle, *const c_char) -> Handle;
+    fn EVP_PKEY_get_bits(Handle) -> c_int;
+    fn EVP_PKEY_free(Handle);
+    fn EVP_SIGNATURE_fetch(Handle, *const c_char, *const c_char) -> Handle;
+    fn EVP_SIGNATURE_free(Handle);
+    fn EVP_PKEY_CTX_new_from_pkey(Handle, Handle, *const c_char) -> Handle;
+    fn EVP_PKEY_CTX_free(Handle);
+    fn EVP_PKEY_sign_init_ex(Handle, *const Param) -> c_int;
+    fn EVP_PKEY_sign(Handle, *mut u8, *mut usize, *const u8, usize) -> c_int;
     fn ASYNC_is_capable() -> c_int;
-    fn ASYNC_start_job(*mut Handle, Handle, *mut c_int, unsafe extern "C" fn(*mut c_void) -> c_int, *mut c_void, usize) -> c_int;
+    fn ASYNC_start_job(*mut Handle, Handle, *mut c_int, Body, *mut c_void, usize) -> c_int;
     fn ASYNC_WAIT_CTX_new() -> Handle;
     fn ASYNC_WAIT_CTX_free(Handle);
     fn ASYNC_WAIT_CTX_get_all_fds(Handle, *mut c_int, *mut usize) -> c_int;
@@ -100,6 +112,13 @@ pub struct Param {
 
 impl Param {
     pub const END: Self = Self { key: ptr::null(), kind: 0, data: ptr::null_mut(), size: 0, returned_size: 0 };
+
+    /// Gives a string.
+    pub fn string(key: &'static CStr, value: &'static CStr) -> Self {
+        const UTF8_STRING: c_uint = 4;
+        let (data, size) = (value.as_ptr().cast_mut().cast(), value.count_bytes());
+        Self { key: key.as_ptr(), kind: UTF8_STRING, data, size, returned_size: usize::MAX }
+    }
 
     /// Asks for a pointer to a string to be put in `place`.
     pub fn text(key: &'static CStr, place: *mut *const c_char) -> Self {

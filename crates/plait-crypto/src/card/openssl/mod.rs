@@ -3,7 +3,10 @@
 #![allow(unsafe_code)]
 
 mod api;
+mod cipher;
 mod in_flight;
+mod signature;
+mod slot;
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::Path;
@@ -11,13 +14,18 @@ use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicIsize;
 
-use self::api::{Api, Param};
-pub(super) use self::in_flight::{InFlight, Slots};
+use self::api::{Api, Handle, Param};
+pub(super) use self::in_flight::InFlight;
+pub(super) use self::signature::PrivateKey;
+pub(super) use self::slot::Slots;
 use crate::{Cipher, lock};
 
 /// A provider is never unloaded, since a hung job may still be inside it.
 pub(super) struct Provider {
     api: &'static Api,
+    /// The library context that holds it, and the query that asks for it alone.
+    context: Handle,
+    query: CString,
     name: String,
     version: String,
     ciphers: [Option<NonNull<c_void>>; Cipher::ALL.len()],
@@ -25,7 +33,7 @@ pub(super) struct Provider {
     pub stranded: AtomicIsize,
 }
 
-// SAFETY: a fetched `EVP_CIPHER` is immutable, and OpenSSL lets threads share it.
+// SAFETY: OpenSSL lets threads share a library context, and a fetched `EVP_CIPHER` is immutable.
 unsafe impl Sync for Provider {}
 
 impl Provider {
@@ -54,7 +62,7 @@ impl Provider {
         };
 
         // SAFETY: the strings outlive the calls, and each handle is checked before it is used.
-        let (handle, ciphers) = unsafe {
+        let (context, handle, ciphers) = unsafe {
             let context = (api.OSSL_LIB_CTX_new)();
             if context.is_null() {
                 return Err(api.take_error());
@@ -66,14 +74,13 @@ impl Provider {
             if handle.is_null() {
                 return Err(api.take_error());
             }
+            // It reads private keys, and has the digests that pad a signature.
+            (api.OSSL_PROVIDER_load)(context, c"default".as_ptr());
             let fetch = |cipher| (api.EVP_CIPHER_fetch)(context, algorithm(cipher).as_ptr(), query.as_ptr());
             let ciphers = Cipher::ALL.map(|cipher| NonNull::new(fetch(cipher)));
             (api.ERR_clear_error)();
-            (handle, ciphers)
+            (context, handle, ciphers)
         };
-        if ciphers.iter().all(Option::is_none) {
-            return Err(format!("it offers neither AES-GCM nor ChaCha20-Poly1305 as provider={stem}"));
-        }
 
         let mut own: *const c_char = ptr::null();
         let mut wanted = [Param::text(c"version", &mut own), Param::END];
@@ -82,7 +89,12 @@ impl Provider {
             (api.OSSL_PROVIDER_get_params)(handle, wanted.as_mut_ptr());
             format!("{} in {}", api::text(own), api::text((api.OpenSSL_version)(0)))
         };
-        Ok(Self { api, name: name.to_owned(), version, ciphers, stranded: AtomicIsize::new(0) })
+        let provider =
+            Self { api, context, query, name: name.to_owned(), version, ciphers, stranded: AtomicIsize::new(0) };
+        if ciphers.iter().all(Option::is_none) && !provider.signs(c"RSA") && !provider.signs(c"ECDSA") {
+            return Err(format!("it offers none of AES-GCM, ChaCha20-Poly1305, RSA and ECDSA as provider={stem}"));
+        }
+        Ok(provider)
     }
 
     pub fn name(&self) -> &str {
@@ -96,6 +108,16 @@ impl Provider {
 
     pub fn has(&self, cipher: Cipher) -> bool {
         self.ciphers[cipher.index()].is_some()
+    }
+
+    fn signs(&self, algorithm: &CStr) -> bool {
+        // SAFETY: the strings outlive the call, and its result is null or ours to free.
+        unsafe {
+            let signature = (self.api.EVP_SIGNATURE_fetch)(self.context, algorithm.as_ptr(), self.query.as_ptr());
+            (self.api.EVP_SIGNATURE_free)(signature);
+            (self.api.ERR_clear_error)();
+            !signature.is_null()
+        }
     }
 }
 
