@@ -49,7 +49,7 @@ pub async fn relay<A: Duplex, B: Duplex>(
         if let (Poll::Ready(()), Poll::Ready(())) = (first?, second?) {
             return Poll::Ready(there.write_error.take().or(back.write_error.take()).map_or(Ok(()), Err));
         }
-        // Only a socket or the timer wakes this task, so any other wake-up than the timer's is a sign of life.
+        // Only a socket, a card or the timer wakes this task, so any other wake-up than the timer's is a sign of life.
         if !timer.is_elapsed() {
             active = Instant::now();
         }

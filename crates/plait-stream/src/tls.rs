@@ -28,7 +28,6 @@ pub struct TlsStream<S> {
     backlog: Vec<u8>,
     /// Held back until the data that came before it has been read.
     failure: Option<io::Error>,
-    needs_close_notify: bool,
 }
 
 impl<S> From<tokio_rustls::TlsStream<S>> for TlsStream<S> {
@@ -45,7 +44,7 @@ impl<S> From<tokio_rustls::TlsStream<S>> for TlsStream<S> {
         };
         tls.set_buffer_limit(None);
         keep_freed_memory();
-        Self { socket, tls, backlog: Vec::new(), failure: None, needs_close_notify: true }
+        Self { socket, tls, backlog: Vec::new(), failure: None }
     }
 }
 
@@ -57,11 +56,6 @@ fn keep_freed_memory() {
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {
-    /// Takes a bare TCP FIN for the end of the data. Many public clients send no `close_notify`.
-    pub fn accepting_bare_close(self) -> Self {
-        Self { needs_close_notify: false, ..self }
-    }
-
     pub fn socket(&self) -> &S {
         &self.socket
     }
@@ -84,10 +78,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {
                     return Poll::Pending;
                 }
                 Poll::Ready(match received.filled() {
-                    [] if self.needs_close_notify => {
-                        Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was cut"))
-                    }
-                    [] => Ok(false),
+                    [] => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was cut")),
                     records => self.decrypt(records, out),
                 })
             }))?;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rustls::crypto::aws_lc_rs::sign::any_supported_type;
+use plait_crypto::Engine;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
@@ -28,11 +28,15 @@ pub struct Expiry {
 }
 
 impl Certificates {
-    pub fn load(all: &[CertificateFiles], reader: &mut Reader<'_>) -> Result<(Self, Vec<Expiry>), Error> {
+    pub fn load(
+        all: &[CertificateFiles],
+        engine: &Engine,
+        reader: &mut Reader<'_>,
+    ) -> Result<(Self, Vec<Expiry>), Error> {
         let mut certificates = Self { by_name: HashMap::new(), default: Vec::new() };
         let (mut expiries, mut default_names) = (Vec::new(), None);
         for files in all {
-            let Loaded { key, names, expires } = load(files, reader)?;
+            let Loaded { key, names, expires } = load(files, engine, reader)?;
             if expires < ASN1Time::now() {
                 tracing::warn!("the certificate in {} expired on {expires}", files.cert.display());
             }
@@ -64,11 +68,11 @@ struct Loaded {
     expires: ASN1Time,
 }
 
-fn load(files: &CertificateFiles, reader: &mut Reader<'_>) -> Result<Loaded, Error> {
+fn load(files: &CertificateFiles, engine: &Engine, reader: &mut Reader<'_>) -> Result<Loaded, Error> {
     let mut chain: Vec<CertificateDer> = reader.read(&files.cert, "certificate", MAX_LEN)?;
     let key_file = files.key.as_ref().unwrap_or(&files.cert);
     let keys: Vec<PrivateKeyDer> = reader.read(key_file, "private key", MAX_LEN)?;
-    let key = any_supported_type(&keys[0]).map_err(|_| {
+    let key = engine.signing_key(&keys[0]).map_err(|_| {
         Error::file(key_file, "the key is not RSA of 2048 to 8192 bits, ECDSA on P-256, P-384 or P-521, or Ed25519")
     })?;
     let public_key = key.public_key();

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use plait_crypto::pool;
 use rustls::HandshakeKind;
 use rustls_pki_types::UnixTime;
 use socket2::SockRef;
@@ -15,15 +16,16 @@ use tokio::time::timeout;
 use tokio_util::either::Either;
 
 use super::certificates::{Certificates, Expiry};
+use super::handshake::Crypto;
 use super::limit::{Limiter, Permit, Refused};
 use super::metrics::{Counters, Failure, Metrics};
 use super::pem::Reader;
+use super::records::RecordStream;
 use super::tls_config::Acceptor;
 use super::{Access, Error, Settings, header};
 use crate::backend::{self, Backend};
 use crate::net::SharedThrottle;
 use crate::relay::{Idle, relay};
-use crate::tls::TlsStream;
 
 /// How long /healthz waits for a back end that has failed.
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -33,6 +35,7 @@ pub struct Frontend {
     pub settings: Settings,
     pub expiries: Vec<Expiry>,
     acceptor: Acceptor,
+    crypto: Crypto,
     access: Access,
     /// Whether the last attempt to reach the back end failed.
     backend_down: AtomicBool,
@@ -49,11 +52,12 @@ pub struct Limits {
 }
 
 impl Frontend {
-    pub fn new(settings: Settings, metrics: &Metrics, reader: &mut Reader<'_>) -> Result<Self, Error> {
-        let (certificates, expiries) = Certificates::load(&settings.certs, reader)?;
+    pub fn new(settings: Settings, metrics: &Metrics, crypto: &Crypto, reader: &mut Reader<'_>) -> Result<Self, Error> {
+        let (certificates, expiries) = Certificates::load(&settings.certs, &crypto.engine, reader)?;
         let frontend = Self {
             expiries,
             acceptor: Acceptor::new(&settings, certificates, reader)?,
+            crypto: crypto.clone(),
             access: reader.access.clone(),
             backend_down: AtomicBool::new(false),
             counters: metrics.listener(settings.listen),
@@ -132,9 +136,18 @@ impl Frontend {
         format!("cannot reach the back end {}: {error}", self.settings.to)
     }
 
-    async fn set_up(&self, client: TcpStream, from: SocketAddr) -> Option<(TlsStream<TcpStream>, backend::Connection)> {
-        let client = match timeout(self.settings.handshake_timeout, self.acceptor.accept(client)).await {
+    async fn set_up(
+        &self,
+        client: TcpStream,
+        from: SocketAddr,
+    ) -> Option<(RecordStream<TcpStream>, backend::Connection)> {
+        let client = match timeout(self.settings.handshake_timeout, self.acceptor.accept(client, &self.crypto)).await {
             Ok(Ok(client)) => client,
+            Ok(Err(error)) if error.get_ref().is_some_and(|cause| cause.is::<pool::Error>()) => {
+                self.counters.failed(Failure::Limit);
+                self.warn(format_args!("refusing clients: {error}"));
+                return None;
+            }
             Ok(Err(error)) => {
                 tracing::debug!(%from, %error, "a handshake failed");
                 self.counters.failed(Failure::Handshake);
@@ -148,8 +161,7 @@ impl Frontend {
                 return None;
             }
         };
-        let (socket, tls) = client.get_ref();
-        match tls.handshake_kind() {
+        match client.tls().handshake_kind() {
             Some(HandshakeKind::Resumed) => self.counters.resumed_handshakes.inc(),
             _ => self.counters.full_handshakes.inc(),
         };
@@ -160,12 +172,15 @@ impl Frontend {
                 server.set_zero_linger()?;
             }
             if let Some(version) = self.settings.proxy_protocol {
-                server.write_all(&header::encode(version, from, socket.local_addr()?, tls)).await?;
+                server.write_all(&header::encode(version, from, client.socket.local_addr()?, &client)).await?;
             }
             io::Result::Ok(server)
         };
         match connect.await {
-            Ok(server) => Some((TlsStream::from(tokio_rustls::TlsStream::from(client)).accepting_bare_close(), server)),
+            Ok(server) => {
+                let stream = client.into_stream(&self.crypto.engine);
+                Some((stream.inspect_err(|error| self.warn(format_args!("{error}"))).ok()?, server))
+            }
             Err(error) => {
                 self.counters.failed(Failure::Backend);
                 self.warn(format_args!("{}", self.unreachable(&error)));

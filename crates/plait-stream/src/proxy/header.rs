@@ -2,11 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use rustls::{ProtocolVersion, ServerConnection};
+use rustls::ProtocolVersion;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::ProxyProtocol;
 use super::certificates::common_name;
+use super::handshake::Established;
 use super::tls_config::iana_name;
 
 /// The signature, then version 2 and the command PROXY.
@@ -28,11 +29,11 @@ const CLIENT_CERT_SESSION: u8 = 0x04;
 /// X.509 allows 64 characters. A longer name is left out, since cutting it could turn it into somebody else's.
 const MAX_COMMON_NAME: usize = 256;
 
-pub fn encode(version: ProxyProtocol, from: SocketAddr, to: SocketAddr, tls: &ServerConnection) -> Vec<u8> {
+pub fn encode(version: ProxyProtocol, from: SocketAddr, to: SocketAddr, client: &Established) -> Vec<u8> {
     match version {
         ProxyProtocol::V1 => v1(from, to),
         ProxyProtocol::V2 => v2(from, to, &[]),
-        ProxyProtocol::V2Tls => v2(from, to, &tls_fields(tls)),
+        ProxyProtocol::V2Tls => v2(from, to, &tls_fields(client)),
     }
 }
 
@@ -52,7 +53,8 @@ fn v2(from: SocketAddr, to: SocketAddr, fields: &[u8]) -> Vec<u8> {
     [V2_START, &field(family, &body)].concat()
 }
 
-fn tls_fields(tls: &ServerConnection) -> Vec<u8> {
+fn tls_fields(established: &Established) -> Vec<u8> {
+    let (tls, server_name) = (established.tls(), established.server_name.as_deref());
     let client = tls.peer_certificates().and_then(<[_]>::first);
     let flags = match (client, tls.handshake_kind()) {
         (None, _) => CLIENT_SSL,
@@ -70,7 +72,7 @@ fn tls_fields(tls: &ServerConnection) -> Vec<u8> {
     }
     ssl.extend(tls.negotiated_cipher_suite().iter().flat_map(|suite| field(SSL_CIPHER, iana_name(suite).as_bytes())));
 
-    let known = [(ALPN, tls.alpn_protocol()), (AUTHORITY, tls.server_name().map(str::as_bytes)), (SSL, Some(&ssl))];
+    let known = [(ALPN, tls.alpn_protocol()), (AUTHORITY, server_name.map(str::as_bytes)), (SSL, Some(&ssl))];
     known.into_iter().filter_map(|(kind, value)| Some(field(kind, value?))).flatten().collect()
 }
 

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use plait_crypto::Engine;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -9,6 +10,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use super::certificates::Expiry;
+use super::usage::UsageCollector;
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -23,6 +25,7 @@ pub struct Metrics {
     sent: Family<Labels, Counter>,
     expiry: Family<Labels, Gauge>,
     crl_expiry: Family<Labels, Gauge>,
+    pub token_signatures: Counter,
     pub reload_ok: Gauge,
     pub draining: Gauge,
 }
@@ -55,7 +58,7 @@ impl Failure {
 }
 
 impl Metrics {
-    pub fn new() -> Self {
+    pub fn new(engine: &Engine) -> Self {
         let all = Self::default();
         let mut registry = Registry::with_prefix("plait_proxy");
         registry.register("open_connections", "Clients connected now", all.open.clone());
@@ -68,6 +71,8 @@ impl Metrics {
         registry.register("crl_expiry_timestamp_seconds", "When a revocation list expires", all.crl_expiry.clone());
         registry.register("reload_ok", "0 if the last reload was refused", all.reload_ok.clone());
         registry.register("draining", "1 after SIGTERM", all.draining.clone());
+        let usage = UsageCollector { engine: engine.clone(), token_signatures: all.token_signatures.clone() };
+        registry.register_collector(Box::new(usage));
         Self { registry, ..all }
     }
 

@@ -6,20 +6,24 @@ pub mod broker;
 mod certificates;
 mod connection;
 mod error;
+mod handshake;
 mod header;
 mod limit;
 mod metrics;
 pub mod pem;
+pub mod records;
 mod revocation;
 mod settings;
 mod status;
 mod tls_config;
+mod usage;
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use plait_crypto::Engine;
 use plait_sys::privileges::raise_descriptor_limit;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -28,6 +32,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 pub use self::broker::Access;
 use self::connection::{Frontend, Limits};
 pub use self::error::Error;
+use self::handshake::Crypto;
 use self::limit::Limiter;
 use self::metrics::Metrics;
 use self::pem::Reader;
@@ -41,7 +46,8 @@ const SPARE_DESCRIPTORS: u64 = 128;
 
 /// Reads every file that `tables` name, as starting would, but opens no socket.
 pub fn check(tables: &[Settings]) -> Result<(), Error> {
-    prepare_whole(tables, &Metrics::new(), &Access::default()).map(drop)
+    let crypto = Crypto::new(Engine::software());
+    prepare_whole(tables, &Metrics::new(&crypto.engine), &crypto, &Access::default()).map(drop)
 }
 
 /// Running listeners. Dropping this closes them, and leaves open connections to run on.
@@ -51,6 +57,7 @@ pub struct Proxy {
     connections: TaskTracker,
     status: Arc<Status>,
     access: Access,
+    crypto: Crypto,
     limiter: Limiter,
     /// The connections for which there are descriptors.
     capacity: usize,
@@ -64,7 +71,7 @@ struct Listener {
 
 impl Proxy {
     /// Must be called on a tokio runtime.
-    pub fn start(tables: &[Settings], access: Access) -> Result<Self, Error> {
+    pub fn start(tables: &[Settings], access: Access, engine: Engine) -> Result<Self, Error> {
         let wanted = tables.iter().fold(0, |sum: usize, table| sum.saturating_add(table.max_connections.get()));
         let capacity = raise_descriptor_limit()
             .map_or(usize::MAX, |files| ((files - SPARE_DESCRIPTORS.min(files / 2)) / 2) as usize);
@@ -75,13 +82,14 @@ impl Proxy {
             listeners: HashMap::new(),
             monitors: HashMap::new(),
             connections: TaskTracker::new(),
-            status: Arc::new(Status::new()),
+            status: Arc::new(Status::new(&engine)),
             access,
+            crypto: Crypto::new(engine),
             limiter: Limiter::default(),
             capacity,
         };
         let mut reader = Reader::new(&proxy.access);
-        let frontends = prepare(tables, &proxy.status.metrics, &mut reader)?;
+        let frontends = prepare(tables, &proxy.status.metrics, &proxy.crypto, &mut reader)?;
         for skipped in reader.skipped {
             tracing::error!("{skipped}; serving without that block");
         }
@@ -91,7 +99,7 @@ impl Proxy {
 
     /// Takes up all of `tables` and the files that they name, or nothing.
     pub fn reload(&mut self, tables: &[Settings]) -> Result<(), Error> {
-        let frontends = prepare_whole(tables, &self.status.metrics, &self.access);
+        let frontends = prepare_whole(tables, &self.status.metrics, &self.crypto, &self.access);
         frontends.and_then(|frontends| self.apply(frontends)).inspect_err(|_| self.reload_failed())
     }
 
@@ -155,19 +163,29 @@ impl Proxy {
 }
 
 /// Fails if any block of a file had to be left out.
-fn prepare_whole(tables: &[Settings], metrics: &Metrics, access: &Access) -> Result<Vec<Arc<Frontend>>, Error> {
+fn prepare_whole(
+    tables: &[Settings],
+    metrics: &Metrics,
+    crypto: &Crypto,
+    access: &Access,
+) -> Result<Vec<Arc<Frontend>>, Error> {
     let mut reader = Reader::new(access);
-    let frontends = prepare(tables, metrics, &mut reader)?;
+    let frontends = prepare(tables, metrics, crypto, &mut reader)?;
     reader.skipped.into_iter().next().map_or(Ok(frontends), Err)
 }
 
-fn prepare(tables: &[Settings], metrics: &Metrics, reader: &mut Reader<'_>) -> Result<Vec<Arc<Frontend>>, Error> {
+fn prepare(
+    tables: &[Settings],
+    metrics: &Metrics,
+    crypto: &Crypto,
+    reader: &mut Reader<'_>,
+) -> Result<Vec<Arc<Frontend>>, Error> {
     let mut frontends: Vec<Arc<Frontend>> = Vec::new();
     for table in tables {
         if frontends.iter().any(|earlier| earlier.settings.listen == table.listen) {
             return Err(Error::Settings { listen: table.listen, problem: "two tables have this address".into() });
         }
-        frontends.push(Arc::new(Frontend::new(table.clone(), metrics, reader)?));
+        frontends.push(Arc::new(Frontend::new(table.clone(), metrics, crypto, reader)?));
     }
     Ok(frontends)
 }

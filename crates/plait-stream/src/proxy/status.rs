@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures_util::future::try_join_all;
+use plait_crypto::Engine;
 
 use super::connection::Frontend;
 use super::metrics::Metrics;
@@ -14,8 +15,8 @@ pub struct Status {
 }
 
 impl Status {
-    pub fn new() -> Self {
-        Self { metrics: Metrics::new(), frontends: Mutex::default() }
+    pub fn new(engine: &Engine) -> Self {
+        Self { metrics: Metrics::new(engine), frontends: Mutex::default() }
     }
 
     pub fn loaded(&self, frontends: &[Arc<Frontend>]) {

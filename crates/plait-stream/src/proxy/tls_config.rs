@@ -10,10 +10,9 @@ use rustls::server::{NoServerSessionStorage, ServerSessionMemoryCache, WebPkiCli
 use rustls::{HandshakeKind, NamedGroup, RootCertStore, ServerConfig, SupportedCipherSuite, version};
 use rustls_pki_types::{CertificateDer, UnixTime};
 use tokio::net::TcpStream;
-use tokio_rustls::LazyConfigAcceptor;
-use tokio_rustls::server::TlsStream;
 
 use super::certificates::{Certificates, Expiry};
+use super::handshake::{Crypto, Established, Hello};
 use super::pem::{self, Reader};
 use super::revocation::{self, RevocationVerifier};
 use super::{Error, Settings, TlsVersion};
@@ -42,18 +41,18 @@ impl Acceptor {
         Ok(Self { configs: [x25519?, p256?, p384?], verifier, crl_expiry })
     }
 
-    pub async fn accept(&self, client: TcpStream) -> io::Result<TlsStream<TcpStream>> {
-        let started = LazyConfigAcceptor::new(Default::default(), client).await?;
-        let curve = choose_curve(started.client_hello().named_groups().unwrap_or_default());
-        let stream = started.into_stream(self.configs[curve].clone()).await?;
+    pub async fn accept(&self, client: TcpStream, crypto: &Crypto) -> io::Result<Established> {
+        let hello = Hello::read(client).await?;
+        let curve = choose_curve(hello.offer().named_groups().unwrap_or_default());
+        let established = hello.answer(self.configs[curve].clone(), self.verifier.offer_client_auth(), crypto).await?;
         // Each resumption earns new tickets, so a session could outlive its certificate and its lists for ever.
-        let (_, tls) = stream.get_ref();
+        let tls = established.tls();
         if tls.handshake_kind() == Some(HandshakeKind::Resumed)
             && let Some([client, intermediates @ ..]) = tls.peer_certificates()
         {
             self.verifier.verify_client_cert(client, intermediates, UnixTime::now()).map_err(io::Error::other)?;
         }
-        Ok(stream)
+        Ok(established)
     }
 }
 
@@ -82,6 +81,7 @@ fn build(
         .map_err(|_| refuse("min_tls is 1.3, but `ciphers` names no TLS 1.3 suite".into()))?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(certificates);
+    config.enable_secret_extraction = true;
     config.ignore_client_order = true;
     config.alpn_protocols = settings.alpn.iter().map(|name| name.as_bytes().to_vec()).collect();
     if settings.resumption {
@@ -95,7 +95,7 @@ fn build(
 }
 
 fn cipher_suites(names: &[String]) -> Result<Vec<SupportedCipherSuite>, String> {
-    let mut all: Vec<_> = aws_lc_rs::ALL_CIPHER_SUITES.iter().copied().map(plait_crypto::tls::fastest).collect();
+    let mut all = aws_lc_rs::ALL_CIPHER_SUITES.to_vec();
     if names.is_empty() {
         all.sort_by_key(|suite| !iana_name(suite).contains("AES_128"));
         return Ok(all);

@@ -1,3 +1,4 @@
+mod engine;
 mod revocation;
 
 use std::io;
@@ -5,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use plait_crypto::Engine;
 use plait_stream::http::Monitored;
 use plait_stream::proxy::{self, Access, Backend, CertificateFiles, Proxy, ProxyProtocol, Settings, TlsVersion};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SignatureAlgorithm};
@@ -25,6 +27,7 @@ struct Web {
     folder: TempDir,
     authority: CertifiedIssuer<'static, KeyPair>,
     table: Settings,
+    engine: Engine,
 }
 
 impl Web {
@@ -40,7 +43,7 @@ impl Web {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        let mut web = Self { folder: TempDir::new().unwrap(), authority, table };
+        let mut web = Self { folder: TempDir::new().unwrap(), authority, table, engine: Engine::software() };
         web.table.certs.push(web.issue("a.test", &rcgen::PKCS_ECDSA_P256_SHA256));
         web
     }
@@ -62,7 +65,7 @@ impl Web {
     }
 
     fn start(&self) -> Proxy {
-        Proxy::start(std::slice::from_ref(&self.table), Access::default()).unwrap()
+        Proxy::start(std::slice::from_ref(&self.table), Access::default(), self.engine.clone()).unwrap()
     }
 
     fn client(&self, version: &'static SupportedProtocolVersion, identity: Option<&CertificateFiles>) -> ClientConfig {

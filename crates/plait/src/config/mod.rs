@@ -16,7 +16,7 @@ pub use self::access::selectors;
 pub use self::check::{MAX_ROUTES, MAX_TAGS, no_such};
 pub use self::route::{ListedRoute, overlap};
 pub use self::schema::{Config, Contents, Peer, PeerPath, Service, Share};
-pub use self::source::{Error, Source, load_proxies};
+pub use self::source::{Error, Source};
 pub use self::values::{Endpoint, Grantee, Target, parse_address, parse_network};
 
 #[cfg(test)]

@@ -62,9 +62,11 @@ impl Config {
 }
 
 /// All that a file can hold.
+#[derive(Default)]
 pub struct Contents {
     pub config: Option<Config>,
     pub proxies: Vec<proxy::Settings>,
+    pub engine: plait_crypto::Settings,
 }
 
 #[derive(Default, Deserialize)]
@@ -312,7 +314,7 @@ impl File {
             forwards: self.forward,
             shares: self.share,
         });
-        Contents { config, proxies: self.proxy }
+        Contents { config, proxies: self.proxy, engine: self.engine.settings() }
     }
 }
 

@@ -7,7 +7,6 @@ use std::path::{self, Path, PathBuf};
 
 use plait_control::settings::Proxy;
 use plait_pki::Credentials;
-use plait_stream::proxy;
 use toml_edit::{Document, Item};
 
 use super::check::{self, Fault};
@@ -31,11 +30,6 @@ impl Config {
     pub fn load_for(file: &Path, credentials: &Credentials) -> Result<Self, Error> {
         Source::read(file)?.config_for(credentials)
     }
-}
-
-/// The `[[proxy]]` tables of a file, which needs no `[site]`.
-pub fn load_proxies(file: &Path) -> Result<Vec<proxy::Settings>, Error> {
-    Ok(Source::read(file)?.contents()?.proxies)
 }
 
 /// A file's text, which need not be valid, nor on disk.

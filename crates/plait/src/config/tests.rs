@@ -24,7 +24,9 @@ fn network(text: &str) -> IpNet {
 
 #[test]
 fn every_key_is_read() {
-    let Contents { config: Some(config), proxies } = source(EVERY_KEY).contents().unwrap() else { panic!("no site") };
+    let Contents { config: Some(config), proxies, .. } = source(EVERY_KEY).contents().unwrap() else {
+        panic!("no site")
+    };
     let Config { site, peers, services, forwards, shares, engine, .. } = &config;
     assert_eq!(site.address, [network("10.213.0.1/16"), network("fd00::1/64")]);
     assert_eq!(

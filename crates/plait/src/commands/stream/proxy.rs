@@ -11,6 +11,7 @@ use std::{env, io};
 
 use anyhow::Context;
 use plait_core::units::Span;
+use plait_crypto::Engine;
 use plait_stream::proxy::{
     self, Access, Backend, CertificateFiles, Proxy, ProxyProtocol, Settings, TlsVersion, broker,
 };
@@ -18,8 +19,9 @@ use plait_sys::privileges;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::config::{Contents, Source};
 use crate::failure::usage;
-use crate::{Global, config, systemd};
+use crate::{Global, systemd};
 
 /// Whom root becomes, if the package has made this user.
 const USER: &CStr = c"plait-proxy";
@@ -94,10 +96,11 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
     if env::var_os(BROKER_VARIABLE).is_some() {
         return run_broker(args, file);
     }
-    let tables = args.tables(file, &Access::default())?;
+    let started = args.settings(file, &Access::default())?;
     let access = drop_privileges().context("cannot drop privileges")?;
     crate::log::detach()?;
-    let workers = workers(&tables);
+    let engine = engine(&started)?;
+    let workers = workers(&started).map_or(engine.workers(), |named| named.get().into());
     super::runtime::block_on(workers, async {
         // Until these exist, a signal would kill the process.
         let [hangup, terminate, interrupt] =
@@ -105,7 +108,7 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
         let (mut hangup, mut terminate, mut interrupt) = (hangup?, terminate?, interrupt?);
         let mut stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
 
-        let mut proxy = Proxy::start(&tables, access.clone()).map_err(classify)?;
+        let mut proxy = Proxy::start(&started.proxies, access.clone(), engine).map_err(classify)?;
         // It runs among the connections, so it stops if their threads do.
         tokio::spawn(systemd::watchdog(|| async {}));
         systemd::ready();
@@ -113,7 +116,7 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
             tokio::select! {
                 _ = hangup.recv() => {
                     systemd::reloading();
-                    reload(&mut proxy, args.tables(file, &access), workers);
+                    reload(&mut proxy, args.settings(file, &access), &started);
                 }
                 () = stop() => break,
             }
@@ -147,33 +150,47 @@ fn run_broker(args: &Args, file: Option<&Path>) -> anyhow::Result<()> {
     for signal in [SIGHUP, SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, Arc::default())?;
     }
-    let tables = || args.tables(file, &Access::default()).map_err(io::Error::other);
+    let tables = || args.settings(file, &Access::default()).map(|read| read.proxies).map_err(io::Error::other);
     Ok(broker::serve(io::stdout().as_fd(), file, tables)?)
 }
 
-fn read_tables(access: &Access, file: &Path) -> anyhow::Result<Vec<Settings>> {
-    if !access.is_brokered() {
-        return Ok(config::load_proxies(file)?);
+/// A site's provider need not be within the reach of the proxy's user, so beside a `[site]` the proxy does without it.
+fn engine(settings: &Contents) -> anyhow::Result<Engine> {
+    match Engine::new(&settings.engine) {
+        Err(error) if settings.config.is_some() => {
+            tracing::error!("{error}; the proxy does without it");
+            let reserve_cores = settings.engine.reserve_cores;
+            Ok(Engine::new(&plait_crypto::Settings { reserve_cores, ..Default::default() })?)
+        }
+        engine => engine.map_err(usage),
     }
-    // The broker has read the file too, and refuses one that is too large or not valid.
-    let text = io::read_to_string(access.open(file)?)?;
-    Ok(config::Source::new(file, text).contents()?.proxies)
 }
 
-fn reload(proxy: &mut Proxy, tables: anyhow::Result<Vec<Settings>>, running_workers: usize) {
-    let tables = tables.inspect_err(|_| proxy.reload_failed());
-    let outcome = tables.and_then(|tables| Ok(proxy.reload(&tables).map(|()| workers(&tables))?));
+fn read_settings(access: &Access, file: &Path) -> anyhow::Result<Contents> {
+    let source = match access.is_brokered() {
+        // The broker has read the file too, and refuses one that is too large or not valid.
+        true => Source::new(file, io::read_to_string(access.open(file)?)?),
+        false => Source::read(file)?,
+    };
+    Ok(source.contents()?)
+}
+
+fn reload(proxy: &mut Proxy, settings: anyhow::Result<Contents>, started: &Contents) {
+    let settings = settings.inspect_err(|_| proxy.reload_failed());
+    let outcome = settings.and_then(|settings| Ok(proxy.reload(&settings.proxies).map(|()| settings)?));
     match &outcome {
-        Ok(workers) if *workers == running_workers => tracing::info!("reloaded"),
-        Ok(_) => tracing::warn!("reloaded, but a change to `workers` needs a restart"),
+        Ok(new) if workers(new) != workers(started) => {
+            tracing::warn!("reloaded, but a change to `workers` needs a restart")
+        }
+        Ok(new) if new.engine != started.engine => tracing::warn!("reloaded, but a change to [engine] needs a restart"),
+        Ok(_) => tracing::info!("reloaded"),
         Err(error) => tracing::error!("the reload was refused, and the old settings keep serving: {error:#}"),
     }
     systemd::reloaded(outcome.is_ok());
 }
 
-fn workers(tables: &[Settings]) -> usize {
-    let named = tables.iter().filter_map(|table| table.workers).max().map(NonZeroUsize::from);
-    named.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+fn workers(settings: &Contents) -> Option<NonZeroU16> {
+    settings.proxies.iter().filter_map(|table| table.workers).max()
 }
 
 fn classify(error: proxy::Error) -> anyhow::Error {
@@ -182,16 +199,18 @@ fn classify(error: proxy::Error) -> anyhow::Error {
 
 impl Args {
     /// From `file`, or if there is none, from the flags.
-    fn tables(&self, file: Option<&Path>, access: &Access) -> anyhow::Result<Vec<Settings>> {
-        let flags = self.listen.zip(self.to.clone()).map(|(listen, to)| self.table(listen, to));
-        let mut tables = file.map_or_else(|| flags.into_iter().collect(), |file| read_tables(access, file))?;
-        if let Some(file) = file.filter(|_| tables.is_empty()) {
+    fn settings(&self, file: Option<&Path>, access: &Access) -> anyhow::Result<Contents> {
+        let mut settings = file.map(|file| read_settings(access, file)).transpose()?.unwrap_or_default();
+        settings
+            .proxies
+            .extend(self.listen.zip(self.to.clone()).map(|(listen, to)| self.table(listen, to)).transpose()?);
+        if let Some(file) = file.filter(|_| settings.proxies.is_empty()) {
             return Err(usage(format_args!("{} has no [[proxy]] table; add one, or give --listen", file.display())));
         }
-        for table in &mut tables {
+        for table in &mut settings.proxies {
             (table.workers, table.metrics) = (self.workers.or(table.workers), self.metrics.or(table.metrics));
         }
-        Ok(tables)
+        Ok(settings)
     }
 
     fn table(&self, listen: SocketAddr, to: Backend) -> anyhow::Result<Settings> {

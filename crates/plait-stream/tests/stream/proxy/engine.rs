@@ -1,0 +1,1 @@
+//! The proxy on a crypto card.
