@@ -1,19 +1,20 @@
-//! The card itself: a thread that works through a queue, and reads and writes the host's memory.
+//! The card itself: threads that work through queues, and read and write the host's memory.
 
 #![allow(unsafe_code)]
 
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
-use std::{env, hint, slice, thread};
+use std::{env, hint, ptr, thread};
 
 use crossbeam_channel::{Receiver, Sender};
-use ring::aead::{Aad, LessSafeKey, Nonce, Tag};
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fd::OwnedFd;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use crate::{Behaviour, Fault, VARIABLE};
+use crate::interface::HOST;
+use crate::{Behaviour, Fault, VARIABLE, cipher, signature};
 
 /// How long a device with a core of its own watches an empty queue before it sleeps.
 const WATCH: Duration = Duration::from_micros(500);
@@ -24,30 +25,20 @@ static BEHAVIOUR: LazyLock<Mutex<Behaviour>> = LazyLock::new(|| {
 });
 static CHANGED: Condvar = Condvar::new();
 
-static QUEUE: LazyLock<Sender<Queued>> = LazyLock::new(|| {
-    let (queue, requests) = crossbeam_channel::unbounded();
-    let device = thread::Builder::new().name("simcard".to_owned());
-    device.spawn(move || serve(&requests)).expect("the device's thread starts");
-    queue
-});
+/// Ciphers and signatures each have an engine of their own.
+static CIPHERS: LazyLock<Sender<Queued>> = LazyLock::new(start);
+static SIGNATURES: LazyLock<Sender<Queued>> = LazyLock::new(start);
 
-/// One message. The host must keep its memory until the completion is signalled.
-pub struct Request {
-    pub key: Arc<LessSafeKey>,
-    pub sealing: bool,
-    pub nonce: [u8; 12],
-    pub aad: *const [u8],
-    pub input: *const u8,
-    pub output: *mut u8,
-    pub len: usize,
-    pub tag: *mut [u8; 16],
+pub enum Work {
+    Cipher(cipher::Request),
+    Sign(signature::Request),
 }
 
 // SAFETY: the host leaves the memory alone while the device has it.
-unsafe impl Send for Request {}
+unsafe impl Send for Work {}
 
 struct Queued {
-    request: Request,
+    work: Work,
     completion: Arc<Completion>,
     behaviour: Behaviour,
     due: Instant,
@@ -62,7 +53,7 @@ pub enum Outcome {
 
 /// Where the device reports. It serves one request at a time.
 pub struct Completion {
-    pub signal: OwnedFd,
+    signal: OwnedFd,
     outcome: AtomicU8,
 }
 
@@ -72,8 +63,33 @@ impl Completion {
         Some(Arc::new(Self { signal, outcome: AtomicU8::new(0) }))
     }
 
+    /// Gives `work` to the device, and pauses the job until it is back. Outside a job, it blocks.
+    pub fn perform(self: &Arc<Self>, work: Work) -> Outcome {
+        let (behaviour, label) = (submit(work, self), Arc::as_ptr(self).cast());
+        // SAFETY: the wait context is the running job's, and forgets the descriptor before we return.
+        unsafe {
+            let job = (HOST.ASYNC_get_current_job)();
+            let wait = (!job.is_null() && !behaviour.silent).then(|| (HOST.ASYNC_get_wait_ctx)(job));
+            wait.map(|wait| {
+                (HOST.ASYNC_WAIT_CTX_set_wait_fd)(wait, label, self.signal.as_raw_fd(), ptr::null(), ptr::null())
+            });
+            let outcome = loop {
+                if job.is_null() {
+                    let _ = poll(&mut [PollFd::new(&self.signal, PollFlags::IN)], None);
+                } else {
+                    (HOST.ASYNC_pause_job)();
+                }
+                if let Some(outcome) = self.take() {
+                    break outcome;
+                }
+            };
+            wait.map(|wait| (HOST.ASYNC_WAIT_CTX_clear_fd)(wait, label));
+            outcome
+        }
+    }
+
     /// The outcome, once it is signalled.
-    pub fn take(&self) -> Option<Outcome> {
+    fn take(&self) -> Option<Outcome> {
         rustix::io::read(&self.signal, &mut [0; 8]).ok()?;
         let code = self.outcome.load(Ordering::Acquire);
         [Outcome::Done, Outcome::BadTag, Outcome::Error].into_iter().find(|&outcome| outcome as u8 == code)
@@ -85,8 +101,8 @@ pub fn configure(new: Behaviour) {
     CHANGED.notify_all();
 }
 
-/// Queues `request`, on the host's thread, and returns the behaviour that it will meet.
-pub fn submit(request: Request, completion: &Arc<Completion>) -> Behaviour {
+/// Queues `work`, on the host's thread, and returns the behaviour that it will meet.
+fn submit(work: Work, completion: &Arc<Completion>) -> Behaviour {
     let behaviour = {
         let mut current = behaviour();
         let fault = current.fault.filter(|_| current.after == 0);
@@ -100,30 +116,50 @@ pub fn submit(request: Request, completion: &Arc<Completion>) -> Behaviour {
     let start = Instant::now();
     spin_until(start + Duration::from_nanos(behaviour.submit_ns));
     let due = start + Duration::from_micros(behaviour.latency_us);
-    let queued = Queued { request, completion: Arc::clone(completion), behaviour, due };
-    QUEUE.send(queued).expect("the device never stops");
+    let queue = if matches!(work, Work::Cipher(_)) { &CIPHERS } else { &SIGNATURES };
+    queue.send(Queued { work, completion: Arc::clone(completion), behaviour, due }).expect("the device never stops");
     behaviour
 }
 
+fn start() -> Sender<Queued> {
+    let (queue, requests) = crossbeam_channel::unbounded();
+    let device = thread::Builder::new().name("simcard".to_owned());
+    device.spawn(move || serve(&requests)).expect("the device's thread starts");
+    queue
+}
+
 fn serve(requests: &Receiver<Queued>) {
-    let mut core = None;
-    while let Some(Queued { request, completion, behaviour, due }) = next(requests, core.is_some()) {
+    let (mut core, mut spins, mut free) = (None, false, Instant::now());
+    while let Some(Queued { work, completion, behaviour, due }) = next(requests, spins) {
         if let Some(own) = behaviour.core.filter(|&own| core != Some(own)) {
             let mut only = CpuSet::new();
             only.set(own);
             sched_setaffinity(None, &only).expect("the card's core exists");
             core = Some(own);
         }
-        let due = due.max(Instant::now()) + Duration::from_micros(behaviour.service_us);
-        match core {
-            Some(_) => spin_until(due),
-            None => thread::sleep(due.saturating_duration_since(Instant::now())),
+        spins = core.is_some() && !behaviour.sleeps;
+        let service = Duration::from_micros(match &work {
+            Work::Cipher(_) => behaviour.service_us,
+            Work::Sign(request) if request.rsa => behaviour.rsa_us,
+            Work::Sign(_) => behaviour.ecdsa_us,
+        });
+        if spins {
+            spin_until(due.max(Instant::now()) + service);
+        } else {
+            // It keeps its own time, so that waking late does not lower its rate.
+            free = due.max(free) + service;
+            thread::sleep(free.saturating_duration_since(Instant::now()));
         }
         if behaviour.fault == Some(Fault::Hang) {
             wait_out(Fault::Hang);
         }
         // SAFETY: the completion is not yet signalled.
-        let outcome = unsafe { execute(&request, behaviour.fault) };
+        let outcome = unsafe {
+            match &work {
+                Work::Cipher(request) => cipher::execute(request, behaviour.fault),
+                Work::Sign(request) => signature::execute(request, behaviour.fault),
+            }
+        };
         completion.outcome.store(outcome as u8, Ordering::Release);
         rustix::io::write(&completion.signal, &1_u64.to_ne_bytes()).expect("the counter has room");
     }
@@ -135,39 +171,6 @@ fn next(requests: &Receiver<Queued>, watch: bool) -> Option<Queued> {
         hint::spin_loop();
     }
     requests.recv().ok()
-}
-
-/// # Safety
-/// The request's memory is valid, and only the device is using it.
-unsafe fn execute(request: &Request, fault: Option<Fault>) -> Outcome {
-    // SAFETY: the caller's promise. The input is either the output or apart from it.
-    let (aad, text, tag) = unsafe {
-        if request.input != request.output {
-            request.output.copy_from(request.input, request.len);
-        }
-        (&*request.aad, slice::from_raw_parts_mut(request.output, request.len), &mut *request.tag)
-    };
-    if fault == Some(Fault::Error) {
-        text.fill(0xee);
-        return Outcome::Error;
-    }
-    let (nonce, aad) = (Nonce::assume_unique_for_key(request.nonce), Aad::from(aad));
-    let flip = u8::from(fault == Some(Fault::CorruptTag));
-    let unchecked = fault == Some(Fault::SkipCheck) || fault == Some(Fault::SkipEmptyCheck) && text.is_empty();
-    // These ciphers decrypt as they encrypt, so sealing again is opening without the check.
-    let sound = if request.sealing || unchecked {
-        let sealed =
-            request.key.seal_in_place_separate_tag(nonce, aad, text).map(|made| tag.copy_from_slice(made.as_ref()));
-        tag[0] ^= flip;
-        sealed.is_ok()
-    } else {
-        tag[0] ^= flip;
-        request.key.open_in_place_separate_tag(nonce, aad, Tag::from(*tag), text, 0..).is_ok()
-    };
-    if let (Some(Fault::CorruptText), Some(byte)) = (fault, text.last_mut()) {
-        *byte ^= 1;
-    }
-    if sound { Outcome::Done } else { Outcome::BadTag }
 }
 
 fn behaviour() -> MutexGuard<'static, Behaviour> {

@@ -8,9 +8,12 @@
 //! engine. By hand, copy `libplait_simcard.so` to `simcard.so`, give its absolute path as the
 //! provider, and put a [`Behaviour`] in the variable `PLAIT_SIMCARD`, as JSON.
 
+mod cipher;
 mod device;
 mod install;
+mod interface;
 mod provider;
+mod signature;
 
 use serde::{Deserialize, Serialize};
 
@@ -27,11 +30,16 @@ pub struct Behaviour {
     pub submit_ns: u64,
     /// The time before the device starts on a request. Requests wait it out side by side.
     pub latency_us: u64,
-    /// Further time that the device spends on each request, one after another.
+    /// Further time that the device spends on each message, one after another.
     pub service_us: u64,
+    /// The same for each signature, on an engine of their own.
+    pub rsa_us: u64,
+    pub ecdsa_us: u64,
     /// A core that stands for the card's own silicon: the device keeps to it, and does not sleep
     /// between requests. Keep the host off it.
     pub core: Option<usize>,
+    /// Sleeps even on its `core`, which other programs may then share.
+    pub sleeps: bool,
     /// Gives no descriptor to wait on, so that the host has to poll.
     pub silent: bool,
     pub fault: Option<Fault>,
@@ -51,7 +59,7 @@ pub enum Fault {
     Hang,
     /// Does not return from the call, and does not pause its job either.
     Block,
-    /// Flips a bit of the text.
+    /// Flips a bit of the text, or of the signature.
     CorruptText,
     /// Flips a bit of the tag: of one that it makes, and of one that it is to check.
     CorruptTag,
