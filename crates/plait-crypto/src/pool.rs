@@ -200,7 +200,7 @@ mod tests {
     async fn a_full_queue_refuses_at_once_and_a_task_whose_caller_left_is_skipped() {
         let (pool, ran) = (Pool::new(1), Arc::new(AtomicUsize::new(0)));
         let ((release, held), (started, running)) = (mpsc::channel::<()>(), oneshot::channel());
-        pool.submit(Box::new(move || drop((started.send(()), held.recv())))).unwrap();
+        pool.submit(Box::new(move || _ = (started.send(()), held.recv()))).unwrap();
         running.await.unwrap();
         for _ in 0..MAX_QUEUED {
             let ran = ran.clone();

@@ -5,6 +5,7 @@
 mod access;
 mod messages;
 mod packets;
+mod records;
 mod takeover;
 
 pub struct Target {
@@ -14,7 +15,7 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 13] = [
+pub const TARGETS: [Target; 14] = [
     Target { name: "packet", run: packets::packet, seeds: packets::packet_seeds },
     Target { name: "probes", run: packets::probes, seeds: packets::probe_seeds },
     Target { name: "reorder", run: packets::reorder, seeds: packets::reorder_seeds },
@@ -27,5 +28,6 @@ pub const TARGETS: [Target; 13] = [
     Target { name: "stream", run: messages::stream, seeds: messages::stream_seeds },
     Target { name: "sealed", run: messages::sealed, seeds: messages::sealed_seeds },
     Target { name: "pem", run: messages::pem, seeds: messages::pem_seeds },
+    Target { name: "records", run: records::records, seeds: records::record_seeds },
     Target { name: "takeover", run: takeover::frame, seeds: takeover::frame_seeds },
 ];

@@ -8,7 +8,7 @@ use plait_simcard::{Behaviour, Card, Fault};
 
 use crate::{Messages, TIMEOUT, key};
 
-const CIPHER: Cipher = Cipher::Aes256Gcm;
+pub const CIPHER: Cipher = Cipher::Aes256Gcm;
 
 struct Rig {
     card: Card,
@@ -71,12 +71,12 @@ impl Rig {
     }
 }
 
-fn settings(card: &Card) -> Settings {
+pub fn settings(card: &Card) -> Settings {
     Settings { provider: Some(card.provider().to_owned()), ..Settings::default() }
 }
 
 /// Nothing is measured, so that nothing depends on the machine's load.
-fn fixed() -> Tuning {
+pub fn fixed() -> Tuning {
     Tuning {
         ciphers: vec![CIPHER],
         concurrency: Some(Concurrency { threads: 1, depth: 16 }),
@@ -87,7 +87,7 @@ fn fixed() -> Tuning {
     }
 }
 
-fn with(fault: Fault) -> Behaviour {
+pub fn with(fault: Fault) -> Behaviour {
     Behaviour { fault: Some(fault), ..Behaviour::default() }
 }
 

@@ -2,7 +2,9 @@
 
 mod backends;
 mod card;
+mod gather;
 mod sealed;
+mod signatures;
 
 use std::time::Duration;
 

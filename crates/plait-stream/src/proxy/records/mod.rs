@@ -10,7 +10,9 @@
 mod protection;
 mod session;
 mod stream;
+#[cfg(test)]
+mod tests;
 
-pub use self::protection::{HEADER_LEN, Protection, Records, record_len};
+pub use self::protection::{Protection, Records, record_len};
 pub use self::session::{KeySchedule, Session};
 pub use self::stream::RecordStream;
