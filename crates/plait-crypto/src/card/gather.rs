@@ -1,22 +1,27 @@
-//! Gathers the messages of many connections into one submission, for callers that must not block.
+//! Gathers the messages of many connections into rounds, for callers that must not block.
 //!
-//! A caller copies the card's share of its messages into the open *round*, and lets every other task that is ready do the
-//! same. The first to run again submits the round. Each then does the rest of its own on the CPU, and sleeps.
+//! A caller copies the card's share of its messages into the round that is forming, and lets every other task that is ready
+//! do the same. The round is submitted when it is full, or when one of them runs again. What the card has no room for, the
+//! caller does on the CPU, and looks for room again after each message. So neither waits while the other has work.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
 use tokio::time::timeout;
 
-use super::caller::{Caller, spot_check};
+use super::caller::Caller;
 use super::device::Device;
 use super::pool::DriverPool;
-use super::request::{Fault, Operation, Request, Secret};
+use super::request::Fault;
+use super::round::{Outcome, Round};
 use super::share::Shares;
-use crate::job::{Batch, Direction};
-use crate::{Cipher, Job, Plan, lock};
+use crate::{Cipher, Concurrency, Job, Plan, lock};
+
+/// A round has as many messages as keep the card busy. The host also has sockets to serve, and is late with the next round,
+/// so this many may be in flight.
+const ROUNDS_IN_FLIGHT: usize = 4;
 
 pub(super) struct Gatherer {
     pub pool: DriverPool,
@@ -25,50 +30,36 @@ pub(super) struct Gatherer {
     room: Arc<Semaphore>,
     /// For each cipher and direction.
     forming: [[Mutex<Option<Round>>; 2]; Cipher::ALL.len()],
+    /// Hundredths of a message that the card's share has come to, so that callers with one each take turns.
+    owed: AtomicUsize,
     feedback: Arc<Feedback>,
 }
 
-/// A submission while callers are joining it.
-struct Round {
+/// One call's terms.
+#[derive(Clone, Copy)]
+struct Call<'a> {
+    caller: Caller<'a>,
     plan: Plan,
-    /// The first caller's size of message, and the card's share of such.
+    /// Of its first message.
     size: usize,
-    percent: usize,
-    /// The messages that the card could have had, and their bytes.
-    offered: usize,
-    offered_bytes: usize,
-    batch: Batch,
-    keys: Vec<(Arc<Secret>, usize)>,
-    permits: Vec<OwnedSemaphorePermit>,
-    outcome: Arc<Outcome>,
 }
 
-/// `None` if the round was too small to be worth submitting.
-type Outcome = SetOnce<Option<Result<Batch, Fault>>>;
-
-/// A caller's part of a round.
-struct Part {
-    outcome: Arc<Outcome>,
-    /// Its messages' places in the round's batch.
+/// A caller's messages in a round: their places among its jobs, and that of the first in the round's batch.
+struct Part<'a> {
+    places: &'a [usize],
     start: usize,
-    len: usize,
-}
-
-/// Moves the card's share to where the host just does not wait for it, whichever callers keep the host busy.
-struct Feedback {
-    shares: Shares,
-    /// How many callers are working on the CPU, and when one last was.
-    host: Mutex<(usize, Instant)>,
+    outcome: Arc<Outcome>,
 }
 
 impl Gatherer {
     pub fn new(pool: DriverPool, device: &Arc<Device>) -> Self {
-        let concurrency = pool.concurrency();
+        let Concurrency { threads, depth } = pool.concurrency();
         Self {
             pool,
             device: Arc::clone(device),
-            room: Arc::new(Semaphore::new(concurrency.threads * concurrency.depth)),
+            room: Arc::new(Semaphore::new(threads * depth * ROUNDS_IN_FLIGHT)),
             forming: Default::default(),
+            owed: AtomicUsize::new(0),
             feedback: Arc::new(Feedback { shares: Shares::default(), host: Mutex::new((0, Instant::now())) }),
         }
     }
@@ -81,139 +72,125 @@ impl Gatherer {
         buffer: &mut [u8],
         jobs: &mut [Job],
     ) -> Result<Vec<usize>, Fault> {
-        let tuning = &self.device.tuning;
         let (selected, _) = caller.select(plan.min_size, buffer, jobs);
+        let call = Call { caller, plan, size: selected.first().map_or(0, |&first| jobs[first].size()) };
+        let (mut rest, mut quota, mut parts) = (&selected[..], self.quota(call, selected.len()), Vec::new());
+        while !rest.is_empty() {
+            let room = self.reserve(quota.min(rest.len())).await;
+            let given = room.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+            parts.extend(room.map(|room| self.join(call, room, &rest[..given], buffer, jobs)));
+            (rest, quota) = (&rest[given..], quota - given);
+            if given > 0 && quota.min(rest.len()) > 0 {
+                continue;
+            }
+            self.let_others_join(call).await;
+            if let Some((&own, later)) = rest.split_first() {
+                self.pool.counters.overflowed.fetch_add(u64::from(quota >= rest.len()), Relaxed);
+                self.feedback.work(|| caller.on_cpu(buffer, jobs, [own].into_iter()));
+                rest = later;
+            }
+        }
         caller.on_cpu(buffer, jobs, (0..jobs.len()).filter(|place| selected.binary_search(place).is_err()));
-        let most = if tuning.overflow { usize::MAX } else { self.pool.concurrency().depth };
-        let (mut on_card, mut groups) = (Vec::new(), selected.chunks(most));
-        while let Some(group) = groups.next() {
-            match self.run_group(caller, plan, buffer, jobs, group).await {
-                Ok(taken) => on_card.extend_from_slice(&group[..taken]),
-                Err(fault) => {
-                    caller.on_cpu(buffer, jobs, groups.flatten().copied());
-                    return Err(fault);
-                }
-            }
-        }
-        Ok(on_card)
+        self.collect(caller, parts, buffer, jobs).await
     }
 
-    /// Returns how many of `group`, from its start, the card did.
-    async fn run_group(
-        &self,
-        caller: Caller<'_>,
-        plan: Plan,
-        buffer: &mut [u8],
-        jobs: &mut [Job],
-        group: &[usize],
-    ) -> Result<usize, Fault> {
-        let tuning = &self.device.tuning;
-        let reserved = match tuning.overflow {
-            true => None,
-            false => {
-                let waited = timeout(tuning.timeout, Arc::clone(&self.room).acquire_many_owned(group.len() as u32));
-                waited.await.ok().and_then(Result::ok)
-            }
-        };
-        let Part { outcome, start, len } = self.join(caller, plan, reserved, buffer, jobs, group);
-        tokio::task::yield_now().await;
-        self.submit(caller, &outcome);
-
-        let (given, own) = group.split_at(len);
-        self.feedback.work(|| caller.on_cpu(buffer, jobs, own.iter().copied()));
-        if given.is_empty() {
-            return Ok(0);
-        }
-        let done = match timeout(tuning.timeout, outcome.wait()).await {
-            Ok(Some(done)) => done.as_ref().map_err(Fault::clone),
-            Ok(None) => {
-                self.feedback.work(|| caller.on_cpu(buffer, jobs, given.iter().copied()));
-                return Ok(0);
-            }
-            Err(_) => Err(Fault::Hung(tuning.timeout)),
-        };
-        let taken =
-            self.feedback.work(|| caller.take(done, (start..).zip(given.iter().copied()).collect(), buffer, jobs));
-        if taken.is_err() {
-            self.pool.counters.redone.fetch_add(len as u64, Relaxed);
-        }
-        if let Some(Some(Ok(batch))) = Arc::into_inner(outcome).and_then(SetOnce::into_inner) {
-            self.pool.recycle(batch);
-        }
-        taken.map(|()| len)
+    /// The card's share of `count` messages.
+    fn quota(&self, Call { caller, plan, size }: Call<'_>, count: usize) -> usize {
+        let hundredths = count * self.feedback.shares.get(caller.secret.cipher, size).percent_or(plan.percent).min(100);
+        (self.owed.fetch_add(hundredths, Relaxed) % 100 + hundredths) / 100
     }
 
-    /// Adds the card's share of `group` to the open round, or all of it if room was `reserved`.
-    fn join(
+    /// Room for up to `wanted` requests.
+    async fn reserve(&self, wanted: usize) -> Option<OwnedSemaphorePermit> {
+        let (tuning, wanted) = (&self.device.tuning, wanted.min(self.pool.concurrency().depth));
+        let wanted = if tuning.overflow { wanted.min(self.room.available_permits()) } else { wanted };
+        if wanted == 0 {
+            None
+        } else if tuning.overflow {
+            Arc::clone(&self.room).try_acquire_many_owned(wanted as u32).ok()
+        } else {
+            timeout(tuning.timeout, Arc::clone(&self.room).acquire_many_owned(wanted as u32)).await.ok()?.ok()
+        }
+    }
+
+    fn join<'a>(
         &self,
-        caller: Caller<'_>,
-        plan: Plan,
-        reserved: Option<OwnedSemaphorePermit>,
+        call: Call<'_>,
+        room: OwnedSemaphorePermit,
+        places: &'a [usize],
         buffer: &[u8],
         jobs: &[Job],
-        group: &[usize],
-    ) -> Part {
-        let mut forming = lock(self.forming(caller));
-        let round = forming.get_or_insert_with(|| {
-            let size = jobs[group[0]].size();
-            Round {
-                plan,
-                size,
-                percent: self.feedback.shares.get(caller.secret.cipher, size).percent_or(plan.percent).min(100),
-                offered: 0,
-                offered_bytes: 0,
-                batch: self.pool.spare_batch(),
-                keys: Vec::new(),
-                permits: Vec::new(),
-                outcome: Arc::default(),
-            }
-        });
-        round.offered += group.len();
-        round.offered_bytes += group.iter().map(|&place| jobs[place].size()).sum::<usize>();
-        let start = round.batch.jobs.len();
-        let permit = reserved.or_else(|| {
-            let wanted = (round.offered * round.percent).div_ceil(100).saturating_sub(start).min(group.len());
-            let room = wanted.min(self.room.available_permits());
-            self.pool.counters.overflowed.fetch_add((wanted - room) as u64, Relaxed);
-            Arc::clone(&self.room).try_acquire_many_owned(room as u32).ok().filter(|_| room > 0)
-        });
-        let len = permit.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-        if let Some(permit) = permit {
-            group[..len].iter().for_each(|&place| round.batch.push_copy(buffer, &jobs[place]));
-            round.keys.push((Arc::clone(caller.secret), len));
-            round.permits.push(permit);
-        }
-        Part { outcome: Arc::clone(&round.outcome), start, len }
+    ) -> Part<'a> {
+        let mut forming = lock(self.forming(call.caller));
+        let round = forming.get_or_insert_with(|| Round::new(&self.pool));
+        let part = Part { places, start: round.batch.jobs.len(), outcome: Arc::clone(&round.outcome) };
+        round.push(call.caller.secret, room, buffer, places.iter().map(|&place| &jobs[place]));
+        let full = forming.take_if(|round| round.batch.jobs.len() >= self.pool.concurrency().depth);
+        drop(forming);
+        full.into_iter().for_each(|round| self.submit(call, round));
+        part
     }
 
-    /// Closes the round that `outcome` belongs to, unless another of its callers has.
-    fn submit(&self, caller: Caller<'_>, outcome: &Arc<Outcome>) {
-        let round = lock(self.forming(caller)).take_if(|round| Arc::ptr_eq(&round.outcome, outcome));
-        let Some(Round { plan, size, percent, offered_bytes, mut batch, mut keys, permits, .. }) = round else {
-            return;
-        };
-        let Some((last_key, last_count)) = keys.last_mut().filter(|_| offered_bytes >= plan.min_batch_bytes) else {
-            self.pool.recycle(batch);
-            let _ = outcome.set(None);
-            return;
-        };
-        self.pool.counters.count_submission(batch.jobs.len());
-        let (direction, cipher) = (caller.direction, caller.secret.cipher);
-        let check = self.device.tuning.spot_check.then(|| Check::of_last(&mut batch, last_key, direction));
-        *last_count += usize::from(check.is_some() && direction == Direction::Open);
+    /// Submits the round that is forming, once every task that is ready has run. Any caller may, so a round never waits for
+    /// one whose connection has ended.
+    async fn let_others_join(&self, call: Call<'_>) {
+        let forming = self.forming(call.caller);
+        let Some(outcome) = lock(forming).as_ref().map(|round| Arc::clone(&round.outcome)) else { return };
+        if self.room.available_permits() > 0 {
+            tokio::task::yield_now().await;
+        }
+        let same = lock(forming).take_if(|round| Arc::ptr_eq(&round.outcome, &outcome));
+        same.into_iter().for_each(|round| self.submit(call, round));
+    }
 
-        let (device, feedback, submitted) = (Arc::clone(&self.device), Arc::clone(&self.feedback), Instant::now());
-        let outcome = Arc::downgrade(outcome);
-        self.pool.send(Request { operation: Operation::Cipher { direction, keys }, batch }, move |done| {
-            drop(permits);
-            if device.tuning.adapts() {
-                feedback.adjust(cipher, size, percent, submitted);
-            }
-            let checked = done.and_then(|done| check.map_or(Ok(()), |check| check.run(&device, &done)).map(|()| done));
-            if let Some(outcome) = Weak::upgrade(&outcome) {
-                let _ = outcome.set(Some(checked));
-            }
+    fn submit(&self, Call { caller, plan, size }: Call<'_>, round: Round) {
+        let bytes: usize = round.batch.jobs.iter().map(Job::size).sum();
+        // The plan's batch includes the CPU's share.
+        if bytes * 100 < plan.min_batch_bytes * plan.percent {
+            return round.cancel(&self.pool);
+        }
+        let (cipher, submitted) = (caller.secret.cipher, Instant::now());
+        let feedback = self.device.tuning.adapts().then(|| Arc::clone(&self.feedback));
+        round.submit(&self.pool, &self.device, caller.direction, move || {
+            feedback.into_iter().for_each(|feedback| feedback.adjust(cipher, size, plan, submitted));
         });
+    }
+
+    /// After a fault, no further part is waited for.
+    async fn collect(
+        &self,
+        caller: Caller<'_>,
+        parts: Vec<Part<'_>>,
+        buffer: &mut [u8],
+        jobs: &mut [Job],
+    ) -> Result<Vec<usize>, Fault> {
+        let (mut on_card, limit) = (Ok(Vec::new()), self.device.tuning.timeout);
+        for Part { places, start, outcome } in parts {
+            let answer = match &on_card {
+                Ok(_) => timeout(limit, outcome.wait()).await.map_err(|_| Fault::Hung(limit)),
+                Err(fault) => Err(Fault::clone(fault)),
+            };
+            let done = match answer {
+                Ok(Some(done)) => done.as_ref().map_err(Fault::clone),
+                Ok(None) => {
+                    self.feedback.work(|| caller.on_cpu(buffer, jobs, places.iter().copied()));
+                    continue;
+                }
+                Err(fault) => Err(fault),
+            };
+            let results = (start..).zip(places.iter().copied()).collect();
+            match self.feedback.work(|| caller.take(done, results, buffer, jobs)) {
+                Ok(()) => on_card.iter_mut().for_each(|on_card| on_card.extend_from_slice(places)),
+                Err(fault) => {
+                    self.pool.counters.redone.fetch_add(places.len() as u64, Relaxed);
+                    on_card = Err(fault);
+                }
+            }
+            if let Some(Some(Ok(batch))) = Arc::into_inner(outcome).and_then(SetOnce::into_inner) {
+                self.pool.recycle(batch);
+            }
+        }
+        on_card
     }
 
     fn forming(&self, caller: Caller<'_>) -> &Mutex<Option<Round>> {
@@ -221,32 +198,11 @@ impl Gatherer {
     }
 }
 
-/// The spot check of a round. One wrong record ends its connection, so the sample is the last message: a card works in
-/// order, and a fault that sets in anywhere in the round shows there.
-struct Check {
-    secret: Arc<Secret>,
-    direction: Direction,
-    sample: usize,
-    copy: Batch,
-}
-
-impl Check {
-    /// When opening, adds the forgery to `batch`.
-    fn of_last(batch: &mut Batch, secret: &Arc<Secret>, direction: Direction) -> Self {
-        let (sample, mut copy) = (batch.jobs.len() - 1, Batch::default());
-        copy.push_copy(&batch.buffer, &batch.jobs[sample]);
-        if direction == Direction::Open {
-            batch.push_copy(&copy.buffer, &copy.jobs[0]);
-            batch.forge_last();
-        }
-        Self { secret: Arc::clone(secret), direction, sample, copy }
-    }
-
-    fn run(self, device: &Device, done: &Batch) -> Result<(), Fault> {
-        let Batch { mut buffer, mut jobs } = self.copy;
-        device.cpu.key(self.secret.cipher, &self.secret.bytes).run(self.direction, &mut buffer, &mut jobs);
-        spot_check(self.direction, done, self.sample, &buffer, &jobs[0])
-    }
+/// Moves the card's share to where the host just does not wait for it, whichever callers keep the host busy.
+struct Feedback {
+    shares: Shares,
+    /// How many callers are working on the CPU, and when one last was.
+    host: Mutex<(usize, Instant)>,
 }
 
 impl Feedback {
@@ -258,10 +214,11 @@ impl Feedback {
         result
     }
 
-    /// A round that was `submitted` with `percent` on the card is back.
-    fn adjust(&self, cipher: Cipher, size: usize, percent: usize, submitted: Instant) {
+    /// A round that was `submitted` is back.
+    fn adjust(&self, cipher: Cipher, size: usize, plan: Plan, submitted: Instant) {
         let ((working, worked_until), now) = (*lock(&self.host), Instant::now());
         let idle_since = if working > 0 { now } else { worked_until.max(submitted) };
-        self.shares.get(cipher, size).adjust(percent, idle_since - submitted, now - idle_since);
+        let share = self.shares.get(cipher, size);
+        share.adjust(share.percent_or(plan.percent), idle_since - submitted, now - idle_since);
     }
 }

@@ -20,6 +20,7 @@ mod openssl;
 mod pool;
 mod request;
 mod retry;
+mod round;
 mod round_trip;
 mod scheme;
 mod share;

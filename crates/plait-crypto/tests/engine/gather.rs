@@ -7,7 +7,7 @@ use plait_simcard::{Behaviour, Card, Fault};
 use tokio::task::JoinSet;
 
 use crate::card::{CIPHER, fixed, settings, with};
-use crate::{Messages, key};
+use crate::{Messages, TIMEOUT, key};
 
 struct Server {
     card: Card,
@@ -86,13 +86,23 @@ async fn records_too_few_for_the_card_alone_reach_it_together() {
 
 #[tokio::test]
 #[ignore = "needs OpenSSL 3"]
-async fn the_card_gets_its_share_of_all_connections_and_no_more_than_its_depth() {
+async fn the_card_gets_its_share_of_all_connections_and_the_cpu_what_it_has_no_room_for() {
     let half = Some(Plan { percent: 50, ..fixed().plan.unwrap() });
     let server = Server::new(Tuning { plan: half, ..fixed() });
     server.seal(10, 1, 2000).await;
     assert_eq!(server.sealed_bytes(), (10_000, 10_000));
-    server.seal(10, 4, 2000).await;
-    assert_eq!((server.counters().requests, server.counters().overflowed > 0), (5 + 16, true));
+
+    // Four rounds of four are all that it takes, and it keeps them until the CPU has done the rest.
+    let server = Server::new(Tuning { concurrency: Some(Concurrency { threads: 1, depth: 4 }), ..fixed() });
+    server.card.set(with(Fault::Hang)).unwrap();
+    let release = async {
+        while server.counters().overflowed < 24 {
+            tokio::task::yield_now().await;
+        }
+        server.card.set(Behaviour::default()).unwrap();
+    };
+    tokio::time::timeout(TIMEOUT, async { tokio::join!(server.seal(20, 2, 2000), release) }).await.unwrap();
+    assert_eq!((server.counters().submissions, server.sealed_bytes()), (4, (32_000, 48_000)));
 }
 
 #[tokio::test]
