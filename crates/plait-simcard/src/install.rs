@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)]
 
-use std::path::PathBuf;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +16,21 @@ const BUILT: &str = "libplait_simcard.so";
 
 type Configure = unsafe extern "C" fn(*const u8, usize) -> bool;
 
+/// Copies the provider from where Cargo built it, beside the running program. Returns the copy's path.
+pub fn copy_to(folder: &Path) -> Result<PathBuf> {
+    let program = env::current_exe()?;
+    let built: PathBuf = [PathBuf::from("deps").join(BUILT), BUILT.into()]
+        .into_iter()
+        .map(|name| program.with_file_name(name))
+        .find(|path| path.exists())
+        .with_context(|| format!("no {BUILT} beside {}; build plait-simcard", program.display()))?;
+    let module = folder.join("simcard.so");
+    fs::copy(&built, &module).with_context(|| format!("cannot copy {}", built.display()))?;
+    // The proxy loads it after it has become another user.
+    fs::set_permissions(&module, Permissions::from_mode(0o755))?;
+    Ok(module)
+}
+
 /// A private copy of the provider, and so a card that shares nothing with any other.
 pub struct Card {
     provider: String,
@@ -22,17 +39,9 @@ pub struct Card {
 }
 
 impl Card {
-    /// Copies the provider from where Cargo built it, beside the running program.
     pub fn install(behaviour: Behaviour) -> Result<Self> {
-        let program = env::current_exe()?;
-        let built: PathBuf = [PathBuf::from("deps").join(BUILT), BUILT.into()]
-            .into_iter()
-            .map(|name| program.with_file_name(name))
-            .find(|path| path.exists())
-            .with_context(|| format!("no {BUILT} beside {}; build plait-simcard", program.display()))?;
         let folder = TempDir::new()?;
-        let module = folder.path().join("simcard.so");
-        fs::copy(&built, &module).with_context(|| format!("cannot copy {}", built.display()))?;
+        let module = copy_to(folder.path())?;
 
         // SAFETY: the library is this crate, in which the function has this type.
         let configure = unsafe {

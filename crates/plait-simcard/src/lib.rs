@@ -17,7 +17,7 @@ mod signature;
 
 use serde::{Deserialize, Serialize};
 
-pub use install::Card;
+pub use install::{Card, copy_to};
 
 /// The variable from which a card takes its first [`Behaviour`].
 pub const VARIABLE: &str = "PLAIT_SIMCARD";

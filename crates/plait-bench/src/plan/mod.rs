@@ -13,7 +13,7 @@ use crate::metric::Metric;
 use crate::plan_file::{Hosts, Setup};
 use crate::tools::Tool;
 
-pub const BUILT_IN: [(&str, &str); 9] = [
+pub const BUILT_IN: [(&str, &str); 10] = [
     ("quick", include_str!("../../plans/quick.toml")),
     ("peers", include_str!("../../plans/peers.toml")),
     ("links", include_str!("../../plans/links.toml")),
@@ -22,6 +22,7 @@ pub const BUILT_IN: [(&str, &str); 9] = [
     ("hef", include_str!("../../plans/hef.toml")),
     ("tls", include_str!("../../plans/tls.toml")),
     ("adaptive", include_str!("../../plans/adaptive.toml")),
+    ("offload", include_str!("../../plans/offload.toml")),
     ("pipeline", include_str!("../../plans/pipeline.toml")),
 ];
 

@@ -25,7 +25,7 @@ use crate::testbed::LinkShape;
 use interface::{BuiltIn, Context, Runner};
 use need::Need;
 
-pub static BUILT_IN: [&BuiltIn; 10] = [
+pub static BUILT_IN: [&BuiltIn; 11] = [
     &https::TOOL,
     &tunnel::TOOL,
     &tunnel::links::TOOL,
@@ -35,6 +35,7 @@ pub static BUILT_IN: [&BuiltIn; 10] = [
     &copy::TOOL,
     &seal::TOOL,
     &adaptive::TOOL,
+    &https::offload::TOOL,
     &aes_steps::TOOL,
 ];
 

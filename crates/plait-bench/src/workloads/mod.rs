@@ -7,6 +7,7 @@ mod clock;
 pub mod engine;
 pub mod payload;
 pub mod pipeline;
+pub mod scrape;
 pub mod traffic;
 
 use std::fs::{self, File};
@@ -35,6 +36,10 @@ pub enum Workload {
     CheckEngine(engine::Work),
     /// Seals batches for this long.
     TimeEngine(engine::Work, Duration),
+    /// Copies the simulated card to a folder, and gives its path, or why there is none.
+    CopyCard(PathBuf),
+    /// Reads the counters of a `plait proxy`.
+    Scrape(SocketAddr),
     /// Times textbook AES, on one thread or on four.
     AesSteps { pipelined: bool, blocks: usize, duration: Duration },
 }
@@ -51,6 +56,8 @@ pub fn run() -> Result<()> {
         }
         Workload::CheckEngine(work) => json!(engine::check(&work)?),
         Workload::TimeEngine(work, duration) => json!(engine::time(&work, duration)?),
+        Workload::CopyCard(folder) => json!(plait_simcard::copy_to(&folder).map_err(|error| format!("{error:#}"))),
+        Workload::Scrape(address) => json!(scrape::usage(address)?),
         Workload::AesSteps { pipelined, blocks, duration } => json!(pipeline::time(pipelined, blocks, duration)?),
     };
     println!("{result}");

@@ -1,9 +1,11 @@
 //! `https`: wrk against a TLS server, or against a TLS proxy in front of a plain nginx.
 
 mod client;
+pub mod offload;
 mod server;
 pub mod suite;
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -22,18 +24,26 @@ use suite::Suite;
 
 const SHARED_CORES: &str = "the client ran on the server's cores, for want of others";
 
+const CERT: Axis = Axis::optional("cert", Kind::Choice(keys::KINDS), "by default, one that fits the cipher");
+const CIPHER: Axis = Axis::new("cipher", Kind::Suite, "TLS_AES_128_GCM_SHA256", "a suite, by OpenSSL's name");
+const GROUP: Axis = Axis::new("group", Kind::Choice(&["X25519", "P-256", "P-384"]), "X25519", "the key exchange");
+const SIZE: Axis = Axis::new("size", Kind::Size(0, 1 << 30), "140KB", "of the page");
+const CONNECTION: Axis =
+    Axis::new("connection", Kind::Choice(&["close", "keep-alive"]), "close", "close: a full handshake per request");
+const CONNECTIONS: Axis = Axis::new("connections", Kind::Count(1, 10_000), "32", "open at once");
+
 pub static TOOL: BuiltIn = BuiltIn {
     name: "https",
     about: "A TLS server or proxy under load",
     axes: &[
         Axis::new("topology", Kind::Choice(&["direct", "proxy"]), "proxy", "whether the server has the page itself"),
         Axis::new("server", Kind::Choice(&["nginx", "haproxy", "plait"]), "nginx", "what terminates TLS"),
-        Axis::optional("cert", Kind::Choice(keys::KINDS), "by default, one that fits the cipher"),
-        Axis::new("cipher", Kind::Suite, "TLS_AES_128_GCM_SHA256", "a suite, by OpenSSL's name"),
-        Axis::new("group", Kind::Choice(&["X25519", "P-256", "P-384"]), "X25519", "the key exchange"),
-        Axis::new("size", Kind::Size(0, 1 << 30), "140KB", "of the page"),
-        Axis::new("connection", Kind::Choice(&["close", "keep-alive"]), "close", "close: a full handshake per request"),
-        Axis::new("connections", Kind::Count(1, 10_000), "32", "open at once"),
+        CERT,
+        CIPHER,
+        GROUP,
+        SIZE,
+        CONNECTION,
+        CONNECTIONS,
         CORES,
         MTU,
     ],
@@ -64,21 +74,37 @@ fn needs(settings: &Settings) -> Vec<Need> {
 }
 
 fn prepare(context: &Context) -> Result<Runner> {
-    let settings = &context.settings;
-    let suite = Suite::new(settings, &context.testbed.host(Side::Client)?)?;
-    let pair = context.testbed.pair(LinkShape::default(), settings.maybe_number("mtu"))?;
-    let (cores, client_cores) = pair.cores(settings.number("cores"))?;
-    let (size, close) = (settings.number("size"), settings.text("connection") == "close");
-    let server = server::start(context, &pair, &suite, &cores)?;
-    pair.server.payload(size)?;
-    let load = Load { size, close, connections: settings.number("connections"), cores: client_cores };
-    let shared = pair.server.shares_machine_with(&pair.client) && load.cores.iter().any(|core| cores.contains(core));
-    Ok(Box::new(
-        move |duration| Ok(measure(&pair, &server, &load, cores.len(), duration)?.noting(shared, SHARED_CORES)),
-    ))
+    let case = Case::new(context)?;
+    let server = server::start(context, &case)?;
+    Ok(Box::new(move |duration| measure(&case, &server, duration)))
 }
 
-fn measure(pair: &HostPair, server: &Server, load: &Load, cores: usize, duration: Duration) -> Result<Sample> {
+/// All but the server.
+struct Case {
+    pair: Rc<HostPair>,
+    suite: Suite,
+    /// The server's.
+    cores: Vec<usize>,
+    load: Load,
+}
+
+impl Case {
+    fn new(context: &Context) -> Result<Self> {
+        let settings = &context.settings;
+        let suite = Suite::new(settings, &context.testbed.host(Side::Client)?)?;
+        let pair = context.testbed.pair(LinkShape::default(), settings.maybe_number("mtu"))?;
+        let (cores, client_cores) = pair.cores(settings.number("cores"))?;
+        let (size, close) = (settings.number("size"), settings.text("connection") == "close");
+        pair.server.payload(size)?;
+        let load = Load { size, close, connections: settings.number("connections"), cores: client_cores };
+        Ok(Self { pair, suite, cores, load })
+    }
+}
+
+fn measure(case: &Case, server: &Server, duration: Duration) -> Result<Sample> {
+    let (Case { pair, load, .. }, cores) = (case, case.cores.len());
+    let shared =
+        pair.server.shares_machine_with(&pair.client) && load.cores.iter().any(|core| case.cores.contains(core));
     pair.apply_mtu()?;
     let cpu =
         |process: Option<&Process>| process.map_or(Ok(Duration::ZERO), |process| process.usage().map(|used| used.cpu));
@@ -109,5 +135,6 @@ fn measure(pair: &HostPair, server: &Server, load: &Load, cores: usize, duration
         .with("cpu", busy(server_cpu, 1))
         .with("client_cpu", busy(client_cpu, 1))
         .noting(client_busy > 85.0 && busy(server_cpu, cores) < (client_busy - 5.0).min(90.0), CLIENT_BOUND)
+        .noting(shared, SHARED_CORES)
         .noting(summary.errors > 0, "some requests, under 1%, met socket errors"))
 }

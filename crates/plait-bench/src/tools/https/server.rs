@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::client;
 use super::suite::Suite;
+use super::{Case, client};
 use crate::host::{Command, Host, Process, command};
 use crate::message::skip;
 use crate::testbed::HostPair;
@@ -25,11 +25,12 @@ pub struct Server {
 /// The plain web server behind a proxy.
 pub struct Upstream {
     pub process: Process,
-    endpoint: SocketAddr,
+    pub endpoint: SocketAddr,
 }
 
 /// Starts a server and checks it, or finds one that an earlier case has left running.
-pub fn start(context: &Context, pair: &HostPair, suite: &Suite, cores: &[usize]) -> Result<Rc<Server>> {
+pub fn start(context: &Context, case: &Case) -> Result<Rc<Server>> {
+    let Case { pair, suite, cores, .. } = case;
     let (settings, host) = (&context.settings, &pair.server);
     let (program, direct) = (settings.text("server"), settings.text("topology") == "direct");
     let page = (program == "haproxy" && direct).then(|| settings.number("size"));
@@ -37,10 +38,8 @@ pub fn start(context: &Context, pair: &HostPair, suite: &Suite, cores: &[usize])
         return skip("HAProxy serves no page over 4 MiB by itself");
     } else if program == "plait" && direct {
         return skip("plait proxy serves no pages by itself");
-    } else if program == "plait"
-        && !(suite.uses_group() && ["GCM", "CHACHA20"].iter().any(|a| suite.cipher.contains(a)))
-    {
-        return skip("plait proxy offers only suites with ECDHE, and GCM or ChaCha20");
+    } else if program == "plait" {
+        check_plait_offers(suite)?;
     }
 
     let key = format!("{:?}", (program, direct, page, suite, cores, &context.env, pair.id));
@@ -55,17 +54,38 @@ pub fn start(context: &Context, pair: &HostPair, suite: &Suite, cores: &[usize])
             ("haproxy", _) => config.haproxy(page)?,
             _ => config.nginx(context)?,
         };
-        let process = host.serve(command.env(&context.env).on(cores), endpoint.port())?;
+        Server::run(context, case, command, endpoint, upstream)
+    })
+}
+
+pub fn check_plait_offers(suite: &Suite) -> Result<()> {
+    if suite.uses_group() && ["GCM", "CHACHA20"].iter().any(|aead| suite.cipher.contains(aead)) {
+        return Ok(());
+    }
+    skip("plait proxy offers only suites with ECDHE, and GCM or ChaCha20")
+}
+
+impl Server {
+    /// Runs `command`, which is to listen on `endpoint`, and checks it.
+    pub fn run(
+        context: &Context,
+        case: &Case,
+        command: Command,
+        endpoint: SocketAddr,
+        upstream: Option<Rc<Upstream>>,
+    ) -> Result<Self> {
+        let Case { pair, suite, cores, .. } = case;
+        let process = pair.server.serve(command.env(&context.env).on(cores), endpoint.port())?;
         let target = client::Target { endpoint, configuration: client::configure(pair, suite)? };
         let checked = client::check(pair, &target, suite);
         // If the server has died, its output explains more than the client's.
         process.check_alive().and(checked)?;
-        Ok(Server { process, target, upstream })
-    })
+        Ok(Self { process, target, upstream })
+    }
 }
 
 /// It runs without the setup's variables, and on other cores than the proxy's if there are any.
-fn upstream(context: &Context, pair: &HostPair, taken: &[usize]) -> Result<Rc<Upstream>> {
+pub fn upstream(context: &Context, pair: &HostPair, taken: &[usize]) -> Result<Rc<Upstream>> {
     let host = &pair.server;
     let cores: Vec<_> = host.facts().cores.iter().copied().filter(|core| !taken.contains(core)).collect();
     context.testbed.shared(format!("upstream {:?}", (&cores, pair.id)), || {
