@@ -69,6 +69,10 @@ enum Command {
 
 /// Starts no thread: `up` must drop its capabilities first, and `demo` enter its namespaces.
 fn main() -> ExitCode {
+    if plait_pkcs11::is_helper() {
+        let served = plait_sys::privileges::confine_to_file_access().and_then(|()| plait_pkcs11::serve());
+        return served.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let matches = Cli::command().get_matches();
     let Cli { global, command } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     global.start_log();
