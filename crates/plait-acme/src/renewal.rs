@@ -88,7 +88,10 @@ impl Renewal {
         if let Err(error) = shared.save().await {
             tracing::error!("{error}; the new certificate is served, but a restart would lose it");
         }
-        self.adopt();
+        if !self.adopt() {
+            let cause = "the new certificate could not be taken up".into();
+            self.fail(Failure { setback: Setback::Refused, retry_after: None, cause });
+        }
     }
 
     /// Leaves the new certificate in the shared memory.
