@@ -16,13 +16,12 @@ use tokio::time::timeout;
 use tokio_util::either::Either;
 
 use super::certificates::{Certificates, Expiry};
-use super::handshake::Crypto;
 use super::limit::{Limiter, Permit, Refused};
 use super::metrics::{Counters, Failure, Metrics};
 use super::pem::Reader;
 use super::records::RecordStream;
 use super::tls_config::Acceptor;
-use super::{Access, Error, Settings, header};
+use super::{Access, Error, Services, Settings, header};
 use crate::backend::{self, Backend};
 use crate::net::SharedThrottle;
 use crate::relay::{Idle, relay};
@@ -33,9 +32,9 @@ const HEALTH_TIMEOUT: Duration = Duration::from_secs(1);
 /// One table, with its files read.
 pub struct Frontend {
     pub settings: Settings,
-    pub expiries: Vec<Expiry>,
+    pub certificates: Arc<Certificates>,
     acceptor: Acceptor,
-    crypto: Crypto,
+    pub(super) services: Arc<Services>,
     access: Access,
     /// Whether the last attempt to reach the back end failed.
     backend_down: AtomicBool,
@@ -52,12 +51,17 @@ pub struct Limits {
 }
 
 impl Frontend {
-    pub fn new(settings: Settings, metrics: &Metrics, crypto: &Crypto, reader: &mut Reader<'_>) -> Result<Self, Error> {
-        let (certificates, expiries) = Certificates::load(&settings.certs, &crypto.engine, reader)?;
+    pub fn new(
+        settings: Settings,
+        metrics: &Metrics,
+        services: &Arc<Services>,
+        reader: &mut Reader<'_>,
+    ) -> Result<Self, Error> {
+        let certificates = Arc::new(Certificates::load(&settings, services, reader)?);
         let frontend = Self {
-            expiries,
-            acceptor: Acceptor::new(&settings, certificates, reader)?,
-            crypto: crypto.clone(),
+            acceptor: Acceptor::new(&settings, &certificates, reader)?,
+            certificates,
+            services: services.clone(),
             access: reader.access.clone(),
             backend_down: AtomicBool::new(false),
             counters: metrics.listener(settings.listen),
@@ -100,6 +104,7 @@ impl Frontend {
     /// A load balancer sends no clients to an unhealthy proxy, so this itself finds out when the back end has returned.
     pub async fn health(&self) -> Result<(), String> {
         self.check_crl()?;
+        self.certificates.health()?;
         if self.backend_down.load(Relaxed) {
             self.connect(HEALTH_TIMEOUT).await.map_err(|error| self.unreachable(&error))?;
         }
@@ -141,8 +146,9 @@ impl Frontend {
         client: TcpStream,
         from: SocketAddr,
     ) -> Option<(RecordStream<TcpStream>, backend::Connection)> {
-        let client = match timeout(self.settings.handshake_timeout, self.acceptor.accept(client, &self.crypto)).await {
-            Ok(Ok(client)) => client,
+        let client = match timeout(self.settings.handshake_timeout, self.acceptor.accept(client, &self.services)).await
+        {
+            Ok(Ok(client)) => client?,
             Ok(Err(error)) if error.get_ref().is_some_and(|cause| cause.is::<pool::Error>()) => {
                 self.counters.failed(Failure::Limit);
                 self.warn(format_args!("refusing clients: {error}"));
@@ -178,7 +184,7 @@ impl Frontend {
         };
         match connect.await {
             Ok(server) => {
-                let stream = client.into_stream(&self.crypto.engine);
+                let stream = client.into_stream(&self.services.crypto.engine);
                 Some((stream.inspect_err(|error| self.warn(format_args!("{error}"))).ok()?, server))
             }
             Err(error) => {

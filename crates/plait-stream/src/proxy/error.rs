@@ -10,6 +10,10 @@ pub enum Error {
     File { file: PathBuf, problem: String },
     #[error("the key in {} does not match the certificate in {}", key.display(), cert.display())]
     KeyMismatch { key: PathBuf, cert: PathBuf },
+    #[error("the key of {} cannot sign: {cause}", cert.display())]
+    Token { cert: PathBuf, cause: plait_pkcs11::Error },
+    #[error("{0}")]
+    State(io::Error),
     #[error("the proxy on {listen}: {problem}")]
     Settings { listen: SocketAddr, problem: String },
     #[error("cannot listen on {address}: {cause}")]
@@ -23,6 +27,6 @@ impl Error {
 
     /// Whether the mistake is in the settings or the files that they name, rather than in the state of the host.
     pub fn is_configuration(&self) -> bool {
-        !matches!(self, Self::Listen { .. })
+        !matches!(self, Self::Listen { .. } | Self::State(_))
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A connection keeps the settings that it was accepted under, so a reload disturbs none.
 
+mod access;
 pub mod broker;
 mod certificates;
 mod connection;
@@ -16,6 +17,7 @@ mod revocation;
 mod settings;
 mod status;
 mod tls_config;
+mod token;
 mod usage;
 
 use std::collections::{HashMap, HashSet};
@@ -23,31 +25,51 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use plait_acme as acme;
 use plait_crypto::Engine;
 use plait_sys::privileges::raise_descriptor_limit;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-pub use self::broker::Access;
+pub use self::access::Access;
 use self::connection::{Frontend, Limits};
 pub use self::error::Error;
 use self::handshake::Crypto;
 use self::limit::Limiter;
 use self::metrics::Metrics;
 use self::pem::Reader;
-pub use self::settings::{CertificateFiles, ProxyProtocol, Settings, TlsVersion};
+pub use self::settings::{CertificateFiles, KeySource, ProxyProtocol, Settings, TlsVersion};
 use self::status::Status;
+use self::token::Tokens;
 pub use crate::Backend;
 use crate::{http, net};
 
 /// The descriptors that are kept for listeners, /metrics and reloads.
 const SPARE_DESCRIPTORS: u64 = 128;
 
-/// Reads every file that `tables` name, as starting would, but opens no socket.
+/// Reads every file that `tables` name, and tries their tokens, as starting would, but does not listen or contact a CA.
 pub fn check(tables: &[Settings]) -> Result<(), Error> {
-    let crypto = Crypto::new(Engine::software());
-    prepare_whole(tables, &Metrics::new(&crypto.engine), &crypto, &Access::default()).map(drop)
+    let (engine, access) = (Engine::software(), Access::default());
+    let metrics = Metrics::new(&engine);
+    prepare_whole(tables, &metrics, &Services::new(engine, &access, &metrics), &access).map(drop)
+}
+
+/// What all tables share, across reloads.
+struct Services {
+    crypto: Crypto,
+    /// Any listener answers its challenges, since a CA dials only port 443.
+    acme: acme::Client,
+    tokens: Tokens,
+}
+
+impl Services {
+    fn new(engine: Engine, access: &Access, metrics: &Metrics) -> Arc<Self> {
+        let crypto = Crypto::new(engine.clone());
+        let load_key: acme::KeyLoader = Box::new(move |key| engine.signing_key(key).map_err(|error| error.to_string()));
+        let acme = acme::Client::new(Box::new(access.clone()), load_key);
+        Arc::new(Self { crypto, acme, tokens: Tokens::new(metrics.token_signatures.clone()) })
+    }
 }
 
 /// Running listeners. Dropping this closes them, and leaves open connections to run on.
@@ -57,7 +79,7 @@ pub struct Proxy {
     connections: TaskTracker,
     status: Arc<Status>,
     access: Access,
-    crypto: Crypto,
+    services: Arc<Services>,
     limiter: Limiter,
     /// The connections for which there are descriptors.
     capacity: usize,
@@ -78,28 +100,29 @@ impl Proxy {
         if capacity < wanted {
             tracing::warn!("the limit on open files allows {capacity} connections, fewer than max_connections");
         }
+        let status = Arc::new(Status::new(&engine));
         let mut proxy = Self {
             listeners: HashMap::new(),
             monitors: HashMap::new(),
             connections: TaskTracker::new(),
-            status: Arc::new(Status::new(&engine)),
+            services: Services::new(engine, &access, &status.metrics),
+            status,
             access,
-            crypto: Crypto::new(engine),
             limiter: Limiter::default(),
             capacity,
         };
         let mut reader = Reader::new(&proxy.access);
-        let frontends = prepare(tables, &proxy.status.metrics, &proxy.crypto, &mut reader)?;
+        let frontends = prepare(tables, &proxy.status.metrics, &proxy.services, &mut reader)?;
         for skipped in reader.skipped {
-            tracing::error!("{skipped}; serving without that block");
+            tracing::error!("{skipped}; serving without it");
         }
         proxy.apply(frontends)?;
         Ok(proxy)
     }
 
-    /// Takes up all of `tables` and the files that they name, or nothing.
+    /// Takes up all of `tables` and the files that they name, or nothing. It blocks while a new token is tried.
     pub fn reload(&mut self, tables: &[Settings]) -> Result<(), Error> {
-        let frontends = prepare_whole(tables, &self.status.metrics, &self.crypto, &self.access);
+        let frontends = prepare_whole(tables, &self.status.metrics, &self.services, &self.access);
         frontends.and_then(|frontends| self.apply(frontends)).inspect_err(|_| self.reload_failed())
     }
 
@@ -117,6 +140,7 @@ impl Proxy {
         self.listeners.retain(|address, _| listen.contains(address));
         self.monitors.retain(|address, _| monitor.contains(address));
         self.status.loaded(&frontends);
+        self.services.acme.run(frontends.iter().filter_map(|frontend| frontend.certificates.ordered()));
         for frontend in frontends {
             let address = frontend.settings.listen;
             if let Some(socket) = new_listeners.remove(&address) {
@@ -155,6 +179,8 @@ impl Proxy {
         let timeouts = self.listeners.drain().map(|(_, listener)| listener.frontend.borrow().settings.drain_timeout);
         let timeout = timeouts.max().unwrap_or(Duration::ZERO);
         self.status.metrics.draining.set(1);
+        // No challenge could be answered now.
+        self.services.acme.run([]);
         self.connections.close();
         tracing::info!(connections = self.connections.len(), ?timeout, "draining");
         let _ = tokio::time::timeout(timeout, self.connections.wait()).await;
@@ -162,30 +188,34 @@ impl Proxy {
     }
 }
 
-/// Fails if any block of a file had to be left out.
+/// Fails if any block of a file had to be left out, or a new token is away.
 fn prepare_whole(
     tables: &[Settings],
     metrics: &Metrics,
-    crypto: &Crypto,
+    services: &Arc<Services>,
     access: &Access,
 ) -> Result<Vec<Arc<Frontend>>, Error> {
     let mut reader = Reader::new(access);
-    let frontends = prepare(tables, metrics, crypto, &mut reader)?;
+    let frontends = prepare(tables, metrics, services, &mut reader)?;
     reader.skipped.into_iter().next().map_or(Ok(frontends), Err)
 }
 
 fn prepare(
     tables: &[Settings],
     metrics: &Metrics,
-    crypto: &Crypto,
+    services: &Arc<Services>,
     reader: &mut Reader<'_>,
 ) -> Result<Vec<Arc<Frontend>>, Error> {
+    if let Some(table) = tables.iter().filter(|table| table.acme.is_some()).nth(acme::MAX_CERTIFICATES) {
+        let problem = format!("at most {} tables may have `acme`", acme::MAX_CERTIFICATES);
+        return Err(Error::Settings { listen: table.listen, problem });
+    }
     let mut frontends: Vec<Arc<Frontend>> = Vec::new();
     for table in tables {
         if frontends.iter().any(|earlier| earlier.settings.listen == table.listen) {
             return Err(Error::Settings { listen: table.listen, problem: "two tables have this address".into() });
         }
-        frontends.push(Arc::new(Frontend::new(table.clone(), metrics, crypto, reader)?));
+        frontends.push(Arc::new(Frontend::new(table.clone(), metrics, services, reader)?));
     }
     Ok(frontends)
 }

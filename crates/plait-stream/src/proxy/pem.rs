@@ -26,7 +26,7 @@ const REMAINS: [&str; 4] = ["--BEGIN ", "--END ", "END CERTIFICATE", "END X509 C
 /// Reads the files of one set of tables.
 pub(super) struct Reader<'a> {
     pub access: &'a Access,
-    /// Blocks that were left out. They do not keep the proxy from starting, but a check or a reload fails.
+    /// Blocks that were left out, and tokens that are away. They do not keep the proxy from starting, but a check or a reload fails.
     pub skipped: Vec<Error>,
 }
 

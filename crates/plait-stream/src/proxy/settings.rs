@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use plait_core::units::{deserialize_span, seconds};
+use plait_pkcs11::{InvalidUri, Uri};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
@@ -19,8 +20,10 @@ pub struct Settings {
     pub listen: SocketAddr,
     pub to: Backend,
     /// Chosen by SNI; the first is the default.
-    #[serde(deserialize_with = "certificates")]
+    #[serde(default, deserialize_with = "certificates")]
     pub certs: Vec<CertificateFiles>,
+    /// In place of `certs`.
+    pub acme: Option<plait_acme::Settings>,
     /// In order of preference.
     #[serde(default, deserialize_with = "protocols")]
     pub alpn: Vec<String>,
@@ -59,6 +62,7 @@ impl Settings {
             listen,
             to,
             certs,
+            acme: None,
             alpn: Vec::new(),
             min_tls: TlsVersion::default(),
             ciphers: Vec::new(),
@@ -76,10 +80,23 @@ impl Settings {
         }
     }
 
+    /// What no single key shows.
+    pub fn check(&self) -> Result<(), &'static str> {
+        match (self.certs.is_empty(), &self.acme) {
+            (true, None) => Err("a proxy needs `certs` or `acme`"),
+            (false, Some(_)) => Err("`acme` takes the place of `certs`; give only one of them"),
+            _ => Ok(()),
+        }
+    }
+
     /// Takes relative paths to start from `folder`, the one that holds plait.toml.
     pub fn resolve_paths(&mut self, folder: &Path) {
-        let certs = self.certs.iter_mut().flat_map(|files| [Some(&mut files.cert), files.key.as_mut()]);
-        for path in certs.chain([self.client_ca.as_mut(), self.client_crl.as_mut()]).flatten() {
+        let certs = self.certs.iter_mut().flat_map(|files| match &mut files.key {
+            Some(KeySource::File(key)) => [Some(&mut files.cert), Some(key)],
+            _ => [Some(&mut files.cert), None],
+        });
+        let directory_ca = self.acme.as_mut().and_then(|acme| acme.directory_ca.as_mut());
+        for path in certs.chain([self.client_ca.as_mut(), self.client_crl.as_mut(), directory_ca]).flatten() {
             *path = folder.join(&*path);
         }
         if let Backend::Unix(path) = &mut self.to {
@@ -87,10 +104,20 @@ impl Settings {
         }
     }
 
-    /// Every file that the table names.
+    /// Every file that the table names, but for a token's module and PIN, which only its helper opens.
     pub(super) fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        let certs = self.certs.iter().flat_map(|files| [Some(&files.cert), files.key.as_ref()]);
-        certs.chain([self.client_ca.as_ref(), self.client_crl.as_ref()]).flatten()
+        let certs = self.certs.iter().flat_map(|files| match &files.key {
+            Some(KeySource::File(key)) => [Some(&files.cert), Some(key)],
+            _ => [Some(&files.cert), None],
+        });
+        let directory_ca = self.acme.as_ref().and_then(|acme| acme.directory_ca.as_ref());
+        certs.chain([self.client_ca.as_ref(), self.client_crl.as_ref(), directory_ca]).flatten()
+    }
+
+    pub(super) fn tokens(&self) -> impl Iterator<Item = &Uri> {
+        self.certs
+            .iter()
+            .filter_map(|files| if let Some(KeySource::Token(uri)) = &files.key { Some(uri) } else { None })
     }
 
     /// Checks the name of an ALPN protocol (RFC 7301, section 3.1).
@@ -102,13 +129,31 @@ impl Settings {
     }
 }
 
-/// A certificate chain and its private key, in PEM.
+/// A certificate chain in PEM, and its private key.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CertificateFiles {
     pub cert: PathBuf,
     /// Left out when `cert` holds the key too.
-    pub key: Option<PathBuf>,
+    pub key: Option<KeySource>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "PathBuf")]
+pub enum KeySource {
+    File(PathBuf),
+    Token(Uri),
+}
+
+impl TryFrom<PathBuf> for KeySource {
+    type Error = InvalidUri;
+
+    fn try_from(written: PathBuf) -> Result<Self, InvalidUri> {
+        match written.to_str().filter(|text| Uri::is_uri(text)) {
+            Some(uri) => uri.parse().map(Self::Token),
+            None => Ok(Self::File(written)),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -214,5 +259,15 @@ mod tests {
         read.resolve_paths(Path::new("/etc/plait"));
         assert_eq!(read.certs[0].cert, Path::new("/etc/plait/both.pem"));
         assert_eq!(read.client_ca.unwrap(), Path::new("/ca.pem"));
+    }
+
+    #[test]
+    fn a_key_is_a_file_or_a_token_whose_pin_is_no_file_of_the_proxys() {
+        let uri = "pkcs11:object=key?module-path=/p.so&pin-source=file:/pin";
+        let certs = format!("cert = 'a', key = 'a.key' }}, {{ cert = 'b', key = '{uri}'");
+        let mut read: Settings = toml::from_str(&MINIMAL.replace("cert = 'both.pem'", &certs)).unwrap();
+        read.resolve_paths(Path::new("/etc"));
+        assert!(read.files().eq(["/etc/a", "/etc/a.key", "/etc/b"].map(Path::new)));
+        assert!(read.tokens().map(Uri::as_str).eq([uri]));
     }
 }

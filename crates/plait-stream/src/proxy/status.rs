@@ -20,14 +20,17 @@ impl Status {
     }
 
     pub fn loaded(&self, frontends: &[Arc<Frontend>]) {
-        let certificates = frontends.iter().flat_map(|frontend| &frontend.expiries);
-        self.metrics.loaded(certificates, frontends.iter().flat_map(|frontend| frontend.crl_expiry()));
+        self.metrics.loaded(frontends.iter().flat_map(|frontend| frontend.crl_expiry()));
         *self.frontends.lock().unwrap_or_else(PoisonError::into_inner) = frontends.to_vec();
     }
 }
 
 impl Monitored for Status {
     async fn metrics(&self) -> String {
+        // Held to the end, so that no other scrape clears the gauges meanwhile.
+        let frontends = self.frontends.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_saved = frontends.iter().all(|frontend| frontend.services.acme.is_saved());
+        self.metrics.observe(frontends.iter().map(|frontend| &*frontend.certificates), is_saved);
         self.metrics.encode()
     }
 

@@ -12,10 +12,10 @@ use rustls_pki_types::{CertificateDer, UnixTime};
 use tokio::net::TcpStream;
 
 use super::certificates::{Certificates, Expiry};
-use super::handshake::{Crypto, Established, Hello};
+use super::handshake::{Established, Hello};
 use super::pem::{self, Reader};
 use super::revocation::{self, RevocationVerifier};
-use super::{Error, Settings, TlsVersion};
+use super::{Error, Services, Settings, TlsVersion};
 
 /// For TLS 1.2 clients that resume by session ID. Tickets need no memory here.
 const CACHED_SESSIONS: usize = 4096;
@@ -32,8 +32,7 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(settings: &Settings, certificates: Certificates, reader: &mut Reader<'_>) -> Result<Self, Error> {
-        let certificates = Arc::new(certificates);
+    pub fn new(settings: &Settings, certificates: &Arc<Certificates>, reader: &mut Reader<'_>) -> Result<Self, Error> {
         let (verifier, crl_expiry) = client_verifier(settings, reader)?;
         let [x25519, p256, p384] = CURVES.map(|curve| {
             build(settings, certificates.clone(), verifier.clone(), &[kx_group::X25519MLKEM768, curve]).map(Arc::new)
@@ -41,8 +40,14 @@ impl Acceptor {
         Ok(Self { configs: [x25519?, p256?, p384?], verifier, crl_expiry })
     }
 
-    pub async fn accept(&self, client: TcpStream, crypto: &Crypto) -> io::Result<Established> {
-        let hello = Hello::read(client).await?;
+    /// `None` for a CA that came to validate a name. Its connection ends with the handshake (RFC 8737, section 4).
+    pub async fn accept(&self, client: TcpStream, services: &Services) -> io::Result<Option<Established>> {
+        let (hello, crypto) = (Hello::read(client).await?, &services.crypto);
+        if hello.offer().alpn().is_some_and(|mut offered| offered.any(|protocol| protocol == plait_acme::PROTOCOL)) {
+            let challenge = hello.offer().server_name().and_then(|name| services.acme.challenge(name));
+            let challenge = challenge.ok_or_else(|| io::Error::other("no ACME challenge is pending for that name"))?;
+            return Box::pin(hello.answer(challenge, false, crypto)).await.map(|_| None);
+        }
         let curve = choose_curve(hello.offer().named_groups().unwrap_or_default());
         let established = hello.answer(self.configs[curve].clone(), self.verifier.offer_client_auth(), crypto).await?;
         // Each resumption earns new tickets, so a session could outlive its certificate and its lists for ever.
@@ -52,7 +57,7 @@ impl Acceptor {
         {
             self.verifier.verify_client_cert(client, intermediates, UnixTime::now()).map_err(io::Error::other)?;
         }
-        Ok(established)
+        Ok(Some(established))
     }
 }
 

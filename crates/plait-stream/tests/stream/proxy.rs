@@ -310,7 +310,7 @@ async fn a_bad_file_is_named_with_its_fault() {
         (web.authority.pem(), "no private key"),
     ] {
         let mut table = web.table.clone();
-        table.certs[0].key = Some(web.save("the.key", &key));
+        table.certs[0].key = Some(proxy::KeySource::File(web.save("the.key", &key)));
         let error = proxy::check(&[table]).unwrap_err().to_string();
         assert!(error.contains("the.key") && error.contains(cause), "{error}");
     }

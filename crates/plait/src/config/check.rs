@@ -39,6 +39,9 @@ pub(super) fn file(file: &File) -> Checked<Option<Table>> {
         at_most(MAX_TABLES, key, count)?;
     }
     listeners(file)?;
+    for (index, table) in file.proxy.iter().enumerate() {
+        table.check().or_else(|problem| fault(format!("proxy.{index}.acme"), problem))?;
+    }
     if let Err(error) = file.engine.settings().check() {
         return fault("engine.backend", error.to_string());
     }

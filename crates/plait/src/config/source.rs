@@ -135,11 +135,18 @@ impl Source {
         let width = after.char_indices().take_while(|(at, _)| *at < span.len()).count().clamp(1, CONTEXT);
 
         let skipped = column.saturating_sub(CONTEXT);
-        let line = Proxy::hide_password(&format!("{before}{after}"));
+        let line = Proxy::hide_password(&hide_pin(&format!("{before}{after}")));
         let line: String =
             line.chars().skip(skipped).take(2 * CONTEXT).map(|c| if c.is_control() { ' ' } else { c }).collect();
         let (margin, indent) = (" ".repeat(number.to_string().len()), " ".repeat(column - skipped));
         let marks = "^".repeat(width);
         Usage(format!("{path}:{number}:{}: {message}\n {number} | {line}\n {margin} | {indent}{marks}", column + 1))
     }
+}
+
+/// A PKCS#11 URI with a PIN in it is refused, and the error must not carry the PIN into a log.
+fn hide_pin(line: &str) -> String {
+    const NAME: &str = "pin-value";
+    let start = line.to_ascii_lowercase().find(NAME).map_or(line.len(), |found| found + NAME.len());
+    format!("{}{}", &line[..start], "*".repeat(line[start..].chars().count()))
 }

@@ -48,6 +48,11 @@ fn every_key_is_read() {
     );
     assert_eq!((&*shares[0].dir, engine.reserve_cores, &engine.backend), (Path::new("/etc/plait/backups"), 1, &None));
     assert_eq!(proxies[0].certs[0].cert, Path::new("/etc/plait/fullchain.pem"));
+    let acme = proxies[1].acme.as_ref().unwrap();
+    assert_eq!(
+        (acme.names.to_string(), acme.directory_ca.clone()),
+        ("a.test".into(), Some("/etc/plait/ca.pem".into()))
+    );
     assert_eq!(config.policy().channels.iter().map(Name::as_str).collect::<Vec<_>>(), ["sync", "data"]);
     let as_on_the_wire = toml::from_str::<toml::Table>(EVERY_KEY).unwrap()["channel"].clone().try_into::<Table>();
     assert_eq!(config.table, Some(as_on_the_wire.unwrap()));

@@ -1,8 +1,11 @@
 //! Forwards, copies and the proxy, driven through the `plait` program.
 
+mod acme;
 mod copies;
 mod forwards;
 mod proxy;
+mod tokens;
+mod web;
 
 const PLAIT: &str = env!("CARGO_BIN_EXE_plait");
 

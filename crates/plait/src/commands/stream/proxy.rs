@@ -13,7 +13,7 @@ use anyhow::Context;
 use plait_core::units::Span;
 use plait_crypto::Engine;
 use plait_stream::proxy::{
-    self, Access, Backend, CertificateFiles, Proxy, ProxyProtocol, Settings, TlsVersion, broker,
+    self, Access, Backend, CertificateFiles, KeySource, Proxy, ProxyProtocol, Settings, TlsVersion, acme, broker,
 };
 use plait_sys::privileges;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -21,10 +21,14 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::{Contents, Source};
 use crate::failure::usage;
+use crate::folder::Folder;
 use crate::{Global, systemd};
 
 /// Whom root becomes, if the package has made this user.
 const USER: &CStr = c"plait-proxy";
+
+/// Apart from a site's state, whose folder belongs to another user.
+const SYSTEM_STATE: &str = "/var/lib/plait-proxy";
 
 /// Set for the copy of the command that serves as its broker.
 const BROKER_VARIABLE: &str = "PLAIT_PROXY_BROKER";
@@ -34,17 +38,35 @@ const BROKER_VARIABLE: &str = "PLAIT_PROXY_BROKER";
     SIGHUP takes up new certificates and settings; SIGTERM lets open connections finish.")]
 pub struct Args {
     /// Accept TLS here
-    #[arg(long, value_name = "ADDR", requires_all = ["to", "cert"])]
+    #[arg(long, value_name = "ADDR", requires_all = ["to", "certificates"])]
     listen: Option<SocketAddr>,
     /// Send the plain text to this HOST:PORT or unix:PATH
     #[arg(long, value_name = "ADDR", requires = "listen")]
     to: Option<Backend>,
     /// A certificate chain in PEM; repeat it for more names. The first is the default
-    #[arg(long, value_name = "FILE", requires = "listen")]
+    #[arg(long, value_name = "FILE", requires = "listen", group = "certificates")]
     cert: Vec<PathBuf>,
-    /// The key of each --cert, unless those files hold their keys
-    #[arg(long, value_name = "FILE", requires = "listen")]
+    /// The key of each --cert, as a file or a pkcs11: URI, unless those files hold their keys
+    #[arg(long, value_name = "KEY", requires = "listen", conflicts_with = "acme_names")]
     key: Vec<PathBuf>,
+    /// In place of --cert: order a certificate for these names by ACME, and keep it fresh
+    #[arg(long, value_name = "NAMES", requires_all = ["listen", "acme_agree"], group = "certificates", value_delimiter = ',')]
+    acme_names: Vec<acme::Name>,
+    /// Accept the terms of service of the ACME CA
+    #[arg(long, requires = "acme_names", conflicts_with = "cert")]
+    acme_agree: bool,
+    /// The ACME CA's directory [default: Let's Encrypt's]
+    #[arg(long, value_name = "URL", requires = "acme_names", conflicts_with = "cert")]
+    acme_directory: Option<acme::Directory>,
+    /// Trust these roots for the directory, in place of the system's
+    #[arg(long, value_name = "FILE", requires = "acme_names", conflicts_with = "cert")]
+    acme_directory_ca: Option<PathBuf>,
+    /// An email address at which the ACME CA may reach you
+    #[arg(long, value_name = "EMAIL", requires = "acme_names", conflicts_with = "cert", value_delimiter = ',')]
+    acme_contact: Vec<acme::Contact>,
+    /// Keep ACME's keys and certificates here [default: $STATE_DIRECTORY, --dir, or for root /var/lib/plait-proxy]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
     /// Protocols to offer, best first, such as h2,http/1.1
     #[arg(long, value_name = "NAMES", requires = "listen", value_delimiter = ',', value_parser = Settings::parse_protocol)]
     alpn: Vec<String>,
@@ -93,11 +115,12 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
     // The folder depends on the user, who is about to change.
     let file = args.listen.is_none().then(|| global.folder()).transpose()?.map(|folder| folder.file());
     let file = file.as_deref();
+    let own = Access::direct(args.state_folder(global));
     if env::var_os(BROKER_VARIABLE).is_some() {
-        return run_broker(args, file);
+        return run_broker(args, file, &own);
     }
-    let started = args.settings(file, &Access::default())?;
-    let access = drop_privileges().context("cannot drop privileges")?;
+    let started = Arc::new(args.settings(file, &own)?);
+    let access = drop_privileges(own).context("cannot drop privileges")?;
     crate::log::detach()?;
     let engine = engine(&started)?;
     let workers = workers(&started).map_or(engine.workers(), |named| named.get().into());
@@ -116,7 +139,13 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
             tokio::select! {
                 _ = hangup.recv() => {
                     systemd::reloading();
-                    reload(&mut proxy, args.settings(file, &access), &started);
+                    let (settings, started) = (args.settings(file, &access), started.clone());
+                    // A new token may take seconds to answer, and this thread may be the one that serves connections.
+                    proxy = tokio::task::spawn_blocking(move || {
+                        reload(&mut proxy, settings, &started);
+                        proxy
+                    })
+                    .await?;
                 }
                 () = stop() => break,
             }
@@ -133,8 +162,7 @@ pub fn run(args: &Args, global: &Global) -> anyhow::Result<()> {
 }
 
 /// Leaves any right beyond listening with a broker.
-fn drop_privileges() -> io::Result<Access> {
-    let mut access = Access::default();
+fn drop_privileges(mut access: Access) -> io::Result<Access> {
     if privileges::exceeds_listening()? {
         let mut broker = Command::new(env::current_exe()?);
         broker.args(env::args_os().skip(1)).env(BROKER_VARIABLE, "1");
@@ -144,14 +172,14 @@ fn drop_privileges() -> io::Result<Access> {
     Ok(access)
 }
 
-fn run_broker(args: &Args, file: Option<&Path>) -> anyhow::Result<()> {
+fn run_broker(args: &Args, file: Option<&Path>, own: &Access) -> anyhow::Result<()> {
     privileges::confine_to_file_access().context("cannot drop privileges")?;
     // A terminal or a service manager signals both processes, and this one must last while the other drains.
     for signal in [SIGHUP, SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, Arc::default())?;
     }
-    let tables = || args.settings(file, &Access::default()).map(|read| read.proxies).map_err(io::Error::other);
-    Ok(broker::serve(io::stdout().as_fd(), file, tables)?)
+    let tables = || args.settings(file, own).map(|read| read.proxies).map_err(io::Error::other);
+    Ok(broker::serve(io::stdout().as_fd(), file, own, tables)?)
 }
 
 /// A site's provider need not be within the reach of the proxy's user, so beside a `[site]` the proxy does without it.
@@ -213,16 +241,37 @@ impl Args {
         Ok(settings)
     }
 
+    /// `None` for a user with no home, who may have no use for it.
+    fn state_folder(&self, global: &Global) -> Option<PathBuf> {
+        let of_service = || env::split_paths(&env::var_os("STATE_DIRECTORY")?).next().filter(|path| path.is_absolute());
+        let usual =
+            |folder: Folder| if folder == Folder::system() { SYSTEM_STATE.into() } else { folder.state().into() };
+        self.state_dir.clone().or_else(of_service).or_else(|| global.folder().ok().map(usual))
+    }
+
+    fn acme(&self) -> anyhow::Result<Option<acme::Settings>> {
+        if self.acme_names.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(acme::Settings {
+            names: acme::Names::try_from(self.acme_names.clone()).map_err(usage)?,
+            directory: self.acme_directory.clone().unwrap_or_default(),
+            directory_ca: self.acme_directory_ca.clone(),
+            contact: self.acme_contact.clone(),
+        }))
+    }
+
     fn table(&self, listen: SocketAddr, to: Backend) -> anyhow::Result<Settings> {
         if !self.key.is_empty() && self.key.len() != self.cert.len() {
             return Err(usage("give one --key for each --cert, or none"));
         }
-        let pair = |(index, cert): (usize, &PathBuf)| CertificateFiles {
-            cert: cert.clone(),
-            key: self.key.get(index).cloned(),
-        };
+        // Not left to clap, whose error would quote a URI that has a PIN in it.
+        let keys = self.key.iter().cloned().map(KeySource::try_from).collect::<Result<Vec<_>, _>>().map_err(usage)?;
+        let pair =
+            |(index, cert): (usize, &PathBuf)| CertificateFiles { cert: cert.clone(), key: keys.get(index).cloned() };
         let defaults = Settings::new(listen, to, self.cert.iter().enumerate().map(pair).collect());
         Ok(Settings {
+            acme: self.acme()?,
             alpn: self.alpn.clone(),
             min_tls: self.min_tls.unwrap_or(defaults.min_tls),
             ciphers: self.ciphers.clone(),
