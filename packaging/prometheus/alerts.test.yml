@@ -45,3 +45,23 @@ tests:
         exp_samples:
           - {labels: '{alertname="PlaitSiteFault",kind="clone"}', value: 1}
           - {labels: '{alertname="PlaitSiteWarning",kind="forwarding"}', value: 1}
+
+  - name: a short-lived certificate from ACME raises no alert, and a fault of the CA, the store or a token does
+    interval: 1m
+    input_series:
+      - {series: 'plait_proxy_cert_expiry_timestamp_seconds{cert="acme:well"}', values: 86400x90}
+      - {series: 'plait_proxy_acme_failures{cert="acme:well"}', values: 0x90}
+      - {series: 'plait_proxy_cert_expiry_timestamp_seconds{cert="acme:none"}', values: 0x90}
+      - {series: 'plait_proxy_acme_failures{cert="acme:none"}', values: 3x90}
+      - {series: 'plait_proxy_cert_expiry_timestamp_seconds{cert="a.pem"}', values: 86400x90}
+      - {series: 'plait_proxy_token_up{cert="a.pem"}', values: 0x90}
+      - {series: plait_proxy_acme_saved, values: 0x90}
+    promql_expr_test:
+      - expr: count by (alertname, cert) (ALERTS{alertstate="firing"})
+        eval_time: 70m
+        exp_samples:
+          - {labels: '{alertname="PlaitProxyOrderFails",cert="acme:none"}', value: 1}
+          - {labels: '{alertname="PlaitProxyHasNoCertificate",cert="acme:none"}', value: 1}
+          - {labels: '{alertname="PlaitProxyCertificateExpires",cert="a.pem"}', value: 1}
+          - {labels: '{alertname="PlaitProxyTokenDown",cert="a.pem"}', value: 1}
+          - {labels: '{alertname="PlaitProxyStateNotSaved"}', value: 1}

@@ -101,11 +101,40 @@ groups:
   - name: plait-proxy
     rules:
       - alert: PlaitProxyCertificateExpires
-        expr: plait_proxy_cert_expiry_timestamp_seconds - time() < 14 * 86400
+        expr: plait_proxy_cert_expiry_timestamp_seconds{cert!~"acme:.*"} - time() < 14 * 86400
         for: 1h
         labels: {severity: warning}
         annotations:
           summary: "A certificate of {{ $labels.instance }} expires within two weeks; renew it, and reload the proxy"
+
+      # A certificate from ACME may live for only days, so it is the failure to renew that counts.
+      - alert: PlaitProxyOrderFails
+        expr: plait_proxy_acme_failures > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot order {{ $labels.cert }}; its log has the reason"
+
+      - alert: PlaitProxyHasNoCertificate
+        expr: plait_proxy_cert_expiry_timestamp_seconds{cert=~"acme:.*"} < time()
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no valid certificate for {{ $labels.cert }}; its log has the reason"
+
+      - alert: PlaitProxyStateNotSaved
+        expr: plait_proxy_acme_saved == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its ACME state; its log has the reason"
+
+      - alert: PlaitProxyTokenDown
+        expr: plait_proxy_token_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot sign for {{ $labels.cert }}; `plait check` says why"
 
       - alert: PlaitProxyRevocationListExpires
         expr: plait_proxy_crl_expiry_timestamp_seconds - time() < 6 * 3600
