@@ -22,6 +22,7 @@ pub mod routing;
 pub mod settings;
 mod side_file;
 pub mod store;
+mod unsigned;
 pub mod zone;
 
 pub use key_log::KeyLog;

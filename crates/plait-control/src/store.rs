@@ -1,6 +1,11 @@
 //! The control plane's work on the store. Requests block, and run one at a time, so that snapshots come in order.
 
-use std::{collections::BTreeSet, net::IpAddr, time::SystemTime};
+use std::{
+    collections::BTreeSet,
+    net::IpAddr,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::{Duration, SystemTime},
+};
 
 use plait_core::{api::Features, policy::table::Table};
 use plait_pki::{
@@ -12,13 +17,19 @@ use serde::{Deserialize, Serialize};
 use crate::{
     endpoints::{KnownEndpoint, KnownEndpoints},
     side_file::SideFile,
+    unsigned::Unsigned,
 };
+
+const REMIND_EVERY: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub struct StoreWorker {
     store: Store,
     network: Option<NetworkConfig>,
     endpoints: SideFile<KnownEndpoints>,
     confirmed: SideFile<Confirmed>,
+    unsigned: Mutex<Unsigned>,
+    /// When the end of a company's CA was last recorded as near.
+    reminded: Mutex<Option<SystemTime>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -27,7 +38,7 @@ struct Confirmed {
 }
 
 /// What the authority's file lays down for the whole network.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct NetworkConfig {
     pub policy: Policy,
     pub table: Table,
@@ -80,6 +91,8 @@ pub struct StoreSnapshot {
     /// On the authority, which alone knows them by name: the sites that are shut out.
     pub revoked: BTreeSet<String>,
     pub revision: Revision,
+    /// There too: why the CA's key cannot sign.
+    pub cannot_sign: Option<String>,
 }
 
 impl StoreWorker {
@@ -87,7 +100,14 @@ impl StoreWorker {
     pub fn new(store: Store, network: Option<NetworkConfig>) -> Self {
         let endpoints = SideFile::new(store.folder().join("endpoints.json"));
         let confirmed = SideFile::new(store.folder().join("confirmed.json"));
-        Self { endpoints, confirmed, store: store.with_write_back(), network }
+        Self {
+            endpoints,
+            confirmed,
+            store: store.with_write_back(),
+            network,
+            unsigned: Mutex::default(),
+            reminded: Mutex::default(),
+        }
     }
 
     pub fn endpoints(&self) -> Vec<KnownEndpoint> {
@@ -100,31 +120,51 @@ impl StoreWorker {
     }
 
     pub fn run(&mut self, request: StoreRequest, now: SystemTime) -> Result<StoreResponse, Error> {
+        self.serve(request, now).inspect_err(|error| _ = lock(&self.unsigned).note(error, now))
+    }
+
+    fn serve(&mut self, request: StoreRequest, now: SystemTime) -> Result<StoreResponse, Error> {
         let (store, mut response) = (&self.store, StoreResponse::default());
         let changed = match request {
             StoreRequest::Maintain => return Ok(StoreResponse { snapshot: Some(self.maintain(now)?), ..response }),
             StoreRequest::Reconfigure(network) => {
-                response.snapshot = Some(self.maintain_under(network.as_deref(), now)?);
+                // A file whose changes are this site's own needs no signature.
+                response.snapshot = Some(match network.as_deref() == self.network.as_ref() {
+                    true => self.maintain(now)?,
+                    false => self.sign_under(network.as_deref(), now).and_then(|()| self.snapshot(now))?,
+                });
                 self.network = network.map(|network| *network);
                 return Ok(response);
             }
             StoreRequest::Poll { known, endpoints, confirmed } => {
                 self.endpoints.save(endpoints.map(|endpoints| KnownEndpoints { endpoints }));
                 self.confirmed.save(confirmed.map(|sites| Confirmed { sites }));
-                if store.revision() != *known {
+                if store.revision() != *known || lock(&self.unsigned).is_due(now) {
                     // A revocation is enforced even if the authority's own work fails.
                     response.snapshot = Some(self.maintain(now).or_else(|_| self.snapshot(now))?);
                 }
                 return Ok(response);
             }
-            StoreRequest::AcceptTable(document) => store.accept_table(&document, now)?,
+            StoreRequest::AcceptTable(document) => match store.accept_table(&document, now) {
+                Err(error @ Error::CaKey(_)) => {
+                    let held = &mut lock(&self.unsigned).table;
+                    *held = held.take().into_iter().chain([document]).max_by_key(Document::number);
+                    return Err(error);
+                }
+                changed => changed?,
+            },
             StoreRequest::AcceptRevocations(documents) => {
                 let changed = store.accept_revocations(&documents, now)?;
                 self.publish_if(changed, now)
             }
             StoreRequest::AcceptDocuments(updates) => {
+                let copy = self.network.is_some().then(|| updates.clone());
+                let changed = store.accept_documents(updates, now);
+                if let Err(Error::CaKey(_)) = changed {
+                    lock(&self.unsigned).documents = copy;
+                }
                 // On the authority, they may have retired a CA, whose successor must then sign everything.
-                response.snapshot = store.accept_documents(updates, now)?.then(|| self.maintain(now)).transpose()?;
+                response.snapshot = changed?.then(|| self.maintain(now)).transpose()?;
                 return Ok(response);
             }
             StoreRequest::PrepareRenewal(channels) => {
@@ -179,23 +219,54 @@ impl StoreWorker {
     fn publish_if(&self, changed: bool, now: SystemTime) -> bool {
         if let Some(network) = self.network.as_ref().filter(|_| changed)
             && let Err(error) = self.store.authority().publish(&network.declared, now)
+            && !lock(&self.unsigned).note(&error, now)
         {
             tracing::warn!("cannot sign the directory for now: {error}");
         }
         changed
     }
 
+    /// While the CA's token is away, the site runs on what has been signed, and its polls try again.
     pub fn maintain(&self, now: SystemTime) -> Result<StoreSnapshot, Error> {
-        self.maintain_under(self.network.as_ref(), now)
+        match self.catch_up(now) {
+            Ok(()) => lock(&self.unsigned).clear(),
+            Err(error) if lock(&self.unsigned).note_attempt(&error, now) => {}
+            Err(error) => return Err(error),
+        }
+        self.snapshot(now).inspect(|snapshot| self.remind(&snapshot.credentials, now))
     }
 
-    fn maintain_under(&self, network: Option<&NetworkConfig>, now: SystemTime) -> Result<StoreSnapshot, Error> {
+    fn catch_up(&self, now: SystemTime) -> Result<(), Error> {
+        let Some(network) = &self.network else { return Ok(()) };
+        // Even with nothing to sign, so that a token is missed before it is needed.
+        self.store.authority().check_keys(now)?;
+        let Unsigned { table, documents, .. } = &mut *lock(&self.unsigned);
+        table.take().map_or(Ok(false), |table| self.store.accept_table(&table, now))?;
+        documents.take().map_or(Ok(false), |documents| self.store.accept_documents(documents, now))?;
+        self.sign_under(Some(network), now)
+    }
+
+    fn sign_under(&self, network: Option<&NetworkConfig>, now: SystemTime) -> Result<(), Error> {
         if let Some(NetworkConfig { policy, table, requires, declared }) = network {
             let payload = serde_json::to_vec(table).expect("a table is plain data");
             self.store.authority().maintain(policy, &payload, requires, now)?;
             self.store.authority().publish(declared, now)?;
         }
-        self.snapshot(now)
+        Ok(())
+    }
+
+    fn remind(&self, credentials: &Credentials, now: SystemTime) {
+        let is_near = credentials.is_authority() && credentials.has_company_ca() && now > credentials.ca_notice_at();
+        if is_near && lock(&self.reminded).is_none_or(|at| now >= at + REMIND_EVERY) {
+            *lock(&self.reminded) = Some(now);
+            let days =
+                credentials.ca_expires().duration_since(now).unwrap_or_default().as_secs() / REMIND_EVERY.as_secs();
+            tracing::warn!(
+                event = "ca_expiring",
+                days,
+                "all traffic stops when the company's CA ends: run `plait ca rotate --ca-cert FILE --ca-key KEY`"
+            );
+        }
     }
 
     /// It writes nothing.
@@ -204,6 +275,15 @@ impl StoreWorker {
         let (revision, credentials) = (self.store.revision(), self.store.load()?);
         let members = if credentials.is_authority() { self.store.authority().members(now)? } else { Vec::new() };
         let revoked = members.into_iter().filter(|member| member.state == MemberState::Revoked);
-        Ok(StoreSnapshot { credentials, revoked: revoked.map(|member| member.name.to_string()).collect(), revision })
+        Ok(StoreSnapshot {
+            credentials,
+            revoked: revoked.map(|member| member.name.to_string()).collect(),
+            revision,
+            cannot_sign: lock(&self.unsigned).fault(),
+        })
     }
+}
+
+fn lock<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -111,9 +111,24 @@ impl Credentials {
         [&self.0.site].into_iter().chain(self.0.channels.values()).map(|held| &held.certificate)
     }
 
-    /// When the last CA in the bundle expires.
+    /// When the CA that issues certificates expires.
     pub fn ca_expires(&self) -> SystemTime {
-        time(self.0.trust.roots().iter().map(|root| root.not_after).max().unwrap_or(0))
+        time(self.0.trust.newest().not_after)
+    }
+
+    /// From when that deserves a warning.
+    pub fn ca_notice_at(&self) -> SystemTime {
+        self.0.trust.newest().notice_at()
+    }
+
+    /// Whether that CA is a company's, which only an operator can replace.
+    pub fn has_company_ca(&self) -> bool {
+        self.0.trust.newest().is_company
+    }
+
+    /// Whether this is the certificate of one of the network's CAs, or of one that it has retired.
+    pub fn knows_ca(&self, der: &[u8]) -> bool {
+        self.0.trust.with_retired().roots().iter().any(|root| *root.der == *der)
     }
 
     /// The newest table.
@@ -192,7 +207,7 @@ impl Credentials {
     /// The answer rests on the authority's clock, so leave a pause between attempts.
     pub fn renew_at(&self, channels: impl IntoIterator<Item = impl AsRef<str>>, now: SystemTime) -> SystemTime {
         let is_outdated = |held: &Certificate| self.0.has_bundle && held.issuer != Some(self.0.trust.newest().id);
-        let renew_at = |held| if is_outdated(held) { now } else { held.renew_at(now) };
+        let renew_at = |held| if is_outdated(held) { now } else { held.renew_at(self.0.trust.newest().not_after, now) };
         let due = |channel: &str| self.channel_certificate(channel).map_or(now, renew_at);
         let wanted = channels.into_iter().filter(|channel| !self.is_revoked(self.certificate(), channel.as_ref()));
         wanted.map(|channel| due(channel.as_ref())).fold(renew_at(self.certificate()), SystemTime::min)

@@ -70,7 +70,7 @@ pub enum Role {
 }
 
 /// What the authority's file says of the network's sites, its own included.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Declared {
     pub sites: Directory,
     pub access: Vec<AccessRule>,

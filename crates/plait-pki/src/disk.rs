@@ -8,7 +8,8 @@
 //! documents.json               the signed maps: the directory, the access rules and the bundle
 //! keys/SET/site.key            a set per enrolment, so that no key is ever overwritten
 //! keys/SET/channel-NAME.key
-//! keys/ca.key, members.json    on the authority; a later CA's key is keys/ca-ID.key
+//! keys/ca.key, members.json    on the authority; a later CA's key is keys/ca-ID.key, and so is a company's, or its URI
+//! refused-pins.txt             there too: which versions of a PIN's file a token has refused
 //! renewals/SITE.json           there too: the dates of renewals since members.json was written
 //! ```
 
@@ -21,7 +22,6 @@ use rustls_pki_types::CertificateDer;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::certificate::Root;
 use crate::credentials::{Credentials, OwnCertificate, Snapshot};
 use crate::directory::is_default;
 use crate::encoding::{Bytes, Digest};
@@ -31,6 +31,8 @@ use crate::key::Key;
 use crate::registry::Registry;
 use crate::renewals::Renewal;
 use crate::revocation::Revocations;
+use crate::root::Root;
+use crate::signer::Signer;
 use crate::trust::Trust;
 use crate::{Certificate, Document, Documents, Error, Name, SignedTable, Updates, Versions, pem};
 
@@ -50,7 +52,7 @@ pub(crate) struct SiteFile {
     pub token: Option<Digest>,
     pub certificate: Bytes,
     pub channels: BTreeMap<Name, Bytes>,
-    /// While the CA is being changed: the new one's certificate under the old one's signature.
+    /// While the CA is being changed: the new one's certificate, under the old one's signature if Plait made both.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub chain: Vec<Bytes>,
     /// Whether there must be a documents.json. To take a lost one for none would lift the access rules.
@@ -78,7 +80,6 @@ struct Versioned<T> {
 #[derive(Clone, Copy)]
 pub(crate) enum KeyName<'a> {
     FirstCa,
-    /// By the hash of its public key.
     LaterCa(Digest),
     /// By the token of the enrolment, and the channel.
     Own(Option<Digest>, Option<&'a Name>),
@@ -112,7 +113,7 @@ impl<'a> Disk<'a> {
         let chain: Vec<_> = site.chain.iter().map(|der| CertificateDer::from(der.0.clone())).collect();
         // A joining site has no CA to verify the authority by, so the authority's chain includes it.
         let roots = trust.roots().iter().filter(|_| registry.is_some()).map(|root| root.der.clone());
-        let with_roots: Vec<_> = chain.iter().cloned().chain(roots).collect();
+        let with_roots: Vec<_> = chain.iter().cloned().chain(roots.filter(|root| !chain.contains(root))).collect();
         let channels = site.channels.iter().map(|(name, der)| {
             self.held(der, KeyName::Own(site.token, Some(name)), &chain).map(|held| (name.clone(), held))
         });
@@ -155,10 +156,13 @@ impl<'a> Disk<'a> {
     }
 
     pub fn trust(&self) -> Result<Trust, Error> {
-        let ders = self.certificates(TRUST)?;
-        let trust = Trust::new(ders.iter().map(Vec::as_slice)).map_err(self.damaged(TRUST))?;
+        // A company's CA names no network, but this site's certificate does.
+        let network = || Some(Certificate::from_der(&self.site().ok()?.certificate.0).ok()?.identity.network);
+        let root = |der: &Vec<u8>| Root::from_der(der, None).or_else(|_| Root::from_der(der, network().as_ref()));
+        let roots = self.certificates(TRUST)?.iter().map(root).collect::<Result<_, _>>();
+        let trust = roots.and_then(Trust::of).map_err(self.damaged(TRUST))?;
         let retired = if self.folder.exists(RETIRED) { self.certificates(RETIRED)? } else { Vec::new() };
-        let retired = retired.iter().map(|der| Root::from_der(der)).collect::<Result<_, _>>();
+        let retired = retired.iter().map(root).collect::<Result<_, _>>();
         Ok(trust.without(retired.map_err(self.damaged(RETIRED))?))
     }
 
@@ -272,17 +276,33 @@ impl<'a> Disk<'a> {
     }
 
     fn ca_key_name(&self, root: &Root) -> KeyName<'static> {
-        let later = KeyName::LaterCa(Digest::of(&root.public_key));
-        if self.folder.exists(later.path()) { later } else { KeyName::FirstCa }
+        let later = KeyName::later_ca(root);
+        if root.is_company || self.folder.exists(later.path()) { later } else { KeyName::FirstCa }
     }
 
     /// `None` if this site does not hold it.
-    pub fn ca_key(&self, root: &Root) -> Result<Option<Key>, Error> {
-        Ok(Some(self.key(self.ca_key_name(root))?).filter(|key| key.pair().public_key_raw() == root.public_key))
+    pub fn ca_key(&self, root: &Root) -> Result<Option<Signer>, Error> {
+        let name = self.ca_key_name(root);
+        let signer = match root.is_company {
+            true => Signer::of_company(&self.folder.read(name.path(), pem::MAX_SIZE)?, root, self.folder)
+                .map_err(self.damaged(name.path()))?,
+            false => Signer::Own(self.key(name)?),
+        };
+        Ok(Some(signer).filter(|signer| signer.may_be_of(root)))
+    }
+
+    /// `text` is the key, or its URI. Says whether the file had anything else.
+    pub fn save_ca_key(&self, root: &Root, text: &str) -> Result<bool, Error> {
+        let path = KeyName::later_ca(root).path();
+        let is_new = !self.folder.read(&path, pem::MAX_SIZE).is_ok_and(|present| *present == text);
+        self.folder.write(path, text.as_bytes())?;
+        // A CA whose key was only in memory would be lost at a restart.
+        self.folder.flush().map(|()| is_new)
     }
 
     /// Deletes the key of every CA but this one, unless the disk lacks what has replaced them.
     pub fn delete_other_ca_keys(&self, root: &Root) {
+        self.folder.tokens.keep_only(root);
         let kept = self.folder.path.join(self.ca_key_name(root).path());
         for file in self.ca_key_files().filter(|file| *file != kept && self.folder.flush().is_ok()) {
             // One that stays is tried again at the next upkeep.
@@ -290,7 +310,7 @@ impl<'a> Disk<'a> {
         }
     }
 
-    pub fn save_key(&self, name: KeyName<'_>, key: &Key) -> Result<(), Error> {
+    fn save_key(&self, name: KeyName<'_>, key: &Key) -> Result<(), Error> {
         self.folder.write(name.path(), key.to_pem().as_bytes())
     }
 
@@ -347,6 +367,11 @@ impl SiteFile {
 }
 
 impl KeyName<'_> {
+    /// A company may certify the present CA's key, and keep it elsewhere. So its key goes by the certificate.
+    fn later_ca(root: &Root) -> Self {
+        Self::LaterCa(if root.is_company { root.id } else { root.key_id() })
+    }
+
     fn path(self) -> PathBuf {
         let set = |token: Option<Digest>| token.map_or("authority".into(), |token| token.short());
         match self {

@@ -3,14 +3,13 @@
 use std::time::SystemTime;
 
 use plait_core::api::Features;
-use rcgen::SigningKey;
 use serde::{Deserialize, Serialize};
 
-use crate::certificate::Root;
+use crate::authority::Ca;
 use crate::encoding::Bytes;
 use crate::error::{Error, Refusal, at_most};
 use crate::features::require;
-use crate::key::Key;
+use crate::root::Root;
 use crate::trust::Trust;
 
 const MAX_PAYLOAD: usize = 2 << 20;
@@ -35,8 +34,8 @@ pub(crate) enum Kind<'a> {
 }
 
 impl Document {
-    pub(crate) fn sign(kind: Kind, payload: Vec<u8>, highest: u64, key: &Key, now: SystemTime) -> Result<Self, Error> {
-        Self::sign_as(kind, payload, Self::next_number(highest, now), key)
+    pub(crate) fn sign(kind: Kind, payload: Vec<u8>, highest: u64, ca: &Ca, now: SystemTime) -> Result<Self, Error> {
+        Self::sign_as(kind, payload, Self::next_number(highest, now), ca)
     }
 
     /// The time in milliseconds, or one past the highest seen, so that an authority restored from a backup is obeyed,
@@ -46,9 +45,9 @@ impl Document {
         u64::try_from(milliseconds).unwrap_or(u64::MAX).max(highest.saturating_add(1))
     }
 
-    pub(crate) fn sign_as(kind: Kind, payload: Vec<u8>, number: u64, key: &Key) -> Result<Self, Error> {
+    pub(crate) fn sign_as(kind: Kind, payload: Vec<u8>, number: u64, ca: &Ca) -> Result<Self, Error> {
         at_most(MAX_PAYLOAD, "bytes in a signed document", payload.len())?;
-        let signature = key.pair().sign(&signed_bytes(kind, number, &payload))?;
+        let signature = ca.sign(&signed_bytes(kind, number, &payload))?;
         Ok(Self { number, payload: Bytes(payload), signature: Bytes(signature) })
     }
 

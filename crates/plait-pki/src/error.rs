@@ -20,6 +20,8 @@ pub enum Error {
     Conflict(String),
     #[error("{site} runs a release without {}, which this change needs: upgrade or revoke it first", list(missing))]
     MemberLacksFeatures { site: Name, missing: Features },
+    #[error("{0}")]
+    UnfitCa(String),
     #[error(transparent)]
     Name(#[from] InvalidName),
     #[error("{} holds no certificates: run `plait init` or `plait join` first", .0.display())]
@@ -38,6 +40,9 @@ pub enum Error {
     TooNew { path: PathBuf, version: u32 },
     #[error("the network's CA expired at {}; if that is in the future, correct this machine's clock", date(.0))]
     CaExpired(u64),
+    /// Its token is away, which may pass.
+    #[error("the CA's key cannot sign: {0}")]
+    CaKey(plait_pkcs11::Error),
     #[error("cannot make a certificate: {0}")]
     Issue(#[from] rcgen::Error),
     #[error("cannot set up TLS: {0}")]

@@ -1,12 +1,12 @@
 //! The authority's store as a backup holds it.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use zeroize::Zeroizing;
 
 use crate::disk::{Disk, to_json};
-use crate::folder::{MEMBERS, RENEWALS};
+use crate::folder::{MEMBERS, REFUSED_PIN, RENEWALS};
 use crate::{Error, Store};
 
 impl Store {
@@ -20,6 +20,7 @@ impl Store {
         registry.retain_unspent(|_| false);
         let mut files = self.folder.read_all()?;
         files.retain(|path, _| !path.starts_with(RENEWALS) && path.extension().is_none_or(|ending| ending != "draft"));
+        files.remove(Path::new(REFUSED_PIN));
         files.insert(MEMBERS.into(), to_json(&registry).into_bytes().into());
         Ok(files)
     }

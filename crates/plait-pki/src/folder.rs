@@ -13,6 +13,7 @@ use zeroize::Zeroizing;
 use crate::Error;
 use crate::files::{self, Lock};
 use crate::renewals::RegistryCache;
+use crate::signer::OpenTokens;
 use crate::write_back::WriteBack;
 
 pub(crate) const SITE: &str = "site.json";
@@ -25,6 +26,7 @@ pub(crate) const MEMBERS: &str = "members.json";
 pub(crate) const RENEWALS: &str = "renewals";
 pub(crate) const KEYS: &str = "keys";
 pub(crate) const CA_KEY: &str = "keys/ca.key";
+pub(crate) const REFUSED_PIN: &str = "refused-pins.txt";
 const AUTHORITY_KEY: &str = "keys/authority/site.key";
 /// Each file may depend on those before it.
 const WRITE_ORDER: [&str; 8] = [KEYS, RETIRED, TRUST, REVOKED, TABLE, MEMBERS, DOCUMENTS, SITE];
@@ -35,6 +37,7 @@ const PRIVATE_FOLDER: u32 = 0o700;
 pub(crate) struct Folder {
     pub path: PathBuf,
     pub registry: RegistryCache,
+    pub tokens: OpenTokens,
     write_back: Option<Arc<Mutex<WriteBack>>>,
 }
 
@@ -80,7 +83,7 @@ impl Revision {
 
 impl Folder {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, registry: RegistryCache::default(), write_back: None }
+        Self { path, registry: RegistryCache::default(), tokens: OpenTokens::default(), write_back: None }
     }
 
     pub fn with_write_back(self) -> Self {

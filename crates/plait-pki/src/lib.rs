@@ -11,12 +11,14 @@
 //! change: Authority::publish -> Documents::updates_since -> any peer -> Store::accept_documents
 //! ```
 //!
-//! Nothing here opens a socket, and the time is always an argument.
+//! Nothing here uses the network, and the time is always an argument. A CA's key in a token signs through
+//! [`plait_pkcs11`], so a program that may meet one must serve as its helper.
 
 #![forbid(unsafe_code)]
 
 mod authority;
 mod certificate;
+mod company;
 mod credentials;
 mod directory;
 mod disk;
@@ -35,15 +37,19 @@ pub mod pem;
 mod registry;
 mod renewals;
 mod revocation;
+mod root;
+mod seal;
 mod signed_map;
+mod signer;
 mod store;
 mod tls;
 mod token;
 mod trust;
 mod write_back;
 
-pub use authority::{Authority, CaStatus, Invitation, OpenToken, Rotation};
+pub use authority::{Authority, CaStatus, Invitation, OpenToken, Rotation, Successor};
 pub use certificate::Certificate;
+pub use company::{CompanyCa, CompanyKey};
 pub use credentials::{Caller, Credentials, Lapsed, Proof, Verified};
 pub use directory::{Declared, Directory, Owners, Role, Site, Welcome};
 pub use document::{Document, SignedTable};

@@ -11,11 +11,11 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use crate::authority::Ca;
 use crate::certificate::Certificate;
 use crate::document::{Document, Kind};
 use crate::encoding::{Digest, seconds};
 use crate::error::{Error, Refusal, at_most};
-use crate::key::Key;
 use crate::name::Name;
 use crate::trust::Trust;
 
@@ -169,7 +169,7 @@ impl Revocations {
     }
 
     /// One new list with everything known, and `changes`.
-    pub fn signed(&self, changes: Vec<Change>, key: &Key, now: SystemTime) -> Result<Self, Error> {
+    pub fn signed(&self, changes: Vec<Change>, ca: &Ca, now: SystemTime) -> Result<Self, Error> {
         let (mut keys, mut names) = (self.keys.clone(), self.names.clone());
         for change in changes {
             let (Entry { subject, until, .. }, revoked) = match change {
@@ -195,7 +195,7 @@ impl Revocations {
         }
         list.names.extend(names.into_values().filter(|entry| entry.until >= pruned));
         let payload = serde_json::to_vec(&list).expect("a list is plain data");
-        let document = Document::sign(Kind::Revocations, payload, self.number(), key, now)?;
+        let document = Document::sign(Kind::Revocations, payload, self.number(), ca, now)?;
         Ok(Self::from_lists(vec![(document, list)]))
     }
 
@@ -274,7 +274,7 @@ mod tests {
 
     #[test]
     fn only_a_long_list_loses_its_lapsed_entries() {
-        let key = Key::generate().unwrap();
+        let key = Ca::first(crate::key::Key::generate().unwrap(), 0).unwrap();
         let short = Revocations::default().signed(entries(PRUNE_ABOVE, 50), &key, time(100)).unwrap();
         assert_eq!(short.subjects().count(), PRUNE_ABOVE);
 

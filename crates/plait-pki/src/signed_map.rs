@@ -10,9 +10,9 @@ use aws_lc_rs::digest::{Context, SHA256};
 use plait_core::api::Features;
 use serde::{Deserialize, Serialize};
 
+use crate::authority::Ca;
 use crate::document::{Document, Kind};
 use crate::encoding::Digest;
-use crate::key::Key;
 use crate::trust::Trust;
 use crate::{Error, Refusal, features};
 
@@ -65,7 +65,7 @@ impl SignedMap {
         earlier: Option<&Self>,
         values: BTreeMap<String, String>,
         highest: u64,
-        key: &Key,
+        ca: &Ca,
         now: SystemTime,
     ) -> Result<Self, Error> {
         let number = Document::next_number(highest.max(earlier.map_or(0, Self::number)), now);
@@ -87,7 +87,7 @@ impl SignedMap {
         forget_removals(&mut entries, horizon);
         let head = Head { digest: digest(&entries), horizon, requires: Features::default() };
         let payload = serde_json::to_vec(&head).expect("a head is plain data");
-        Ok(Self { document: Document::sign_as(Kind::Map(kind), payload, number, key)?, head, entries })
+        Ok(Self { document: Document::sign_as(Kind::Map(kind), payload, number, ca)?, head, entries })
     }
 
     /// What `update` makes of `known`.

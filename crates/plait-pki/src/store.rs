@@ -15,8 +15,8 @@ use crate::error::at_most;
 use crate::folder::{Folder, Revision};
 use crate::trust::Trust;
 use crate::{
-    Certificate, Credentials, Document, Documents, Error, Grant, JoinRequest, Name, Policy, Refusal, Request,
-    SignedTable, Token, Updates,
+    Certificate, CompanyCa, Credentials, Document, Documents, Error, Grant, JoinRequest, Name, Policy, Refusal,
+    Request, SignedTable, Token, Updates,
 };
 
 /// Each call locks the folder, reads it and writes it, so commands and a daemon can share it. Calls block.
@@ -51,11 +51,22 @@ impl Store {
 
     /// Makes a network, with `site` as its authority. Does nothing if that has been done.
     pub fn init(&self, site: &Name, policy: &Policy, now: SystemTime) -> Result<Credentials, Error> {
+        self.init_under(None, site, policy, now)
+    }
+
+    /// As [`Self::init`], under a company's CA if one is given.
+    pub fn init_under(
+        &self,
+        ca: Option<&CompanyCa>,
+        site: &Name,
+        policy: &Policy,
+        now: SystemTime,
+    ) -> Result<Credentials, Error> {
         let disk = Disk::create(&self.folder)?;
         match disk.site_if_any()? {
             Some(present) if present.token.is_none() && present.site == *site => {}
             Some(present) => return Err(self.occupied(&present)),
-            None => authority::create_network(&disk, site, policy, now)?,
+            None => authority::create_network(&disk, ca, site, policy, now)?,
         }
         disk.credentials()
     }
@@ -76,7 +87,7 @@ impl Store {
     pub fn finish_join(&self, token: &Token, grant: &Grant, now: SystemTime) -> Result<Credentials, Error> {
         let disk = Disk::open(&self.folder)?;
         let name = self.check_free_for(token, &disk)?;
-        let trust = Trust::new(grant.roots.iter().map(|root| root.0.as_slice()))?;
+        let trust = Trust::new(grant.roots.iter().map(|root| root.0.as_slice()), token.network.as_ref())?;
         if !trust.roots().iter().any(|root| root.hash() == token.ca) {
             return Err(Refusal::OtherNetwork.into());
         }
@@ -166,10 +177,7 @@ impl Store {
         // The bundle first: a site that is killed in between is sent the documents again.
         let bundle = documents.bundle();
         if !bundle.is_empty() {
-            let next = Trust::new(bundle.iter().map(|der| der.0.as_slice()))?;
-            if next.network() != trust.network() {
-                return Err(Refusal::OtherNetwork.into());
-            }
+            let next = Trust::new(bundle.iter().map(|der| der.0.as_slice()), Some(trust.network()))?;
             disk.save_trust(&next.after(&trust))?;
         }
         disk.save_documents(&documents).map(|()| true)

@@ -116,7 +116,7 @@ impl<'a> Tls<'a> {
 
 /// For a site with no certificate yet. The handshake succeeds only with the authority that the token names.
 pub fn join_client(token: &Token, clock: Clock) -> Result<ClientConfig, Error> {
-    let verifier = Verifier::Authority(token.ca, token.authority.clone());
+    let verifier = Verifier::Authority(token.ca, token.authority.clone(), token.network.clone());
     let mut config = client_builder(provider(), clock, verifier)?.with_no_client_auth();
     config.resumption = Resumption::disabled();
     Ok(config)
@@ -208,8 +208,8 @@ enum Verifier {
     /// The named site, or any.
     Site(Credentials, Option<Name>),
     Channel(Credentials, Name, Name),
-    /// The CA's hash and the authority's name. The hash alone would let any member pose as the authority.
-    Authority(Digest, Name),
+    /// The CA's hash, the authority's name and the network's. The hash alone would let any member pose as the authority.
+    Authority(Digest, Name, Option<Name>),
 }
 
 impl Verifier {
@@ -228,10 +228,10 @@ impl Verifier {
             Self::Channel(credentials, site, channel) => {
                 credentials.verify(chain, site, Some(channel), time(now)).map(drop)
             }
-            Self::Authority(ca, name) => {
+            Self::Authority(ca, name, network) => {
                 let root = others.iter().find(|der| Digest::of(der) == *ca).ok_or(Refusal::OtherNetwork)?;
                 let certificate = Certificate::from_der(leaf)?;
-                Trust::new([root.as_ref()].into_iter())?.check_issuer(&certificate, others)?;
+                Trust::new([root.as_ref()].into_iter(), network.as_ref())?.check_issuer(&certificate, others)?;
                 check_time(&certificate, now)?;
                 check_name(&certificate.identity, name, None)
             }

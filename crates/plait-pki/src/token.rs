@@ -5,6 +5,7 @@
 //! and then any of further endpoints and the network's name, which the first release ignores.
 //!
 //! A reusable token has `*` for the site. It starts with `plait2_`, which the first release knows for a later one's.
+//! So does a token of a network under a company's CA, which that release could not join.
 
 use std::fmt;
 use std::str::FromStr;
@@ -20,7 +21,7 @@ use crate::trust::Trust;
 use crate::{Claim, Credentials};
 
 const PREFIX: &str = "plait1_";
-const REUSABLE_PREFIX: &str = "plait2_";
+const LATER_PREFIX: &str = "plait2_";
 const ANY_SITE: &str = "*";
 /// Endpoints that would make the words longer than this are left out.
 const MAX_TEXT: usize = 680;
@@ -39,6 +40,8 @@ pub struct Token {
     pub site: Option<Name>,
     pub ca: Digest,
     pub(crate) network: Option<Name>,
+    /// Known only where the token is made.
+    pub(crate) has_company_ca: bool,
     pub(crate) secret: Secret,
     /// What this holder of a reusable token asks for.
     pub(crate) claim: Option<Claim>,
@@ -60,7 +63,17 @@ pub enum InvalidToken {
 
 impl Token {
     pub(crate) fn new(endpoints: Vec<String>, authority: Name, site: Option<Name>, ca: Digest, secret: Secret) -> Self {
-        Self { endpoints, authority, site, ca, network: None, claim: None, key_set: secret.hash(), secret }
+        Self {
+            endpoints,
+            authority,
+            site,
+            ca,
+            network: None,
+            has_company_ca: false,
+            claim: None,
+            key_set: secret.hash(),
+            secret,
+        }
     }
 
     /// A reusable token, as one site uses it. Asking again for the same name shows the same keys.
@@ -94,9 +107,11 @@ impl Token {
         self.secret.hash() == Secret::NONE.hash()
     }
 
-    /// A site that was away while the CA was changed knows the network only by its name.
+    /// A site that was away while the CA was changed knows the network only by its name, and a company's CA may serve
+    /// several.
     pub(crate) fn is_of(&self, trust: &Trust) -> bool {
-        self.network.as_ref() == Some(trust.network()) || trust.roots().iter().any(|root| root.hash() == self.ca)
+        let has_ca = || trust.roots().iter().any(|root| root.hash() == self.ca);
+        self.network.as_ref().map_or_else(has_ca, |network| network == trust.network())
     }
 
     pub fn reveal(&self) -> Zeroizing<String> {
@@ -110,7 +125,7 @@ impl Token {
         let body = Zeroizing::new([&self.ca.0, &self.secret.0, text.as_bytes()].concat());
         let whole = Zeroizing::new([&body, &Digest::of(&body).0[..CHECKSUM]].concat());
         let mut token = Zeroizing::new(String::with_capacity(MAX_LENGTH));
-        token.push_str(if self.site.is_some() { PREFIX } else { REUSABLE_PREFIX });
+        token.push_str(if self.site.is_some() && !self.has_company_ca { PREFIX } else { LATER_PREFIX });
         BASE64_URL_SAFE_NO_PAD.encode_string(&*whole, &mut token);
         token
     }
@@ -141,7 +156,7 @@ impl FromStr for Token {
     /// Finds the token in what was pasted. Quotes, a command or a sentence may stand around it, and mail and terminals
     /// may have broken it into lines, so its checksum decides where it ends.
     fn from_str(text: &str) -> Result<Self, InvalidToken> {
-        let starts = || text.match_indices(PREFIX).chain(text.match_indices(REUSABLE_PREFIX));
+        let starts = || text.match_indices(PREFIX).chain(text.match_indices(LATER_PREFIX));
         let mut tokens = starts().take(MAX_CANDIDATES).filter_map(|(at, _)| {
             let mut encoded = Zeroizing::new(String::with_capacity(MAX_LENGTH));
             let mut pieces = words(&text[at + PREFIX.len()..]);

@@ -24,8 +24,6 @@ use crate::events::{self, Actor};
 
 /// The longest request, in bytes.
 pub const MAX_REQUEST: usize = 4096;
-/// How long before its end the CA is warned of.
-pub const CA_NOTICE: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 const MAX_ANSWER: u64 = 256 << 20;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -316,6 +314,8 @@ impl Warning {
 pub enum WarningKind {
     CertExpiry,
     CaExpiry,
+    /// The token with the CA's key is away.
+    CaKey,
     CrlStale,
     Clock,
     Revoked,

@@ -25,9 +25,12 @@ pub fn usage(message: impl Display) -> anyhow::Error {
 
 /// Gives status 2 to the errors that the user can mend in the command or the file.
 pub fn classify(error: anyhow::Error) -> anyhow::Error {
-    use plait_pki::Error::{Conflict, Io, MemberLacksFeatures, Name, NotAuthority, NotEnrolled};
+    use plait_pki::Error::{Conflict, Io, MemberLacksFeatures, Name, NotAuthority, NotEnrolled, UnfitCa};
     match (error.downcast_ref(), error.downcast_ref()) {
-        (Some(Conflict(_) | MemberLacksFeatures { .. } | Name(_) | NotAuthority(_) | NotEnrolled(_)), _)
+        (
+            Some(Conflict(_) | MemberLacksFeatures { .. } | Name(_) | NotAuthority(_) | NotEnrolled(_) | UnfitCa(_)),
+            _,
+        )
         | (_, Some(api::Error::BadConfig(_))) => usage(error),
         (Some(Io { cause, .. }), _) if cause.kind() == io::ErrorKind::PermissionDenied => {
             anyhow::anyhow!("{error:#}; run this as the user who owns the site, or as root")

@@ -129,6 +129,12 @@ pub fn unix(time: SystemTime) -> i64 {
     time::OffsetDateTime::from(time).unix_timestamp()
 }
 
+/// How to replace a CA that nears its end.
+pub fn next_ca(credentials: &plait_pki::Credentials) -> String {
+    let options = if credentials.has_company_ca() { " --ca-cert FILE --ca-key KEY" } else { "" };
+    format!("run `plait ca rotate{options}` on {}", credentials.authority())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -33,6 +33,8 @@ pub struct NodeReport {
     pub unsaved: Option<String>,
     /// Why the store cannot be read, so that nothing new comes into force.
     pub unreadable: Option<String>,
+    /// On the authority: why the CA's key cannot sign.
+    pub cannot_sign: Option<String>,
     pub managed: bool,
     /// Whether the site has taken back a change of routes that cut it off.
     pub taken_back: bool,
@@ -110,6 +112,7 @@ impl Node {
             taken_back: self.follower.has_taken_back(),
             unfollowed: self.unfollowed(),
             unsaved: site.snapshot.revision.unsaved().map(str::to_owned),
+            cannot_sign: site.snapshot.cannot_sign.clone(),
             unreadable: self.upkeep.fault.clone(),
             unused_hubs: hubs.map(|(name, _)| name.to_string()).collect(),
             is_hub: site.settings.is_hub,

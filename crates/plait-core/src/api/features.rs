@@ -28,6 +28,8 @@ pub enum Feature {
     Mesh,
     /// It can give its LAN other addresses.
     Mapping,
+    /// It can trust a company's CA, and follow a change to or from one.
+    CompanyCa,
 }
 
 /// Features by their names on the wire, those of later releases included.

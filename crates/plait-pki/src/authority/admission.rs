@@ -143,7 +143,7 @@ impl Transaction<'_> {
 
     pub(super) fn token(&self, endpoints: &[String], site: Option<&Name>, secret: Secret) -> Token {
         let token = Token::new(endpoints.to_vec(), self.own.site.clone(), site.cloned(), self.ca.root.hash(), secret);
-        Token { network: Some(self.ca.root.network.clone()), ..token }
+        Token { network: Some(self.ca.root.network.clone()), has_company_ca: self.has_company_ca(), ..token }
     }
 
     pub(super) fn open_tokens(&self) -> Vec<OpenToken> {
@@ -174,7 +174,10 @@ impl Transaction<'_> {
             return Err(Refusal::Revoked(site.clone()).into());
         }
         let requires = self.table()?.map(|table| table.requires()).unwrap_or_default();
-        let requires = Features(&requires.0 | &Welcome::from_value(&record.welcome).requires.0);
+        let mut requires = Features(&requires.0 | &Welcome::from_value(&record.welcome).requires.0);
+        if self.has_company_ca() {
+            requires.0.extend(Features::from_iter([Feature::CompanyCa]).0);
+        }
         require(&requires, &join.features).map_err(Refusal::MissingFeatures)?;
         record.features = join.features.clone();
         record.joined.get_or_insert(seconds(self.now));

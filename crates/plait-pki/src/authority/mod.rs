@@ -1,6 +1,7 @@
 //! What the site that holds the CA's key does: admit, renew, revoke, and sign the documents.
 
 mod admission;
+mod assemble;
 mod ca;
 mod publish;
 mod reusable;
@@ -12,8 +13,9 @@ use std::time::SystemTime;
 use plait_core::api::{Feature, Features};
 
 pub use self::admission::{Invitation, OpenToken};
+pub(crate) use self::ca::Ca;
 pub(crate) use self::publish::supersede_documents;
-pub use self::rotation::{CaStatus, Rotation};
+pub use self::rotation::{CaStatus, Rotation, Successor};
 use self::transaction::Transaction;
 pub(crate) use self::transaction::{create_network, merge_revocations, supersede_table};
 use crate::disk::Disk;
@@ -37,7 +39,7 @@ impl<'a> Authority<'a> {
     ///
     /// Call it at start, on reload, at [`crate::Credentials::renew_at`], and when the clock may have jumped. It reissues
     /// the authority's own certificates, signs `table` if it is new, and signs the revocation list afresh each day.
-    /// It starts a new CA when the present one nears its end.
+    /// It starts a new CA when the present one nears its end, unless that is a company's.
     /// Under a clock that cannot be right, or once the CA has expired, it keeps the certificates and the list as they are.
     /// A new table that `requires` a feature which some member lacks is refused, and then nothing changes.
     pub fn maintain(&self, policy: &Policy, table: &[u8], requires: &Features, now: SystemTime) -> Result<bool, Error> {
@@ -63,6 +65,11 @@ impl<'a> Authority<'a> {
     /// Whether [`Self::maintain`] would accept a new table that requires these features.
     pub fn check_features(&self, requires: &Features, now: SystemTime) -> Result<(), Error> {
         self.transaction(now)?.check_features(requires)
+    }
+
+    /// Whether the CAs' keys can sign now. If not, the error is [`Error::CaKey`].
+    pub fn check_keys(&self, now: SystemTime) -> Result<(), Error> {
+        Transaction::open_to_renew(Disk::open(self.folder)?, now)?.check_keys()
     }
 
     /// Notes the features that a member listed on a link, and says whether they had changed. If not, nothing is written.
@@ -204,6 +211,7 @@ impl<'a> Authority<'a> {
             return Ok(false);
         }
         transaction.check_features(&Features::from_iter([Feature::RevokeUndo]))?;
+        transaction.signer().check_key()?;
         record.revoked_channels.remove(&channel);
         transaction.save_record(&site, record.clone())?;
         transaction.lift_channel(&site, &channel, &record).map(|()| true)

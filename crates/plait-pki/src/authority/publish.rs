@@ -6,8 +6,8 @@ use std::time::SystemTime;
 use plait_core::api::Features;
 use serde::Serialize;
 
-use super::Authority;
 use super::transaction::Transaction;
+use super::{Authority, Ca};
 use crate::disk::Disk;
 use crate::document::Kind;
 use crate::documents::{ACCESS, BUNDLE, DIRECTORY, MAX_KINDS, MAX_SIZE};
@@ -29,7 +29,9 @@ impl Authority<'_> {
 pub(crate) fn supersede_documents(disk: Disk<'_>, shown: &Updates, now: SystemTime) -> Result<bool, Error> {
     at_most(MAX_KINDS, "kinds of document", shown.len())?;
     let mut transaction = Transaction::open(disk, now)?;
-    let is_by_new_ca = |bundle: &Update| bundle.head().is_signed_by(Kind::Map(BUNDLE), &transaction.ca.root);
+    let is_by = |bundle: &Update, ca: &Ca| bundle.head().is_signed_by(Kind::Map(BUNDLE), &ca.root);
+    // A company's two CAs may have one key.
+    let is_by_new_ca = |bundle: &Update| is_by(bundle, &transaction.ca) && !is_by(bundle, transaction.signer());
     // Only a retirement has the new CA sign, so this authority was restored from before one.
     let mut changed = transaction.old_ca.is_some() && shown.get(BUNDLE).is_some_and(is_by_new_ca);
     if changed {
@@ -40,7 +42,7 @@ pub(crate) fn supersede_documents(disk: Disk<'_>, shown: &Updates, now: SystemTi
         let Some(shown) = shown.get(kind).filter(|shown| shown.number() > own.number()) else { continue };
         shown.head().open(Kind::Map(kind), &transaction.trust)?;
         let values = own.values().map(|(key, value)| (key.clone(), value.clone())).collect();
-        *own = SignedMap::sign(kind, Some(own), values, shown.number(), &transaction.signer().key, now)?;
+        *own = SignedMap::sign(kind, Some(own), values, shown.number(), transaction.signer(), now)?;
         changed = true;
     }
     if changed {
@@ -77,7 +79,7 @@ impl Transaction<'_> {
         if earlier.is_some_and(stands) {
             return Ok(false);
         }
-        let map = SignedMap::sign(kind, earlier, values, 0, &signer.key, self.now)?;
+        let map = SignedMap::sign(kind, earlier, values, 0, signer, self.now)?;
         documents.0.insert(kind.parse()?, map);
         Ok(true)
     }

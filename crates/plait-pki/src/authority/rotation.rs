@@ -7,16 +7,17 @@
 use std::time::SystemTime;
 
 use plait_core::api::{Feature, Features};
+use plait_pkcs11::Uri;
 
 use super::Authority;
 use super::ca::Ca;
 use super::transaction::Transaction;
-use crate::disk::KeyName;
+use crate::disk::Disk;
 use crate::encoding::{seconds, time};
 use crate::key::Key;
 use crate::registry::Record;
 use crate::trust::Trust;
-use crate::{Digest, Error, MemberState, Name, Proof};
+use crate::{CompanyCa, Digest, Error, MemberState, Name, Proof};
 
 /// How long before a CA's end its successor is started.
 const ROTATE_BEFORE: u64 = 2 * 31_557_600;
@@ -26,7 +27,20 @@ pub struct CaStatus {
     /// Of the CA that issues certificates.
     pub fingerprint: Digest,
     pub expires: SystemTime,
+    /// Its subject, if it is a company's.
+    pub company: Option<String>,
+    /// Where its key is, if not in the store.
+    pub key: Option<Uri>,
     pub rotation: Option<Rotation>,
+}
+
+/// What [`Authority::rotate_to`] has done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Successor {
+    Started,
+    /// It is one of the network's CAs, and its key is now taken from another place.
+    KeyMoved,
+    Unchanged,
 }
 
 /// The old CA, and what still depends on it.
@@ -34,6 +48,8 @@ pub struct CaStatus {
 pub struct Rotation {
     pub fingerprint: Digest,
     pub expires: SystemTime,
+    /// As [`CaStatus::key`].
+    pub key: Option<Uri>,
     pub sites: Vec<Name>,
     /// By id.
     pub tokens: Vec<String>,
@@ -46,13 +62,38 @@ impl Rotation {
 }
 
 impl Authority<'_> {
-    /// Starts a new CA, unless one has been started. Says whether it did.
+    /// Starts a CA of Plait's own making, unless a new one has been started. Says whether it did.
     pub fn rotate(&self, now: SystemTime) -> Result<bool, Error> {
         let mut transaction = self.transaction(now)?;
         if transaction.old_ca.is_some() {
             return Ok(false);
         }
         transaction.rotate().map(|()| true)
+    }
+
+    /// Starts to move to a company's CA.
+    pub fn rotate_to(&self, company: &CompanyCa, now: SystemTime) -> Result<Successor, Error> {
+        // Without the present key's file, which this may be about to mend.
+        let disk = Disk::open(self.folder)?;
+        let (own, trust) = (disk.site()?, disk.trust()?);
+        if own.token.is_some() {
+            return Err(Error::NotAuthority(own.authority));
+        }
+        let new = Ca::of_company(company, trust.network(), &disk)?;
+        if trust.roots().iter().any(|root| root.id == new.root.id) {
+            let has_moved = disk.save_ca_key(&new.root, &company.key_text)?;
+            return Ok(if has_moved { Successor::KeyMoved } else { Successor::Unchanged });
+        }
+        // What it once vouched for would count again.
+        if trust.retired().iter().any(|root| root.id == new.root.id) {
+            return Err(Error::UnfitCa("the network has retired this CA: have a new certificate issued".into()));
+        }
+        let mut transaction = Transaction::open(disk, now)?;
+        if transaction.old_ca.is_some() {
+            return Err(Error::Conflict("another change of CA is under way: finish it with `plait ca retire`".into()));
+        }
+        transaction.check_features(&Features::from_iter([Feature::Directory, Feature::CompanyCa]))?;
+        transaction.start(new, &company.key_text).map(|()| Successor::Started)
     }
 
     /// Drops the old CA, unless something depends on it. Returns the rotation as it stood, if there was one.
@@ -78,8 +119,15 @@ impl Authority<'_> {
 
     pub fn ca_status(&self, now: SystemTime) -> Result<CaStatus, Error> {
         let transaction = self.transaction(now)?;
-        let root = &transaction.ca.root;
-        Ok(CaStatus { fingerprint: root.hash(), expires: time(root.not_after), rotation: transaction.rotation() })
+        let Ca { root, signer } = &transaction.ca;
+        let (company, key) = (root.is_company.then(|| root.parsed().subject().to_string()), signer.uri().cloned());
+        Ok(CaStatus {
+            fingerprint: root.hash(),
+            expires: time(root.not_after),
+            company,
+            key,
+            rotation: transaction.rotation(),
+        })
     }
 }
 
@@ -87,13 +135,15 @@ impl Transaction<'_> {
     /// The old CA is retired unasked only once it has expired, since that ends the use of every earlier backup.
     pub(super) fn advance_rotation(&mut self) -> Result<bool, Error> {
         let now = seconds(self.now);
+        // A company's CA is never left for one that the company knows nothing of.
+        let is_due = !self.ca.root.is_company && now + ROTATE_BEFORE > self.ca.root.not_after;
         match &self.old_ca {
             _ if !self.ca.is_current(now) => return Ok(false),
             Some(old) if now > old.root.not_after && self.rotation().is_some_and(|rotation| rotation.is_complete()) => {
                 self.retire()?;
                 tracing::info!(event = "ca_retired", "the old CA has expired, and is retired; take a new backup");
             }
-            None if now + ROTATE_BEFORE > self.ca.root.not_after && self.check_features(&needed()).is_ok() => {
+            None if is_due && self.check_features(&needed()).is_ok() => {
                 self.rotate()?;
                 tracing::info!(
                     event = "ca_rotated",
@@ -116,20 +166,26 @@ impl Transaction<'_> {
         if !Ca::could_be_time(seconds(self.now)) {
             return Err(Error::Conflict("this machine's clock has not been set: correct it first".into()));
         }
-        let new = Ca::new(Key::generate()?, &self.ca.root.network, seconds(self.now))?;
-        self.disk.save_key(KeyName::LaterCa(new.key.id()), &new.key)?;
-        // A CA whose key was only in memory would be lost at a restart.
-        self.disk.folder.flush()?;
-        self.trust = Trust::new([self.ca.root.der.as_ref(), &new.root.der].into_iter())?.after(&self.trust);
+        let key = Key::generate()?;
+        let text = key.to_pem();
+        self.start(Ca::new(key, &self.ca.root.network, seconds(self.now))?, &text)
+    }
+
+    fn start(&mut self, new: Ca, key_text: &str) -> Result<(), Error> {
+        self.ca.check_key()?;
+        self.disk.save_ca_key(&new.root, key_text)?;
+        self.trust = Trust::of(vec![self.ca.root.clone(), new.root.clone()])?.after(&self.trust);
         self.old_ca = Some(std::mem::replace(&mut self.ca, new));
         self.disk.save_trust(&self.trust)?;
         self.disk.folder.flush()
     }
 
     pub(super) fn retire(&mut self) -> Result<(), Error> {
-        self.reissue_own()?;
-        self.trust = Trust::new([self.ca.root.der.as_ref()].into_iter())?.after(&self.trust);
+        self.ca.check_key()?;
+        // First, so that an old CA whose token is lost can still be retired.
         self.old_ca = None;
+        self.reissue_own()?;
+        self.trust = Trust::of(vec![self.ca.root.clone()])?.after(&self.trust);
         self.finish_retiring()
     }
 
@@ -140,7 +196,7 @@ impl Transaction<'_> {
     }
 
     fn rotation(&self) -> Option<Rotation> {
-        let (old, new) = (&self.old_ca.as_ref()?.root, Some(self.ca.root.id));
+        let (Ca { root: old, signer }, new) = (self.old_ca.as_ref()?, Some(self.ca.root.id));
         let behind = self.registry.members.iter().filter(|(_, record)| record.ca != new);
         let behind =
             behind.map(|(site, record)| self.registry.describe(site, record, &self.revocations, seconds(self.now)));
@@ -148,6 +204,7 @@ impl Transaction<'_> {
         Some(Rotation {
             fingerprint: old.hash(),
             expires: time(old.not_after),
+            key: signer.uri().cloned(),
             sites: sites.map(|member| member.name).collect(),
             tokens: self.open_tokens().into_iter().filter(|token| token.ca != new).map(|token| token.id).collect(),
         })

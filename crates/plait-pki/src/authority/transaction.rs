@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use plait_core::api::Features;
 
-use super::ca::{Ca, Holder};
+use super::ca::{Ca, Holder, Voucher, network_of};
 use crate::disk::{Disk, KeyName, SiteFile};
 use crate::document::Kind;
 use crate::encoding::{Bytes, Digest, seconds};
@@ -21,7 +21,7 @@ use crate::registry::{EPHEMERAL_LIFETIME, MemberState, Policy, Record, Registry}
 use crate::renewals::Renewal;
 use crate::revocation::{Change, Entry, NameEntry, Revocations, Subject};
 use crate::trust::Trust;
-use crate::{Certificate, Document, Error, Grant, Name, Request, SignedTable, Updates};
+use crate::{Certificate, CompanyCa, Document, Error, Grant, Name, Request, SignedTable, Updates};
 
 pub(super) struct Transaction<'a> {
     pub disk: Disk<'a>,
@@ -37,16 +37,28 @@ pub(super) struct Transaction<'a> {
 }
 
 /// Writes a new network. If an earlier attempt was killed, its keys are used.
-pub(crate) fn create_network(disk: &Disk<'_>, site: &Name, policy: &Policy, now: SystemTime) -> Result<(), Error> {
+pub(crate) fn create_network(
+    disk: &Disk<'_>,
+    company: Option<&CompanyCa>,
+    site: &Name,
+    policy: &Policy,
+    now: SystemTime,
+) -> Result<(), Error> {
     if disk.has_members() {
         return Err(Error::Conflict("the folder holds a network's members but no site.json: restore it".into()));
     }
-    let ca = Ca::first(disk.key_or_new(KeyName::FirstCa)?, seconds(now))?;
-    disk.save_trust(&Trust::new([ca.root.der.as_ref()].into_iter())?)?;
+    let ca = match company {
+        Some(company) => {
+            let ca = Ca::of_company(company, &network_of(&disk.key_or_new(KeyName::Own(None, None))?)?, disk)?;
+            disk.save_ca_key(&ca.root, &company.key_text).map(|_| ca)?
+        }
+        None => Ca::first(disk.key_or_new(KeyName::FirstCa)?, seconds(now))?,
+    };
+    disk.save_trust(&Trust::of(vec![ca.root.clone()])?)?;
     disk.save_registry(&Registry { policy: policy.clone(), members: BTreeMap::new(), reusable: Vec::new() })?;
-    disk.save_revocations(&Revocations::default().signed(Vec::new(), &ca.key, now)?)?;
+    disk.save_revocations(&Revocations::default().signed(Vec::new(), &ca, now)?)?;
     disk.save_tables(&[])?;
-    disk.save_site(&own_certificates(disk, &ca, site, policy, seconds(now))?)
+    disk.save_site(&own_certificates(disk, &ca, &Voucher::default(), site, policy, seconds(now))?)
 }
 
 /// Takes back what was revoked after the backup that this authority came from.
@@ -57,7 +69,11 @@ pub(crate) fn merge_revocations(disk: Disk<'_>, documents: &[Document], now: Sys
         return Ok(false);
     }
     let known = std::mem::replace(&mut transaction.revocations, merged.clone());
-    transaction.sign_revocations(Vec::new())?;
+    match transaction.sign_revocations(Vec::new()) {
+        // Each list has its signature already, and a revocation cannot wait for a token.
+        Err(Error::CaKey(_)) => transaction.disk.save_revocations(&merged)?,
+        signed => signed?,
+    }
     for Subject { site, key, channel } in merged.subjects() {
         if known.contains(site, *key, channel.as_ref()) {
             continue;
@@ -115,7 +131,7 @@ impl<'a> Transaction<'a> {
         }
         let (trust, mut held) = (disk.trust()?, Vec::new());
         for root in trust.roots() {
-            held.extend(disk.ca_key(root)?.map(|key| Ca { key, root: root.clone() }));
+            held.extend(disk.ca_key(root)?.map(|signer| Ca { signer, root: root.clone() }));
         }
         let ca = held.pop().ok_or_else(|| disk.damaged_trust("no certificate in it matches the CA's key"))?;
         let (registry, revocations) = (disk.stored_registry()?, disk.revocations(&trust)?);
@@ -127,8 +143,16 @@ impl<'a> Transaction<'a> {
         self.old_ca.as_ref().unwrap_or(&self.ca)
     }
 
-    fn chain(&self) -> Result<Vec<Bytes>, Error> {
-        self.old_ca.iter().map(|old| old.cross_certify(&self.ca, seconds(self.now))).collect()
+    pub fn check_keys(&self) -> Result<(), Error> {
+        self.old_ca.iter().chain([&self.ca]).try_for_each(Ca::check_key)
+    }
+
+    pub fn has_company_ca(&self) -> bool {
+        self.trust.roots().iter().any(|root| root.is_company)
+    }
+
+    fn voucher(&self) -> Result<Voucher, Error> {
+        self.old_ca.as_ref().map_or(Ok(Voucher::default()), |old| old.vouch_for(&self.ca.root, seconds(self.now)))
     }
 
     pub fn adopt_policy(&mut self, policy: &Policy) -> Result<bool, Error> {
@@ -136,6 +160,7 @@ impl<'a> Transaction<'a> {
             return Ok(false);
         }
         at_most(MAX_CHANNELS, "channels", policy.channels.len())?;
+        self.check_keys()?;
         self.registry_mut().policy = policy.clone();
         self.disk.save_registry(&self.registry).map(|()| true)
     }
@@ -145,7 +170,7 @@ impl<'a> Transaction<'a> {
         let good = |der: &Bytes| {
             Certificate::from_der(&der.0).is_ok_and(|own| {
                 own.issuer == Some(self.ca.root.id)
-                    && self.now < own.renew_at(self.now)
+                    && self.now < own.renew_at(self.ca.root.not_after, self.now)
                     && own.lifetime().as_secs() <= policy.cert_lifetime.as_secs().max(1)
             })
         };
@@ -154,9 +179,10 @@ impl<'a> Transaction<'a> {
         if all_good || !self.ca.is_current(now) {
             return Ok(false);
         }
-        let fresh = own_certificates(&self.disk, &self.ca, &self.own.site, policy, now)?;
+        let voucher = self.voucher()?;
+        let fresh = own_certificates(&self.disk, &self.ca, &voucher, &self.own.site, policy, now)?;
         self.own.drop_expired_channels(now);
-        (self.own.certificate, self.own.chain) = (fresh.certificate, self.chain()?);
+        (self.own.certificate, self.own.chain) = (fresh.certificate, fresh.chain);
         self.own.channels.extend(fresh.channels);
         self.disk.save_site(&self.own).map(|()| true)
     }
@@ -178,7 +204,7 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn sign_table(&self, payload: &[u8], highest: u64) -> Result<(), Error> {
-        let document = Document::sign(Kind::Table, payload.to_vec(), highest, &self.signer().key, self.now)?;
+        let document = Document::sign(Kind::Table, payload.to_vec(), highest, self.signer(), self.now)?;
         self.disk.add_table(SignedTable::verify(document, &self.trust)?, &self.trust)
     }
 
@@ -205,7 +231,8 @@ impl<'a> Transaction<'a> {
         let (key, now) = (requested_key(&request.site)?, seconds(self.now));
         let longest = if record.is_ephemeral() { EPHEMERAL_LIFETIME } else { Duration::MAX };
         let expires = self.ca.expiry(self.registry.policy.cert_lifetime.min(longest), now).max(least_expiry);
-        let holder = Holder { site, site_key: key_id(&key), issued: now, expires };
+        let (expires, voucher) = (expires.min(self.ca.root.not_after), self.voucher()?);
+        let holder = Holder { site, site_key: key_id(&key), issued: now, expires, voucher: &voucher };
         let permitted = |channel: &&Name| {
             !record.revoked_channels.contains(*channel)
                 && !self.revocations.contains(site, holder.site_key, Some(channel))
@@ -231,7 +258,7 @@ impl<'a> Transaction<'a> {
             roots: self.trust.roots().iter().map(|root| Bytes(root.der.to_vec())).collect(),
             site: certificate,
             channels,
-            chain: self.chain()?,
+            chain: voucher.chain,
             documents: Updates::new(),
             revocations: self.revocations.documents(),
             table: self.table()?.map(|table| table.document().clone()),
@@ -279,7 +306,9 @@ impl<'a> Transaction<'a> {
     pub fn lift_channel(&mut self, site: &Name, channel: &Name, record: &Record) -> Result<(), Error> {
         let by_name = self.revocations.name(site, Some(channel));
         let by_name = by_name.map(|entry| Change::RevokeName(NameEntry::new(site, Some(channel), 0, entry.until)));
-        let by_key = record.key.map(|key| Change::Lift(Entry::new(site, key, Some(channel), self.ca.root.not_after)));
+        let by_key = record
+            .key
+            .map(|key| Change::Lift(Entry::new(site, key, Some(channel), self.ca.horizon(seconds(self.now)))));
         self.sign_revocations(by_key.into_iter().chain(by_name).collect())
     }
 
@@ -320,7 +349,9 @@ impl<'a> Transaction<'a> {
     fn channel_revocations(&self, site: &Name, record: &Record) -> Vec<Change> {
         let Some(key) = record.key else { return Vec::new() };
         let missing = record.revoked_channels.iter().filter(|name| !self.revocations.contains(site, key, Some(name)));
-        missing.map(|channel| Change::Revoke(Entry::new(site, key, Some(channel), self.ca.root.not_after))).collect()
+        missing
+            .map(|channel| Change::Revoke(Entry::new(site, key, Some(channel), self.ca.horizon(seconds(self.now)))))
+            .collect()
     }
 
     /// When a site's certificates can no longer be renewed. After a restore, `expires` may be out of date, so this
@@ -330,7 +361,7 @@ impl<'a> Transaction<'a> {
     }
 
     fn sign_revocations(&mut self, changes: Vec<Change>) -> Result<(), Error> {
-        self.revocations = self.revocations.signed(changes, &self.signer().key, self.now)?;
+        self.revocations = self.revocations.signed(changes, self.signer(), self.now)?;
         self.disk.save_revocations(&self.revocations)
     }
 
@@ -344,9 +375,17 @@ impl<'a> Transaction<'a> {
     }
 }
 
-fn own_certificates(disk: &Disk<'_>, ca: &Ca, site: &Name, policy: &Policy, now: u64) -> Result<SiteFile, Error> {
+fn own_certificates(
+    disk: &Disk<'_>,
+    ca: &Ca,
+    voucher: &Voucher,
+    site: &Name,
+    policy: &Policy,
+    now: u64,
+) -> Result<SiteFile, Error> {
     let key = disk.key_or_new(KeyName::Own(None, None))?;
-    let holder = Holder { site, site_key: key.id(), issued: now, expires: ca.expiry(policy.cert_lifetime, now) };
+    let holder =
+        Holder { site, site_key: key.id(), issued: now, expires: ca.expiry(policy.cert_lifetime, now), voucher };
     let mut channels = BTreeMap::new();
     for channel in &policy.channels {
         let key = disk.key_or_new(KeyName::Own(None, Some(channel)))?;
@@ -359,7 +398,7 @@ fn own_certificates(disk: &Disk<'_>, ca: &Ca, site: &Name, policy: &Policy, now:
         token: None,
         certificate,
         channels,
-        chain: Vec::new(),
+        chain: voucher.chain.clone(),
         has_documents: false,
     })
 }

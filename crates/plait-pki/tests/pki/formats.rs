@@ -95,3 +95,22 @@ fn folders_with_a_directory_still_work() {
     let token: Token = fs::read_to_string(samples.join("token.txt")).unwrap().parse().unwrap();
     assert!(token.site.is_none() && credentials.shares_network_with(&token));
 }
+
+/// Half-way from one company's CA to the next.
+#[test]
+fn folders_under_a_companys_ca_still_work() {
+    let (network, samples) = (Network::new(), Path::new(SAMPLES).with_file_name("company"));
+    fs::remove_dir_all(network.cloud.folder()).unwrap();
+    ["cloud", "office"].into_iter().for_each(|site| copy(&samples.join(site), network.store(site).folder()));
+    let office = network.store("office");
+    crate::rotation::meet(&network, &office);
+    let token: Token = fs::read_to_string(samples.join("token.txt")).unwrap().parse().unwrap();
+    assert!(office.load().unwrap().shares_network_with(&token));
+
+    let uri = fs::read_to_string(samples.join("key-in-token.txt")).unwrap();
+    let keys = fs::read_dir(network.cloud.folder().join("keys")).unwrap().map(|entry| entry.unwrap().path());
+    keys.filter(|path| path.is_file()).for_each(|path| fs::write(path, &uri).unwrap());
+    let status = network.cloud.authority().ca_status(network.now).unwrap();
+    assert_eq!((status.company.as_deref(), status.key), (Some("CN=second"), uri.parse().ok()));
+    assert!(status.rotation.unwrap().is_complete());
+}

@@ -1,6 +1,7 @@
 //! A network of stores in temporary folders, on virtual time.
 
 mod admission;
+mod company;
 mod disks;
 mod documents;
 mod features;

@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 use ipnet::IpNet;
 use plait_core::api::Features;
 use plait_pki::{
-    Caller, Clock, Credentials, Declared, Directory, Error, Grant, Invitation, Name, Policy, Proof, Refusal, Site,
-    Store, Terms, Tls, Token, no_server_name,
+    Caller, Clock, CompanyCa, Credentials, Declared, Directory, Error, Grant, Invitation, Name, Policy, Proof, Refusal,
+    Site, Store, Terms, Tls, Token, no_server_name,
 };
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 use tempfile::TempDir;
@@ -39,13 +39,17 @@ pub fn start() -> SystemTime {
 
 impl Network {
     pub fn new() -> Self {
+        Self::under(None)
+    }
+
+    pub fn under(ca: Option<&CompanyCa>) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let policy =
             Policy { cert_lifetime: 90 * DAY, renew_grace: 30 * DAY, channels: vec![name("ops"), name("data")] };
         let own = Site { address: vec![net("10.213.0.1/16")], routes: vec![net("10.20.0.0/16")], ..Site::default() };
         let declared = Declared { sites: Directory([(name("cloud"), own)].into()), ..Declared::default() };
         let network = Self { cloud: Store::new(folder.path().join("cloud")), folder, policy, declared, now: start() };
-        network.cloud.init(&name("cloud"), &network.policy, network.now).unwrap();
+        network.cloud.init_under(ca, &name("cloud"), &network.policy, network.now).unwrap();
         network.maintain(b"first");
         network
     }

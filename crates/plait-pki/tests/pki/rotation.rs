@@ -13,20 +13,20 @@ fn rotate(network: &mut Network) {
 }
 
 /// What a member and the authority do when they link.
-fn meet(network: &Network, member: &Store) {
+pub fn meet(network: &Network, member: &Store) {
     network.link(member, "cloud", &network.cloud).unwrap();
     network.update(&network.cloud, member).unwrap();
     network.renew(member).unwrap();
     network.cloud.authority().record_move(&network.proof(member).unwrap(), network.now).unwrap();
 }
 
-fn retire(network: &mut Network) -> bool {
+pub fn retire(network: &mut Network) -> bool {
     let rotation = network.cloud.authority().retire(network.now).unwrap();
     network.pass(SECOND);
     rotation.is_none_or(|rotation| rotation.is_complete())
 }
 
-fn ca_keys(store: &Store) -> usize {
+pub fn ca_keys(store: &Store) -> usize {
     let names = fs::read_dir(store.folder().join("keys")).unwrap().map(|entry| entry.unwrap().file_name());
     names.filter(|name| name.to_string_lossy().starts_with("ca")).count()
 }

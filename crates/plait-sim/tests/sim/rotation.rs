@@ -1,6 +1,9 @@
 //! A change of CA, under traffic.
 
+use std::time::Duration;
+
 use plait_core::api::Features;
+use plait_pki::{CompanyCa, CompanyKey};
 use plait_sim::{CLOUD, DAY, OFFICE, World};
 
 use crate::fleet::{NORTH, SOUTH, triangle};
@@ -13,6 +16,54 @@ fn retire(world: &mut World) -> Vec<String> {
 
 fn trusted(world: &World, site: usize) -> String {
     std::fs::read_to_string(world.sites[site].store.folder().join("trust.pem")).unwrap()
+}
+
+/// Starts to move to a company's CA that lasts this many seconds.
+fn rotate_to_company(world: &mut World, lifetime: u64) {
+    let (mut params, key) = (rcgen::CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
+    let now = world.now(CLOUD).wall;
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Constrained(0));
+    (params.not_before, params.not_after) = (now.into(), (now + Duration::from_secs(lifetime)).into());
+    let chain = [params.self_signed(&key).unwrap().der().clone()];
+    let key = CompanyKey::File(key.serialize_der().try_into().unwrap());
+    let ca = CompanyCa::new(&chain, &key, &world.sites[CLOUD].store, now).unwrap();
+    world.command(|authority, now| authority.rotate_to(&ca, now));
+}
+
+#[test]
+fn moving_to_a_companys_ca_and_to_its_next_loses_no_packet_and_no_sleeper() {
+    let mut world = triangle();
+    for _ in 0..2 {
+        world.kill(NORTH);
+        let flow = world.send(CLOUD, SOUTH, plait_sim::Traffic::udp(9));
+        rotate_to_company(&mut world, 400 * DAY);
+        world.run(5.0);
+        assert_eq!((retire(&mut world), world.lost(flow)), (vec!["north".to_owned()], 0));
+        world.kill(CLOUD);
+        world.start(NORTH);
+        world.run(1.0);
+        assert!(world.carries(NORTH, SOUTH));
+        world.start(CLOUD);
+        world.run(5.0);
+        assert!(retire(&mut world).is_empty());
+        assert!(world.losses(NORTH, SOUTH, 30.0).is_empty());
+        assert_eq!(trusted(&world, NORTH), trusted(&world, CLOUD));
+    }
+}
+
+#[test]
+fn a_companys_ca_runs_out_quietly_and_the_next_brings_the_members_back() {
+    let mut world = World::pair();
+    rotate_to_company(&mut world, 600);
+    world.run(5.0);
+    assert!(retire(&mut world).is_empty());
+    let before = world.count("renew");
+    world.run(580.0);
+    assert!(before > 0 && world.count("renew") <= before + 1 && world.carries(OFFICE, CLOUD));
+    world.run(60.0);
+    assert!(!world.carries(OFFICE, CLOUD));
+    rotate_to_company(&mut world, 400 * DAY);
+    world.until(120.0, |world| world.carries(OFFICE, CLOUD));
 }
 
 #[test]

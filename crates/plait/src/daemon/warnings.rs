@@ -7,7 +7,7 @@ use plait_control::node::{CloneReport, NodeReport};
 use plait_pki::{Certificate, Refusal};
 
 use crate::{
-    api::{CA_NOTICE, Warning, WarningKind},
+    api::{Warning, WarningKind},
     show,
 };
 
@@ -58,7 +58,8 @@ pub fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
                 date(expires)
             ),
         ),
-        _ if now > overdue => warn(
+        // No renewal can take it past the end of the CA, which has a warning of its own.
+        _ if now > overdue && expires != credentials.ca_expires() => warn(
             WarningKind::CertExpiry,
             format!(
                 "this site's certificate expires at {} and is not being renewed; check the link to {authority}",
@@ -118,11 +119,14 @@ pub fn warnings(report: &NodeReport, now: SystemTime) -> Vec<Warning> {
             ),
         );
     }
-    if now + CA_NOTICE > credentials.ca_expires() {
+    if now > credentials.ca_notice_at() {
         let expires = date(credentials.ca_expires());
+        warn(WarningKind::CaExpiry, format!("the network's CA expires at {expires}; {}", show::next_ca(credentials)));
+    }
+    if let Some(fault) = &report.cannot_sign {
         warn(
-            WarningKind::CaExpiry,
-            format!("the network's CA expires at {expires}; run `plait ca rotate` on {authority}"),
+            WarningKind::CaKey,
+            format!("{fault}; renewals, joins, revocations and changes to the network wait for it"),
         );
     }
     if now > credentials.revocations_stale_at() {

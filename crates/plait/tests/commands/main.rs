@@ -20,12 +20,16 @@ fn site(name: &str) -> Result<Site> {
     Site::new(PLAIT, &Host::local(name)?)
 }
 
-/// An authority with no interface, on a loopback address that no other test has.
-fn authority(options: &str) -> Result<Site> {
+/// On a loopback address that no other test has.
+fn endpoint() -> String {
     static SERIAL: AtomicU8 = AtomicU8::new(1);
     let [.., high, low] = std::process::id().to_be_bytes();
-    let endpoint = format!("{}:17443", Ipv4Addr::new(127, high, low, SERIAL.fetch_add(1, Ordering::Relaxed)));
-    let cloud = site("cloud")?;
+    format!("{}:17443", Ipv4Addr::new(127, high, low, SERIAL.fetch_add(1, Ordering::Relaxed)))
+}
+
+/// An authority with no interface.
+fn authority(options: &str) -> Result<Site> {
+    let (cloud, endpoint) = (site("cloud")?, endpoint());
     cloud.init(&endpoint, &format!("--no-interface {options}"))?;
     cloud.set("site", &format!("listen = '{endpoint}'"))?;
     Ok(cloud)

@@ -20,7 +20,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Save {
-    /// The file to write, or - for standard output. It holds the CA's key, and is not encrypted
+    /// The file to write, or - for standard output. It holds the CA's key, unless that is in a token, and is not encrypted
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
 }
@@ -42,10 +42,18 @@ impl Save {
         } else {
             let target = target(&self.output, folder)?;
             to_file(&target, &text).with_context(|| format!("cannot write {name}"))?;
-            eprintln!("The authority is saved in {name}. Whoever reads that can join the network, so guard it.");
+            eprintln!("The authority is saved in {name}. Whoever reads that can pose as the authority, so guard it.");
         }
+        name_keys_outside(folder);
         tracing::debug!(event = "backed_up", file = %name, "a backup was made");
         Ok(())
+    }
+}
+
+fn name_keys_outside(folder: &Folder) {
+    let Ok(status) = folder.store().authority().ca_status(SystemTime::now()) else { return };
+    for uri in status.key.into_iter().chain(status.rotation.and_then(|old| old.key)) {
+        eprintln!("The backup holds neither the CA's key nor its PIN. A restored site needs this token too: {uri}");
     }
 }
 
@@ -102,6 +110,7 @@ impl Restore {
         tracing::debug!(event = "restored", file = %name, %created, "the site was restored from a backup");
         eprintln!("The authority is restored as it was at {created}. Tokens that were open then admit nobody.");
         replaced.inspect(|place| eprintln!("What was here before is kept in {}.", place.display()));
+        name_keys_outside(folder);
         eprintln!("Next: make sure that the old authority is stopped, and start this one.");
         Ok(())
     }

@@ -84,6 +84,9 @@ impl Set {
         if let Some(network) = settings::network(&changed) {
             folder.store().authority().check_features(&network.requires, SystemTime::now())?;
         }
+        if after != before {
+            folder.store().authority().check_keys(SystemTime::now()).context(UNCHANGED)?;
+        }
         lock.save(&after)?;
         match apply(folder) {
             Ok(true) => eprintln!("The change is in force here, and on its way to every site."),

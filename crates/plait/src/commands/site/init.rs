@@ -5,9 +5,9 @@ use std::time::SystemTime;
 
 use anyhow::Context;
 use ipnet::IpNet;
-use plait_pki::{Name, files};
+use plait_pki::{CompanyCa, Name, files};
 
-use super::{shared::ExistingFile, template};
+use super::{company::Company, shared::ExistingFile, template};
 use crate::config::edit::FileLock;
 use crate::config::{Config, Endpoint, ListedRoute, parse_address};
 use crate::failure::usage;
@@ -33,10 +33,13 @@ pub struct Init {
     /// Make no tunnel interface: forwards and copies only, and no root
     #[arg(long)]
     no_interface: bool,
+    #[command(flatten)]
+    company: Company,
 }
 
 impl Init {
     pub fn run(self, folder: &Folder) -> anyhow::Result<()> {
+        let ca = self.company_ca(folder)?;
         folder.make()?;
         let lock = FileLock::wait(&folder.file())?;
         let receipt = folder.state().join(RECEIPT);
@@ -61,7 +64,7 @@ impl Init {
             }
         };
         let repeated = text.is_none() && folder.store().load().is_ok();
-        let credentials = folder.store().init(&self.site, &config.policy(), SystemTime::now())?;
+        let credentials = folder.store().init_under(ca.as_ref(), &self.site, &config.policy(), SystemTime::now())?;
         if repeated {
             eprintln!("{} is already the authority of network {}.", self.site, credentials.network());
             return Ok(());
@@ -73,6 +76,19 @@ impl Init {
         eprintln!("{} is the authority of a new network. Its file is {}.", self.site, folder.file().display());
         eprintln!("Next: open TCP and UDP port {}, run `plait up`, then `plait invite SITE`.", self.endpoint.port());
         Ok(())
+    }
+
+    /// A repeat needs no key, which may have been locked away since.
+    fn company_ca(&self, folder: &Folder) -> anyhow::Result<Option<CompanyCa>> {
+        let chain = self.company.chain()?;
+        match folder.store().load() {
+            Ok(present) if chain.is_empty() || chain.iter().any(|der| present.knows_ca(der)) => Ok(None),
+            Ok(_) => Err(usage(format!(
+                "{} holds a site under another CA: change that with `plait ca rotate`, or use --dir",
+                folder.state().display()
+            ))),
+            Err(_) => self.company.open(&chain, &folder.store()),
+        }
     }
 
     fn difference(&self, config: &Config) -> Option<&'static str> {

@@ -3,6 +3,7 @@
 mod ca;
 mod change;
 mod check;
+mod company;
 mod init;
 mod invite;
 mod join;

@@ -133,6 +133,7 @@ impl<'a> Network<'a> {
         {
             return Err(usage(format!("{name} runs a release that lacks the feature {missing}: upgrade it first")));
         }
+        self.folder.store().authority().check_keys(SystemTime::now()).context("nothing was changed")?;
         let peer = Some(name.as_str()).filter(|_| *name != self.config.site.name);
         if old.is_some() && peer.is_some_and(|peer| self.config.peer(peer).is_none()) {
             self.folder.store().authority().amend(name, new.clone(), SystemTime::now())?;

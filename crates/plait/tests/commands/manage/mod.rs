@@ -1,6 +1,7 @@
 //! The network's sites and rules, the record of a site, changes on trial, backups, and the authority's questions.
 
 mod backup;
+mod company;
 mod events;
 mod inspection;
 mod network;

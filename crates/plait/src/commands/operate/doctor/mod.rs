@@ -101,6 +101,12 @@ fn examine(folder: &Folder, status: Result<Status, api::Error>) -> Diagnosis {
     if let Ok(credentials) = &credentials {
         site::certificates(&mut diagnosis, credentials, now);
     }
+    // A running site answers for itself: it may have other rights than this command.
+    if status.is_err()
+        && let Err(error @ plait_pki::Error::CaKey(_)) = folder.store().authority().check_keys(now)
+    {
+        diagnosis.fault("ca_key", error.to_string(), site::REACH_TOKEN);
+    }
     if let (Ok(config), Ok(credentials)) = (&config, &credentials) {
         for idle in config.idle_selectors(credentials) {
             diagnosis.warn("access", idle, "correct the rule, or give a site that tag with `plait tag add`");

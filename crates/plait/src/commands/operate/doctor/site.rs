@@ -10,7 +10,7 @@ use plait_data::SOCKET_BUFFER;
 use plait_pki::{Credentials, Member, MemberState, Refusal, Welcome};
 
 use super::diagnosis::{Diagnosis, Severity};
-use crate::api::{CA_NOTICE, ChannelStatus, PeerStatus, Status, WarningKind};
+use crate::api::{ChannelStatus, PeerStatus, Status, WarningKind};
 use crate::config::{Config, PeerPath};
 use crate::show;
 
@@ -22,6 +22,7 @@ const HIGH_LOSS: f64 = 0.02;
 const SKEW_WARNING: f64 = 60.0;
 /// How far certificates are backdated.
 const SKEW_FAULT: f64 = 300.0;
+pub const REACH_TOKEN: &str = "put the token back, and let the site's user reach it, its module and the PIN's file";
 const SET_CLOCK: &str = "timedatectl set-ntp true, on whichever host is wrong";
 
 pub fn certificates(diagnosis: &mut Diagnosis, credentials: &Credentials, now: SystemTime) {
@@ -42,16 +43,16 @@ pub fn certificates(diagnosis: &mut Diagnosis, credentials: &Credentials, now: S
         }
         Err(refusal @ Refusal::NotYetValid(_)) => diagnosis.fault("clock", refusal.to_string(), SET_CLOCK),
         Err(refusal) => diagnosis.fault("revoked", refusal.to_string(), again),
-        Ok(()) if left(own.expires()) < own.lifetime() / 2 => {
+        Ok(()) if left(own.expires()) < own.lifetime() / 2 && own.expires() != credentials.ca_expires() => {
             let when = show::span(left(own.expires()).as_secs());
             diagnosis.warn("expiry", format!("the certificate has not been renewed, and expires in {when}"), &renew);
         }
         Ok(()) => {}
     }
-    if left(credentials.ca_expires()) < CA_NOTICE {
+    if now > credentials.ca_notice_at() {
         let when = show::from_now(show::unix(credentials.ca_expires()) - show::unix(now));
         let severity = if left(credentials.ca_expires()).is_zero() { Severity::Fault } else { Severity::Warning };
-        let fix = format!("run `plait ca rotate` on {authority}");
+        let fix = show::next_ca(credentials);
         diagnosis.add(severity, "expiry", format!("the CA's expiry is {when}"), fix);
     }
     if now > credentials.revocations_stale_at() {
@@ -89,6 +90,7 @@ pub fn running(diagnosis: &mut Diagnosis, status: &Status, config: Option<&Confi
             WarningKind::Store => {
                 diagnosis.fault("store", &warning.message, "make room on that disk, or make it writable")
             }
+            WarningKind::CaKey => diagnosis.fault("ca_key", &warning.message, REACH_TOKEN),
             WarningKind::Clone => diagnosis.fault(
                 "clone",
                 &warning.message,
