@@ -22,6 +22,7 @@ mod known_answers;
 pub mod measure;
 pub mod pool;
 mod record_key;
+pub mod scheme;
 pub mod sealed;
 mod settings;
 mod signing;

@@ -3,10 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod access;
+mod acme;
 mod messages;
 mod packets;
 mod records;
 mod takeover;
+mod tokens;
 
 pub struct Target {
     pub name: &'static str,
@@ -15,7 +17,7 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 14] = [
+pub const TARGETS: [Target; 16] = [
     Target { name: "packet", run: packets::packet, seeds: packets::packet_seeds },
     Target { name: "probes", run: packets::probes, seeds: packets::probe_seeds },
     Target { name: "reorder", run: packets::reorder, seeds: packets::reorder_seeds },
@@ -29,5 +31,7 @@ pub const TARGETS: [Target; 14] = [
     Target { name: "sealed", run: messages::sealed, seeds: messages::sealed_seeds },
     Target { name: "pem", run: messages::pem, seeds: messages::pem_seeds },
     Target { name: "records", run: records::records, seeds: records::record_seeds },
+    Target { name: "acme", run: acme::acme, seeds: acme::acme_seeds },
+    Target { name: "pkcs11", run: tokens::pkcs11, seeds: tokens::pkcs11_seeds },
     Target { name: "takeover", run: takeover::frame, seeds: takeover::frame_seeds },
 ];

@@ -1,12 +1,12 @@
 //! The asking end of a helper's socket: one request at a time, each under a deadline.
 
+use plait_crypto::scheme::Scheme;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, unavailable};
-use crate::scheme::Scheme;
 use crate::wire::{self, Request};
 use crate::{RefusedPin, TIME_LIMIT, Uri};
 

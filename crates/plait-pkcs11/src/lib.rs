@@ -41,7 +41,6 @@ mod helper;
 mod key;
 pub mod pin;
 mod public_key;
-mod scheme;
 mod token;
 mod uri;
 pub mod wire;

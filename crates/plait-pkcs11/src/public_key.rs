@@ -1,13 +1,13 @@
 //! A certificate's key: how it signs, and whether it has.
 
 use aws_lc_rs::signature::UnparsedPublicKey;
+use plait_crypto::scheme::Scheme;
 use rustls::SignatureScheme::{self, *};
 use x509_parser::oid_registry::{OID_EC_P256, OID_NIST_EC_P384, OID_NIST_EC_P521};
 use x509_parser::prelude::{FromDer, X509Certificate};
 use x509_parser::public_key::PublicKey as Parsed;
 
 use crate::Error;
-use crate::scheme::Scheme;
 
 const RSA_BITS: std::ops::RangeInclusive<usize> = 2048..=8192;
 

@@ -8,10 +8,10 @@ use cryptoki::object::{Attribute, AttributeType, KeyType, ObjectClass, ObjectHan
 use cryptoki::session::{Session, UserType};
 use cryptoki::slot::{Slot, TokenInfo};
 use cryptoki::types::AuthPin;
+use plait_crypto::scheme::{Hash, Method, Scheme};
 use yasna::models::ObjectIdentifier;
 
 use crate::error::{Error, unavailable};
-use crate::scheme::{Hash, Method, Scheme};
 use crate::{RefusedPin, Uri, pin};
 
 /// Of the tokens that an error names.

@@ -9,13 +9,13 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::time::Instant;
 
+use plait_crypto::scheme::Scheme;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{RecvFlags, SendFlags};
 
 use crate::error::{Error, unavailable};
 use crate::pin::{MAX_REFUSED, RefusedPin};
-use crate::scheme::Scheme;
 
 /// Room for any request or signature. A longer reason is cut.
 const MAX_PACKET: usize = 4096;

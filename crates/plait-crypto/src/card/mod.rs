@@ -22,7 +22,6 @@ mod request;
 mod retry;
 mod round;
 mod round_trip;
-mod scheme;
 mod share;
 mod signatures;
 mod split;

@@ -7,9 +7,9 @@ use std::time::Duration;
 use zeroize::Zeroizing;
 
 use super::openssl::PrivateKey;
-use super::scheme::Scheme;
 use crate::Cipher;
 use crate::job::{Batch, Direction};
+use crate::scheme::Scheme;
 
 /// A batch, which was filled by [`Batch::push`], and what is to be done to it.
 pub(super) struct Request {

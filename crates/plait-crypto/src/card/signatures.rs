@@ -21,8 +21,8 @@ use super::openssl::PrivateKey;
 use super::pool::DriverPool;
 use super::request::{Fault, Operation, Request};
 use super::retry::Retry;
-use super::scheme::Scheme;
 use crate::job::Batch;
+use crate::scheme::{Method, Scheme};
 use crate::{Concurrency, TAG_LEN, Tuning, lock, pool};
 
 /// That of RSA-8192.
@@ -33,6 +33,12 @@ const MAX_DELAY: Duration = Duration::from_millis(20);
 
 /// The signatures that a trial has in flight.
 const TRIAL_DEPTH: u32 = 8;
+
+/// A scheme for each kind of key, with which the card is tried.
+const TRIAL_SCHEMES: [SignatureScheme; 4] = {
+    use SignatureScheme::*;
+    [RSA_PSS_SHA256, ECDSA_NISTP256_SHA256, ECDSA_NISTP384_SHA384, ECDSA_NISTP521_SHA512]
+};
 
 /// A private key that the card can use.
 pub(crate) struct CardKey {
@@ -101,9 +107,9 @@ impl CardKey {
         der: &[u8],
         software: &dyn SigningKey,
     ) -> Option<Self> {
-        let (scheme, signer) =
-            Scheme::all().find_map(|scheme| Some((scheme, software.choose_scheme(&[scheme.name])?)))?;
-        let private = Arc::new(PrivateKey::load(device.provider, scheme.algorithm(), der)?);
+        let signer = software.choose_scheme(&TRIAL_SCHEMES)?;
+        let scheme = Scheme::named(signer.scheme())?;
+        let private = Arc::new(PrivateKey::load(device.provider, scheme.method, der)?);
         let pair = Arc::new(Pair { private, public: software.public_key()?.to_vec() });
         let alike =
             |kind: &&Arc<Kind>| (kind.scheme.name, kind.sample.public.len()) == (scheme.name, pair.public.len());
@@ -130,7 +136,7 @@ impl CardKey {
     pub fn sign(&self, scheme: SignatureScheme, message: &[u8]) -> Option<Vec<u8>> {
         let service =
             lock(&self.kind.service).clone().filter(|service| service.plan.first_choice || pool::has_backlog())?;
-        let scheme = Scheme::all().find(|known| known.name == scheme)?;
+        let scheme = Scheme::named(scheme)?;
         let reserved = match service.pool.reserve(1, false) {
             None if !self.kind.device.tuning.overflow => pool::waiting(|| service.pool.reserve(1, true)),
             reserved => reserved,
@@ -155,13 +161,13 @@ impl CardKey {
 impl Pair {
     fn request(&self, scheme: Scheme, message: &[u8]) -> Request {
         let mut batch = Batch::default();
-        batch.push([0; 12], digest(scheme.digest, message).as_ref(), &[0; MAX_SIGNATURE_LEN + TAG_LEN]);
+        batch.push([0; 12], digest(scheme.hash.algorithm(), message).as_ref(), &[0; MAX_SIGNATURE_LEN + TAG_LEN]);
         Request { operation: Operation::Sign { key: Arc::clone(&self.private), scheme }, batch }
     }
 
     fn verified(&self, scheme: Scheme, message: &[u8], done: &Batch) -> Result<Vec<u8>, Fault> {
         let signature = &done.buffer[done.jobs[0].text.clone()];
-        let key = UnparsedPublicKey::new(scheme.verification, &self.public);
+        let key = UnparsedPublicKey::new(scheme.verifier, &self.public);
         key.verify(message, signature).map(|()| signature.to_vec()).map_err(|_| Fault::WrongResult)
     }
 }
@@ -189,7 +195,8 @@ impl Kind {
     }
 
     fn name(&self) -> String {
-        format!("{} signatures of {} bits", self.scheme.algorithm().to_string_lossy(), self.sample.private.bits())
+        let algorithm = if self.scheme.method == Method::Ecdsa { "ECDSA" } else { "RSA" };
+        format!("{algorithm} signatures of {} bits", self.sample.private.bits())
     }
 
     /// Costs are the threads' own time, which other programs do not disturb.

@@ -45,6 +45,15 @@ fn signatures(engine: &Engine) -> (u64, u64) {
     (usage.pop().unwrap().1.signatures, usage.iter().map(|(_, library)| library.signatures).sum())
 }
 
+/// Forty handshakes for one core.
+fn flood(certificate: &Certificate) -> JoinSet<()> {
+    let (pool, mut tasks) = (Pool::new(1), JoinSet::new());
+    for (certificate, pool) in (0..40).map(|_| (certificate.clone(), pool.clone())) {
+        tasks.spawn(async move { pool.run(move || certificate.sign(ECDSA_NISTP256_SHA256)).await.unwrap() });
+    }
+    tasks
+}
+
 fn forced() -> Tuning {
     Tuning { plan: Some(Plan::EVERYTHING), overflow: false, ..fixed() }
 }
@@ -71,14 +80,14 @@ fn a_provider_signs_by_every_scheme_and_the_cpu_by_those_it_lacks() {
     }
 }
 
-#[test]
+#[tokio::test]
 #[ignore = "needs OpenSSL 3"]
-fn a_card_that_costs_more_than_the_signature_makes_none() {
+async fn a_card_that_costs_more_than_the_signature_makes_none_though_the_cpu_is_busy() {
     let card = Card::install(Behaviour::default()).unwrap();
     let engine = Engine::with_tuning(&settings(&card), &Tuning { ciphers: Vec::new(), plan: None, ..fixed() }).unwrap();
     card.set(Behaviour { submit_ns: 2_000_000, ..Behaviour::default() }).unwrap();
-    Certificate::new(&engine, &PKCS_ECDSA_P256_SHA256).sign(ECDSA_NISTP256_SHA256);
-    assert_eq!(signatures(&engine), (0, 1));
+    flood(&Certificate::new(&engine, &PKCS_ECDSA_P256_SHA256)).join_all().await;
+    assert_eq!(signatures(&engine), (0, 40));
 }
 
 #[test]
@@ -114,13 +123,9 @@ fn a_bad_signature_never_leaves_and_the_card_signs_again_once_it_is_well() {
 async fn one_core_has_many_signatures_in_flight() {
     let card = Card::install(Behaviour::default()).unwrap();
     let engine = Engine::with_tuning(&settings(&card), &forced()).unwrap();
-    let (certificate, pool, mut tasks) =
-        (Certificate::new(&engine, &PKCS_ECDSA_P256_SHA256), Pool::new(1), JoinSet::new());
+    let certificate = Certificate::new(&engine, &PKCS_ECDSA_P256_SHA256);
     card.set(with(Fault::Hang)).unwrap();
-    for (certificate, pool) in (0..40).map(|_| (certificate.clone(), pool.clone())) {
-        tasks.spawn(async move { pool.run(move || certificate.sign(ECDSA_NISTP256_SHA256)).await.unwrap() });
-    }
-    let start = Instant::now();
+    let (tasks, start) = (flood(&certificate), Instant::now());
     while engine.card().unwrap().counters.requests < 2 {
         assert!(start.elapsed() < TIMEOUT / 2);
         tokio::time::sleep(Duration::from_millis(1)).await;

@@ -7,7 +7,7 @@ use super::Provider;
 use super::api::{Handle, Param};
 use super::slot::{FAILED, Slot};
 use crate::Job;
-use crate::card::scheme::{Padding, Scheme};
+use crate::scheme::{Hash, Method, Scheme};
 
 /// The provider that does on the host what is not the card's to do.
 const HOST: &CStr = c"provider=default";
@@ -24,8 +24,9 @@ unsafe impl Send for PrivateKey {}
 unsafe impl Sync for PrivateKey {}
 
 impl PrivateKey {
-    /// `None` if the provider lacks `algorithm`, or OpenSSL cannot read the key.
-    pub fn load(provider: &'static Provider, algorithm: &CStr, der: &[u8]) -> Option<Self> {
+    /// `None` if the provider lacks `method`, or OpenSSL cannot read the key.
+    pub fn load(provider: &'static Provider, method: Method, der: &[u8]) -> Option<Self> {
+        let algorithm = if method == Method::Ecdsa { c"ECDSA" } else { c"RSA" };
         let (api, len) = (provider.api, c_long::try_from(der.len()).ok().filter(|_| provider.signs(algorithm))?);
         // SAFETY: the pointer and the length are those of one slice.
         let key = unsafe {
@@ -58,8 +59,7 @@ pub unsafe fn start(slot: &mut Slot, key: &PrivateKey, scheme: &Scheme, base: *m
     let request = Request {
         provider: key.provider,
         key: key.key.as_ptr(),
-        padding: scheme.padding,
-        digest_name: scheme.digest_name,
+        scheme: *scheme,
         digest: base.wrapping_add(job.aad.start),
         digest_len: job.aad.len(),
         signature: base.wrapping_add(job.text.start),
@@ -73,8 +73,7 @@ pub unsafe fn start(slot: &mut Slot, key: &PrivateKey, scheme: &Scheme, base: *m
 struct Request {
     provider: &'static Provider,
     key: Handle,
-    padding: Option<Padding>,
-    digest_name: &'static CStr,
+    scheme: Scheme,
     digest: *const u8,
     digest_len: usize,
     signature: *mut u8,
@@ -84,13 +83,18 @@ struct Request {
 /// The body of a job. Any of its calls may pause.
 unsafe extern "C" fn perform(request: *mut c_void) -> c_int {
     // SAFETY: `start` passes a `Request`.
-    let Request { provider, key, padding, digest_name, digest, digest_len, signature, room } =
+    let Request { provider, key, scheme, digest, digest_len, signature, room } =
         unsafe { request.cast::<Request>().read() };
+    let digest_name = match scheme.hash {
+        Hash::Sha256 => c"SHA256",
+        Hash::Sha384 => c"SHA384",
+        Hash::Sha512 => c"SHA512",
+    };
     let mut params = vec![Param::string(c"digest", digest_name), Param::string(c"properties", HOST)];
-    match padding {
-        Some(Padding::Pss) => params.extend([Param::string(c"pad-mode", c"pss"), Param::string(c"saltlen", c"digest")]),
-        Some(Padding::Pkcs1) => params.push(Param::string(c"pad-mode", c"pkcs1")),
-        None => {}
+    match scheme.method {
+        Method::Pss => params.extend([Param::string(c"pad-mode", c"pss"), Param::string(c"saltlen", c"digest")]),
+        Method::Pkcs1 => params.push(Param::string(c"pad-mode", c"pkcs1")),
+        Method::Ecdsa => {}
     }
     params.push(Param::END);
     let (api, mut len) = (provider.api, room);

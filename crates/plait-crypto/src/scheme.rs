@@ -1,25 +1,25 @@
-//! The kinds of signature.
+//! The kinds of signature that a card or a token may be asked for.
 
 use aws_lc_rs::digest::{self, SHA256, SHA384, SHA512};
 use aws_lc_rs::signature::{self as aws, VerificationAlgorithm};
 use rustls::SignatureScheme as Tls;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Method {
+pub enum Method {
     Pkcs1,
     Pss,
     Ecdsa,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hash {
+pub enum Hash {
     Sha256,
     Sha384,
     Sha512,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Scheme {
+pub struct Scheme {
     pub name: Tls,
     pub method: Method,
     pub hash: Hash,
