@@ -6,6 +6,7 @@ use anyhow::Result;
 use indexmap::IndexSet;
 
 use crate::axis::SETUP;
+use crate::plan::unique_name;
 use crate::store::Results;
 
 pub fn csv(results: &Results) -> Result<Vec<u8>> {
@@ -13,8 +14,11 @@ pub fn csv(results: &Results) -> Result<Vec<u8>> {
     let axes: IndexSet<_> = tests.iter().flat_map(|test| test.matrix.keys()).filter(|axis| *axis != SETUP).collect();
     let mut writer = csv::Writer::from_writer(Vec::new());
     let header = [SETUP, "tool"].into_iter().chain(axes.iter().map(|axis| axis.as_str()));
-    writer.write_record(header.chain(["run", "metric", "value", "unit"]).map(inert))?;
+    // Last, so that every other column keeps its place. A user's axis may have the name already.
+    let which = (tests.len() > 1).then(|| unique_name("test", |name| !axes.contains(&name)));
+    writer.write_record(header.chain(["run", "metric", "value", "unit"]).chain(which.as_deref()).map(inert))?;
     for test in tests {
+        let name = which.as_ref().map(|_| inert(&test.name));
         for record in results.measured(test) {
             let point = axes.iter().map(|&axis| record.point.get(axis).map_or("", String::as_str));
             let case: Vec<_> = [record.point[SETUP].as_str(), &test.tool].into_iter().chain(point).map(inert).collect();
@@ -23,7 +27,7 @@ pub fn csv(results: &Results) -> Result<Vec<u8>> {
                 {
                     let unit = test.metric(metric).map_or("", |metric| &metric.unit);
                     let measurement = [run.to_string(), inert(metric), value.to_string(), inert(unit)];
-                    writer.write_record(case.iter().chain(&measurement))?;
+                    writer.write_record(case.iter().chain(&measurement).chain(&name))?;
                 }
             }
         }
