@@ -54,7 +54,7 @@ fn bars(area: &Area, chart: &Chart, rows: &[String], even: Option<f64>) -> Resul
     let (range, bottom) = (value_range(chart, 0.14), rows.len() as f64);
     let mut builder = ChartBuilder::on(area);
     builder.margin(8).margin_right(24).x_label_area_size(50).margin_left(margin + 14);
-    let mut plot = builder.build_cartesian_2d(range.clone(), 0.0..bottom)?;
+    let mut plot = builder.build_cartesian_2d(range, 0.0..bottom)?;
     let mut mesh = plot.configure_mesh();
     mesh.disable_y_mesh()
         .max_light_lines(0)
@@ -63,7 +63,6 @@ fn bars(area: &Area, chart: &Chart, rows: &[String], even: Option<f64>) -> Resul
         .axis_desc_style((FONT, SIZE));
     mesh.x_desc(clip(&chart.quantity, 90)).x_label_formatter(&|&value| tick(value)).draw()?;
 
-    let last_label = range.end - 0.12 * (range.end - range.start);
     let thickness = 1.0 / (chart.series.len() as f64 + 0.67);
     for (index, series) in chart.series.iter().enumerate() {
         for &(row, mean) in &series.points {
@@ -72,7 +71,6 @@ fn bars(area: &Area, chart: &Chart, rows: &[String], even: Option<f64>) -> Resul
             plot.draw_series([Rectangle::new(corners, colour(index).filled())])?;
             let mut end = mean.value.max(0.0);
             if let Some((low, high)) = mean.interval {
-                let (low, high) = (low.max(range.start), high.min(last_label));
                 plot.draw_series([PathElement::new([(low, y), (high, y)], INK)])?;
                 let cap = |x| PathElement::new([(x, y - thickness / 5.0), (x, y + thickness / 5.0)], INK);
                 plot.draw_series([low, high].map(cap))?;
@@ -98,7 +96,7 @@ fn lines(area: &Area, chart: &Chart, axis: &str, steps: Option<&[String]>) -> Re
     let range = value_range(chart, 0.06);
     let mut builder = ChartBuilder::on(area);
     builder.margin(8).margin_right(30).x_label_area_size(50).y_label_area_size(80);
-    let mut plot = builder.build_cartesian_2d(across, range.clone())?;
+    let mut plot = builder.build_cartesian_2d(across, range)?;
     let label = |&at: &f64| match steps {
         Some(steps) if (at - at.round()).abs() < 1e-6 => {
             steps.get(at.round() as usize).map(|step| clip(step, 12)).unwrap_or_default()
@@ -117,19 +115,17 @@ fn lines(area: &Area, chart: &Chart, axis: &str, steps: Option<&[String]>) -> Re
         plot.draw_series(LineSeries::new(points.clone().map(|&(at, mean)| (at, mean.value)), colour.stroke_width(2)))?;
         plot.draw_series(points.filter(|_| steps.is_some()).map(|&(at, mean)| {
             let (low, high) = mean.interval.unwrap_or((mean.value, mean.value));
-            ErrorBar::new_vertical(at, low.max(range.start), mean.value, high.min(range.end), colour.filled(), 8)
+            ErrorBar::new_vertical(at, low, mean.value, high, colour.filled(), 8)
         }))?;
     }
     Ok(())
 }
 
-/// From zero, with `room` to spare. A wide interval is cut off before it can squash the values.
+/// From zero, with every interval whole and `room` to spare.
 fn value_range(chart: &Chart, room: f64) -> Range<f64> {
-    let means = || chart.series.iter().flat_map(|series| &series.points).map(|(_, mean)| mean);
-    let (least, most) =
-        means().fold((0.0_f64, 0.0_f64), |(least, most), mean| (least.min(mean.value), most.max(mean.value)));
-    let high =
-        means().filter_map(|mean| mean.interval).fold(most, |high, interval| high.max(interval.1)).min(1.4 * most);
+    let means = chart.series.iter().flat_map(|series| &series.points).map(|(_, mean)| mean);
+    let ends = means.map(|mean| mean.interval.unwrap_or((mean.value, mean.value)));
+    let (least, high) = ends.fold((0.0_f64, 0.0_f64), |(least, most), (low, high)| (least.min(low), most.max(high)));
     let span = if high > least { high - least } else { 1.0 };
     (least * (1.0 + room)).max(-1e300)..(high + room * span).min(1e300)
 }
@@ -170,4 +166,20 @@ fn tick(value: f64) -> String {
 fn clip(text: &str, most: usize) -> String {
     let kept: String = text.chars().take(most).map(|c| if c.is_control() { ' ' } else { c }).collect();
     if text.chars().count() > most { kept + "…" } else { kept }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analyse::statistics::Estimate;
+    use crate::report::charts::Series;
+
+    #[test]
+    fn a_wide_interval_fits_on_the_chart() {
+        let points = vec![(0.0, Estimate { value: 10.0, interval: Some((-30.0, 50.0)) })];
+        let (name, title, quantity) = Default::default();
+        let series = vec![Series { name: String::new(), points }];
+        let range = value_range(&Chart { name, title, quantity, shape: Shape::Seconds, series }, 0.1);
+        assert!(range.start < -30.0 && range.end > 50.0, "{range:?}");
+    }
 }
