@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File, TryLockError};
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
@@ -18,6 +18,7 @@ use crate::plan::{Outline, Overrides, Plan, Point, Test};
 
 const FILE: &str = "results.sqlite";
 const VERSION: i64 = 1;
+const LOCK_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Store {
     database: Connection,
@@ -66,6 +67,11 @@ impl Store {
         folder.join(FILE).is_file()
     }
 
+    /// Whether a run holds the folder, whoever started it.
+    pub fn is_being_written(folder: &Path) -> bool {
+        File::open(folder).is_ok_and(|folder| matches!(folder.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
     pub fn read(folder: &Path) -> Result<Self> {
         ensure!(Self::exists(folder), UsageError(format!("{} holds no {FILE}", folder.display())));
         // Writable where it can be, so that SQLite can roll back after a run that was killed.
@@ -76,9 +82,14 @@ impl Store {
     pub fn write(folder: &Path, resume: bool) -> Result<Self> {
         fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
         let lock = File::open(folder)?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => bail!("another run is writing to {}", folder.display()),
-            other => other?,
+        // `is_being_written` holds the lock for a moment.
+        let asked = Instant::now();
+        loop {
+            match lock.try_lock() {
+                Err(TryLockError::WouldBlock) if asked.elapsed() < LOCK_WAIT => std::thread::sleep(LOCK_WAIT / 100),
+                Err(TryLockError::WouldBlock) => bail!("another run is writing to {}", folder.display()),
+                other => break other?,
+            }
         }
         let store = Self::open(folder, OpenFlags::default(), Some(lock))?;
         let measured: bool = store.database.query_row("SELECT count(*) > 0 FROM measurements", [], |row| row.get(0))?;

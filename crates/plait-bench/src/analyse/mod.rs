@@ -1,6 +1,7 @@
 //! From stored runs to comparisons: each case against the one that differs from it only in being the baseline.
 
 pub mod compare;
+mod conditions;
 pub mod figures;
 pub mod findings;
 pub mod statistics;
@@ -17,11 +18,14 @@ use statistics::{Change, Estimate};
 pub enum Verdict {
     Better,
     Worse,
-    /// The interval includes no change, or the metric has no better direction.
+    /// The interval includes no change.
     Unclear,
+    /// A clear change in a metric that has no better direction.
+    Different,
     /// One run each, so there is no interval.
     LooksBetter,
     LooksWorse,
+    LooksDifferent,
 }
 
 pub struct Comparison<'a> {
@@ -104,8 +108,10 @@ impl Verdict {
         let offset = change.offset();
         let good = (offset.value > 0.0) == (better == Better::Higher);
         match offset.interval {
-            _ if better == Better::Neither || offset.value == 0.0 => Self::Unclear,
+            _ if offset.value == 0.0 => Self::Unclear,
             Some((low, high)) if low <= 0.0 && high >= 0.0 => Self::Unclear,
+            Some(_) if better == Better::Neither => Self::Different,
+            None if better == Better::Neither => Self::LooksDifferent,
             Some(_) if good => Self::Better,
             Some(_) => Self::Worse,
             None if good => Self::LooksBetter,
@@ -124,7 +130,8 @@ impl Verdict {
         match self {
             Self::Better => good.to_owned(),
             Self::Worse => bad.to_owned(),
-            Self::Unclear if metric.better == Better::Neither => "different".to_owned(),
+            Self::Different => "different".to_owned(),
+            Self::LooksDifferent => "apparently different".to_owned(),
             Self::Unclear => "not clearly different".to_owned(),
             Self::LooksBetter => format!("apparently {good}"),
             Self::LooksWorse => format!("apparently {bad}"),

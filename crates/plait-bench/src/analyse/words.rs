@@ -41,6 +41,11 @@ pub fn count(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// From RFC 3339, in UTC.
+pub fn moment(stored: &str) -> String {
+    stored.replace('T', " ").replace('Z', " UTC")
+}
+
 pub fn time(time: Duration) -> String {
     match time.as_secs_f64().ceil() as u64 {
         seconds @ ..120 => format!("about {seconds} s"),

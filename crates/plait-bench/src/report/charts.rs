@@ -30,6 +30,10 @@ pub struct Picture {
     pub test: String,
     pub title: String,
     pub png: Vec<u8>,
+    /// For its file.
+    pub stem: String,
+    /// The words that the chart shows as [1], [2] and so on.
+    pub key: Vec<String>,
 }
 
 pub enum Shape {

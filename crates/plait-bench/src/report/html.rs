@@ -18,15 +18,19 @@ pub const POLICY: &str = "default-src 'none'; img-src data:; style-src 'unsafe-i
 /// A longer list or table starts folded.
 const SHORT: usize = 12;
 
-pub fn page(title: &str, refresh: bool, body: Markup) -> Markup {
+pub fn page(title: &str, body: Markup) -> Markup {
+    page_under(POLICY, title, html! { main { (body) } })
+}
+
+/// A page with its own content security policy.
+pub fn page_under(policy: &str, title: &str, body: Markup) -> Markup {
     html! {
         (DOCTYPE)
         html lang="en" {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                meta http-equiv="Content-Security-Policy" content=(POLICY);
-                @if refresh { meta http-equiv="refresh" content="2"; }
+                meta http-equiv="Content-Security-Policy" content=(policy);
                 link rel="icon" href="data:,";
                 title { (title) }
                 style { (PreEscaped(include_str!("style.css"))) }
@@ -38,9 +42,9 @@ pub fn page(title: &str, refresh: bool, body: Markup) -> Markup {
 
 pub fn report(results: &Results, pictures: &[Picture]) -> Markup {
     let outline = &results.outline;
-    let body = html! {
+    html! {
         h1 { (outline.title) }
-        p.faint { "Started " (results.started) ". Cases: " (terminal::state_counts(|state| results.count(state))) "." }
+        p.faint { "Started " (words::moment(&results.started)) ". Cases: " (terminal::state_counts(|state| results.count(state))) "." }
         (summary(results))
         @for test in &outline.tests { (section(results, test, pictures)) }
         h2 { "Method" }
@@ -54,12 +58,11 @@ pub fn report(results: &Results, pictures: &[Picture]) -> Markup {
         }
         @for machine in &results.machines {
             h2 { "The " (machine.role) }
-            table { @for (name, value) in &machine.facts { tr { th { (name) } td { (value) } } } }
+            table.facts { @for (name, value) in &machine.facts { tr { th { (name) } td { (value) } } } }
         }
         h2 { "Plan" }
         pre { (results.plan) }
-    };
-    page(&outline.title, false, body)
+    }
 }
 
 /// The findings, the figures and the caveats.
@@ -70,7 +73,7 @@ pub fn summary(results: &Results) -> Markup {
     html! {
         h2 { "Findings" }
         @if !figures.is_empty() {
-            table {
+            div.wide { table.prose {
                 tr { th { "Figure" } @if published { th { "Published" } } th { "Here" } th {} }
                 @for figure in figures {
                     tr {
@@ -80,9 +83,9 @@ pub fn summary(results: &Results) -> Markup {
                         td.faint { (figure.note) }
                     }
                 }
-            }
+            } }
         }
-        @if found.is_empty() { p { "Nothing was measured." } }
+        @if found.is_empty() { p { "Nothing has been measured." } }
         (list(&found, SHORT))
         @if !caveats.is_empty() { h2 { "Caveats" } (list(&caveats, 3)) }
     }
@@ -133,7 +136,12 @@ fn section(results: &Results, test: &Test, pictures: &[Picture]) -> Markup {
 fn images(pictures: &[&Picture]) -> Markup {
     html! {
         @for picture in pictures {
-            img alt=(picture.title) src={ "data:image/png;base64," (BASE64_STANDARD.encode(&picture.png)) };
+            figure {
+                img alt=(picture.title) src={ "data:image/png;base64," (BASE64_STANDARD.encode(&picture.png)) };
+                @if !picture.key.is_empty() {
+                    figcaption { @for (index, word) in picture.key.iter().enumerate() { "[" (index + 1) "] " (word) " " } }
+                }
+            }
         }
     }
 }
@@ -188,35 +196,37 @@ fn sparkline(record: &Record) -> Markup {
 }
 
 pub fn comparison(both: &SideBySide, [first, second]: &[String; 2]) -> Markup {
-    let title = format!("{second} against {first}");
-    let body = html! {
-        h1 { (title) }
-        p { (both.summary()) }
-        div.wide { table {
-            tr { th { "Case" } th { "Metric" } th { (first) } th { (second) } th { "Change" } th {} }
-            @for row in &both.rows {
-                tr {
-                    td { (row.case) } td { (row.metric) } td { (row.first) } td { (row.second) }
-                    td class=(class(row.verdict)) { (row.change) } td class=(class(row.verdict)) { (row.outcome) }
+    html! {
+        h1 { (second) " against " (first) }
+        p #summary { (both.summary()) }
+        @if !both.rows.is_empty() {
+            div.wide { table #results {
+                tr { th { "Case" } th { "Metric" } th { (first) } th { (second) } th { "Change" } th { "Verdict" } }
+                @for row in &both.rows {
+                    tr {
+                        td { (row.case) } td { (row.metric) } td { (row.first) } td { (row.second) }
+                        td class=(class(row.verdict)) { (row.change) } td class=(class(row.verdict)) { (row.outcome) }
+                    }
+                }
+            } }
+            p.faint { "Intervals are 95%, by Welch's method. The runs did not take turns, so any drift counts as a change." }
+        }
+        @for (id, heading, rows) in [("left-out", "Not compared", &both.left_out), ("differences", "What differs", &both.differences)] {
+            @if !rows.is_empty() {
+                h2 { (heading) }
+                table.facts id=(id) {
+                    tr { th {} th { (first) } th { (second) } }
+                    @for (name, [old, new]) in rows { tr { th { (name) } td { (old) } td { (new) } } }
                 }
             }
-        } }
-        p.faint { "Intervals are 95%, by Welch's method. The runs did not take turns, so any drift counts as a change." }
-        @if !both.differences.is_empty() {
-            h2 { "What differs" }
-            table {
-                tr { th {} th { (first) } th { (second) } }
-                @for (name, [old, new]) in &both.differences { tr { th { (name) } td { (old) } td { (new) } } }
-            }
         }
-    };
-    page(&title, false, body)
+    }
 }
 
 fn class(verdict: Verdict) -> &'static str {
     match verdict {
         Verdict::Better => "good",
         Verdict::Worse | Verdict::LooksWorse => "bad",
-        Verdict::Unclear | Verdict::LooksBetter => "plain",
+        Verdict::Unclear | Verdict::LooksBetter | Verdict::Different | Verdict::LooksDifferent => "plain",
     }
 }

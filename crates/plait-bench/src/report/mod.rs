@@ -3,14 +3,17 @@
 mod charts;
 mod draw;
 pub mod html;
+mod lettering;
 pub mod spreadsheet;
 pub mod terminal;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
+use regex::Regex;
 
 use crate::message::say;
 use crate::plan::unique_name;
@@ -20,6 +23,8 @@ use charts::Picture;
 pub const PAGE: &str = "report.html";
 pub const TABLE: &str = "results.csv";
 const CHARTS: &str = "charts";
+/// In bytes.
+const LONGEST_STEM: usize = 80;
 
 /// Writes the files, and prints the findings.
 pub fn publish(results: &Results, folder: &Path) -> Result<()> {
@@ -32,22 +37,32 @@ pub fn publish(results: &Results, folder: &Path) -> Result<()> {
 fn write(results: &Results, folder: &Path) -> Result<()> {
     replace(&folder.join(TABLE), |path| Ok(fs::write(path, spreadsheet::csv(results)?)?))?;
     fs::create_dir_all(folder.join(CHARTS))?;
-    let (mut pictures, mut names) = (Vec::new(), std::collections::HashSet::new());
+    let pictures = pictures(results)?;
+    for picture in &pictures {
+        replace(&folder.join(CHARTS).join(format!("{}.png", picture.stem)), |path| Ok(fs::write(path, &picture.png)?))?;
+    }
+    let page = html::page(&results.outline.title, html::report(results, &pictures));
+    replace(&folder.join(PAGE), |path| Ok(fs::write(path, page.into_string())?))
+}
+
+/// Draws every test's charts.
+pub fn pictures(results: &Results) -> Result<Vec<Picture>> {
+    let scratch = tempfile::Builder::new().suffix(".png").tempfile()?;
+    let mut pictures = Vec::<Picture>::new();
     for test in &results.outline.tests {
-        for chart in charts::of(results, test) {
+        for mut chart in charts::of(results, test) {
             let stem = file_stem(&format!("{}-{}", test.name, chart.name));
-            let name = unique_name(&stem, |name| !names.contains(name));
-            names.insert(name.clone());
-            let path = folder.join(CHARTS).join(name + ".png");
-            replace(&path, |path| draw::png(&chart, path))?;
-            pictures.push(Picture { test: test.name.clone(), title: chart.title, png: fs::read(path)? });
+            let stem = unique_name(&stem, |stem| pictures.iter().all(|picture| picture.stem != *stem));
+            let (title, key) = (chart.title.clone(), lettering::number_missing_words(&mut chart)?);
+            draw::png(&chart, scratch.path())?;
+            pictures.push(Picture { test: test.name.clone(), title, png: fs::read(scratch.path())?, stem, key });
         }
     }
-    replace(&folder.join(PAGE), |path| Ok(fs::write(path, html::report(results, &pictures).into_string())?))
+    Ok(pictures)
 }
 
 /// A reader sees the old file or the new one, never a part.
-fn replace(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+pub fn replace(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let mut builder = tempfile::Builder::new();
     let name = path.file_name().context("a file needs a name")?;
     let file = builder.suffix(name).permissions(Permissions::from_mode(0o666)).tempfile_in(path.with_file_name(""))?;
@@ -58,7 +73,10 @@ fn replace(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
 
 /// A user's text, as a name that stays inside its folder.
 pub fn file_stem(text: &str) -> String {
-    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').filter(|word| !word.is_empty());
-    let stem: String = words.collect::<Vec<_>>().join("-").chars().take(80).collect();
+    static WORD: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\w+").expect("the pattern is valid"));
+    let mut stem = WORD.find_iter(text).map(|word| word.as_str()).collect::<Vec<_>>().join("-");
+    while stem.len() > LONGEST_STEM {
+        stem.pop();
+    }
     if stem.is_empty() { "unnamed".to_owned() } else { stem }
 }

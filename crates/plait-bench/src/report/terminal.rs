@@ -43,9 +43,11 @@ pub fn state_counts(count: impl Fn(State) -> usize) -> String {
 pub fn comparison(both: &SideBySide, [first, second]: &[String; 2]) -> String {
     let rows = both.rows.iter().map(|row| [&row.case, &row.metric, &row.first, &row.second, &row.change, &row.outcome]);
     let mut text = table(["case", "metric", first, second, "second against first", ""], rows);
-    if !both.differences.is_empty() {
-        let rows = both.differences.iter().map(|(name, [old, new])| [name, old, new]);
-        text += &format!("\n\n{}", table(["what differs", first, second], rows));
+    for (heading, rows) in [("not compared", &both.left_out), ("what differs", &both.differences)] {
+        if !rows.is_empty() {
+            let rows = rows.iter().map(|(name, [old, new])| [name, old, new]);
+            text += &format!("\n\n{}", table([heading, first, second], rows));
+        }
     }
     format!("{text}\n\n{}", both.summary())
 }

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
+use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
 
 use self::prepare::Trust;
 use crate::analyse::words;
@@ -54,6 +55,9 @@ pub struct Run {
     /// Keep what DIR has measured, and do the rest
     #[arg(long)]
     resume: bool,
+    /// Stop when the parent, which has this process id, ends
+    #[arg(long, hide = true)]
+    parent: Option<i32>,
 }
 
 /// Unless it is asked to, this runs nothing that the plan names, so that it is safe on a plan from anyone.
@@ -102,7 +106,11 @@ fn summary(plan: &Plan, cases: &[&Case], cores: usize) -> String {
 }
 
 pub fn run(options: &Run) -> Result<ExitCode> {
-    let Run { what, out, resume } = options;
+    let Run { what, out, resume, parent } = options;
+    if let Some(parent) = *parent {
+        set_parent_process_death_signal(Some(Signal::INT))?;
+        ensure!(getppid() == Pid::from_raw(parent.max(0)), "the page that started this run has ended");
+    }
     let mut overrides = what.overrides.clone();
     if *resume && Store::exists(out) {
         overrides = overrides.or(Store::read(out)?.overrides()?);

@@ -8,12 +8,16 @@ use super::runs::Runs;
 /// The field of a query that holds the secret.
 pub const TOKEN: &str = "token";
 
+/// The most that a form may hold, in bytes as sent.
+pub const MAX_FORM: usize = 2 << 20;
+
 pub struct App {
     pub token: String,
     pub runs: Runs,
 }
 
 /// A form's or a query's fields, in order. A name may repeat.
+#[derive(Default)]
 pub struct Fields(pub Vec<(String, String)>);
 
 pub fn show(page: Markup) -> Response {
@@ -33,6 +37,11 @@ impl App {
 }
 
 impl Fields {
+    /// Empties the fields whose entries are now in the plan.
+    pub fn forget(&mut self, used: impl Fn(&str) -> bool) {
+        self.0.retain(|(name, _)| !used(name));
+    }
+
     /// Empty if the field is absent.
     pub fn get(&self, name: &str) -> &str {
         self.0.iter().find(|(key, _)| key == name).map_or("", |(_, value)| value)

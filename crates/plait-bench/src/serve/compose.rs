@@ -1,12 +1,14 @@
-//! Composing a plan. Only its text is kept; the forms beside it add setups and tests to that text.
+//! Composing a plan. The forms add to its text, and keep their entries until they have done so.
 
 use anyhow::{Context, Result, ensure};
+use aws_lc_rs::digest::{SHA256, digest};
 use axum::response::Response;
 use maud::{Markup, html};
-use toml_edit::{Array, DocumentMut, InlineTable, Item, Table, value};
+use toml_edit::DocumentMut;
 
 use super::app::{App, Fields, show};
-use super::pages;
+use super::edit::{self, SETTINGS};
+use super::frame::frame;
 use crate::axis::Kind;
 use crate::plan::{self, Overrides, Plan};
 use crate::tools;
@@ -19,25 +21,81 @@ pub fn open(app: &App, fields: &Fields) -> Result<Response> {
     let text = match (built_in, fields.get("run")) {
         (Some((_, text)), _) => text.to_owned(),
         (None, "") => BLANK.to_owned(),
-        (None, name) => app.runs.plan(name)?,
+        (None, name) => {
+            let store = app.runs.store(name)?;
+            let mut plan = store.plan()?.parse()?;
+            edit::apply_overrides(&mut plan, &store.overrides()?);
+            plan.to_string()
+        }
     };
-    Ok(show(editor(app, &text, Ok(String::new()))))
+    Ok(show(editor(app, &text, &Fields::default(), Ok(String::new()))))
 }
 
-/// Whatever goes wrong, the page comes back with the user's text.
-pub fn submit(app: &App, fields: &Fields) -> Result<Response> {
-    let mut text = fields.get("plan").replace("\r\n", "\n");
-    let parse = |text: &str| Plan::parse(text, "plan", &Overrides::default());
-    let outcome = match fields.get("do") {
-        "start" => match parse(&text).map_err(Into::into).and_then(|plan| app.runs.start(&plan.outline.title, &text)) {
+/// Whatever goes wrong, the page comes back with the user's text and entries.
+pub fn submit(app: &App, sent: &Fields) -> Result<Response> {
+    let (mut text, mut fields) = (sent.get("plan").replace("\r\n", "\n"), Fields(sent.0.clone()));
+    let outcome = match apply(&mut text, &mut fields) {
+        Ok(_) if sent.get("do") == "start" => match start(app, &text, &fields) {
             Ok(name) => return Ok(app.go_to_run(&name)),
             Err(error) => Err(error),
         },
-        "check" => parse(&text).map_err(Into::into).and_then(|_| check(&text)),
-        "setup" => edit(&mut text, |plan| add_setup(plan, fields)),
-        tool => edit(&mut text, |plan| add_test(plan, tools::built_in(tool).context("no such tool")?, fields)),
+        Ok(_) if sent.get("do") == "check" => parse(&text).and_then(|_| check(&text)),
+        outcome => outcome.map(str::to_owned),
     };
-    Ok(show(editor(app, &text, outcome)))
+    Ok(show(editor(app, &text, &fields, outcome)))
+}
+
+/// Moves into the text the settings, and the form whose button was pressed.
+fn apply(text: &mut String, fields: &mut Fields) -> Result<&'static str> {
+    let mut plan: DocumentMut = text.parse()?;
+    edit::apply_settings(&mut plan, fields)?;
+    *text = plan.to_string();
+    fields.forget(|name| SETTINGS.iter().any(|(key, _)| *key == name));
+    match fields.get("do") {
+        "check" | "start" | "apply" => return Ok("The settings are in the plan."),
+        "setup" => {
+            edit::add_setup(&mut plan, fields)?;
+            fields.forget(|name| ["setup", "env"].contains(&name));
+        }
+        tool => {
+            let tool = tools::built_in(tool).context("no such tool")?;
+            edit::add_test(&mut plan, tool, fields)?;
+            fields.forget(|name| belongs(name, tool));
+        }
+    }
+    *text = plan.to_string();
+    Ok("Added to the plan.")
+}
+
+fn start(app: &App, text: &str, fields: &Fields) -> Result<String> {
+    let pending = pending(fields);
+    ensure!(pending.is_empty(), "Nothing was started. Add or clear the entries for {}.", pending.join(" and "));
+    let form = digest(&SHA256, format!("{} {text}", fields.get("form")).as_bytes());
+    let form = (!fields.get("form").is_empty()).then_some(form.as_ref());
+    app.runs.start(form, &parse(text)?.outline.title, text)
+}
+
+fn parse(text: &str) -> Result<Plan> {
+    Ok(Plan::parse(text, "plan", &Overrides::default())?)
+}
+
+/// The forms whose entries are not in the plan.
+fn pending(fields: &Fields) -> Vec<String> {
+    let setup = ["setup", "env"].iter().any(|name| !fields.get(name).trim().is_empty());
+    let tests = tools::BUILT_IN.into_iter().filter(|tool| has_entries(fields, tool));
+    setup
+        .then(|| "a setup".to_owned())
+        .into_iter()
+        .chain(tests.map(|tool| format!("a test of {}", tool.name)))
+        .collect()
+}
+
+fn has_entries(fields: &Fields, tool: &BuiltIn) -> bool {
+    fields.0.iter().any(|(name, value)| belongs(name, tool) && !value.trim().is_empty())
+}
+
+fn belongs(field: &str, tool: &BuiltIn) -> bool {
+    field.split_once('.').is_some_and(|(name, _)| name == tool.name)
 }
 
 /// What `plait-bench check` prints, in a process of its own as a run would be.
@@ -51,106 +109,74 @@ fn check(text: &str) -> Result<String> {
     Ok(printed)
 }
 
-fn edit(text: &mut String, change: impl FnOnce(&mut DocumentMut) -> Result<()>) -> Result<String> {
-    let mut plan = text.parse()?;
-    change(&mut plan)?;
-    *text = plan.to_string();
-    Ok("Added to the plan.".to_owned())
-}
-
-fn add_setup(plan: &mut DocumentMut, fields: &Fields) -> Result<()> {
-    let name = fields.get("setup").trim();
-    ensure!(!name.is_empty(), "a setup needs a name");
-    let (mut setup, mut env) = (Table::new(), InlineTable::new());
-    for line in fields.get("env").lines().filter(|line| !line.trim().is_empty()) {
-        let (variable, content) = line.split_once('=').with_context(|| format!("write {line:?} as NAME=VALUE"))?;
-        env.insert(variable.trim(), content.trim().into());
-    }
-    if !env.is_empty() {
-        setup["env"] = value(env);
-    }
-    let mut implicit = Table::new();
-    implicit.set_implicit(true);
-    let setups =
-        plan.entry("setup").or_insert(Item::Table(implicit)).as_table_like_mut().context("`setup` is no table")?;
-    ensure!(setups.insert(name, Item::Table(setup)).is_none(), "the plan already has a setup named {name:?}");
-    Ok(())
-}
-
-fn add_test(plan: &mut DocumentMut, tool: &BuiltIn, fields: &Fields) -> Result<()> {
-    let mut matrix = InlineTable::new();
-    for axis in tool.axes {
-        let field = format!("{}.{}", tool.name, axis.name);
-        let given = fields.all(&field).flat_map(|list| list.split(',')).filter(|value| !value.trim().is_empty());
-        let values: Array = given.map(|value| axis.read(value).context(axis.name)).collect::<Result<_>>()?;
-        if !values.is_empty() {
-            matrix.insert(axis.name, values.into());
-        }
-    }
-    let mut test = Table::new();
-    test["tool"] = value(tool.name);
-    let compared = fields.get(&format!("{}.baseline", tool.name)).to_owned();
-    if !compared.is_empty() {
-        let first = matrix.get(&compared).and_then(|values| values.as_array()?.get(0)?.as_str());
-        let first = first.with_context(|| format!("give {compared} some values to compare"))?;
-        test["baseline"] = value(InlineTable::from_iter([(compared.as_str(), first)]));
-    }
-    test["matrix"] = value(matrix);
-    let tests = plan.entry("test").or_insert_with(toml_edit::array).as_array_of_tables_mut();
-    tests.context("`test` is not written as [[test]]")?.push(test);
-    Ok(())
-}
-
-fn editor(app: &App, text: &str, outcome: Result<String>) -> Markup {
+fn editor(app: &App, text: &str, fields: &Fields, outcome: Result<String>) -> Markup {
+    let (plan, pending) = (text.parse::<DocumentMut>().unwrap_or_default(), pending(fields));
+    let current = |key| {
+        let value = plan.get(key)?;
+        value.as_str().map(str::to_owned).or_else(|| Some(value.as_integer()?.to_string()))
+    };
     let body = html! {
         h1 { "Compose a plan" }
         form method="post" action=(app.link("/compose", &[])) {
+            input type="hidden" name="form" value=(fastrand::u64(..));
             @match outcome {
                 Ok(message) if message.is_empty() => {},
-                Ok(message) => pre #message { (message) },
-                Err(error) => pre #message.bad { (format!("{error:#}")) },
+                Ok(message) => pre #message.notice role="status" { (message) },
+                Err(error) => pre #message.notice.bad role="alert" { (format!("{error:#}")) },
+            }
+            @if !pending.is_empty() { p #pending.notice { "Entered below, and not yet added to the plan: " (pending.join(", ")) "." } }
+            div.settings {
+                @for (key, label) in SETTINGS {
+                    label { (label) input type="text" name=(key) value=(fields.get(key)) placeholder=[current(key)]; }
+                }
+                // The first button is the one that Enter presses.
+                button #apply name="do" value="apply" { "Apply" }
             }
             textarea name="plan" aria-label="The plan" spellcheck="false" rows=(text.lines().count().clamp(10, 30)) { "\n" (text) }
             button #check name="do" value="check" { "Check" }
-            button #start name="do" value="start" { "Start" }
+            button #start.primary name="do" value="start" { "Start" }
 
             h2 { "Add a setup" }
-            p.faint { "The first is the baseline. Its variables reach the programs under test, and not their clients." }
-            p { label { "Name " input type="text" name="setup" placeholder="software"; } }
-            textarea name="env" aria-label="Variables" rows="2" placeholder="OPENSSL_ia32cap=~0x200000200000000:~0x60000000000:~0:~0:~0" {}
+            p.faint { "The first is the baseline. Its variables, one to a line, reach the programs under test and not their clients." }
+            p { label { "Name " input type="text" name="setup" value=(fields.get("setup")) placeholder="software"; } }
+            textarea name="env" aria-label="Variables" rows="2" placeholder="OPENSSL_ia32cap=~0x200000200000000:~0x60000000000:~0:~0:~0" {
+                @if !fields.get("env").is_empty() { "\n" (fields.get("env")) }
+            }
             button #add-setup name="do" value="setup" { "Add the setup" }
 
             h2 { "Add a test" }
             p.faint { "Every combination becomes a case. Separate values with commas; an axis left empty keeps its default." }
-            @for tool in tools::BUILT_IN { (tool_form(tool)) }
+            @for tool in tools::BUILT_IN { (tool_form(tool, fields)) }
         }
     };
-    pages::frame(app, "Compose", false, body)
+    frame(app, "Compose", &[], body)
 }
 
-fn tool_form(tool: &BuiltIn) -> Markup {
+fn tool_form(tool: &BuiltIn, fields: &Fields) -> Markup {
+    let baseline = format!("{}.baseline", tool.name);
     html! {
-        details id=(tool.name) {
+        details.tool id=(tool.name) open[has_entries(fields, tool)] {
             summary { strong { (tool.name) } ": " (tool.about) }
-            table {
-                @for axis in tool.axes {
-                    @let field = format!("{}.{}", tool.name, axis.name);
-                    tr {
-                        th { (axis.name) }
-                        td {
-                            @if let Kind::Choice(choices) = axis.kind {
-                                @for choice in choices { label { input type="checkbox" name=(field) value=(choice); " " (choice) } " " }
-                            } @else {
-                                input type="text" name=(field) aria-label=(axis.name) size="36" placeholder=[axis.default];
+            @for axis in tool.axes {
+                @let field = format!("{}.{}", tool.name, axis.name);
+                div.axis {
+                    strong { (axis.name) }
+                    div {
+                        @if let Kind::Choice(choices) = axis.kind {
+                            @for choice in choices {
+                                @let checked = fields.all(&field).any(|value| value == *choice);
+                                label { input type="checkbox" name=(field) value=(choice) checked[checked]; " " (choice) } " "
                             }
+                        } @else {
+                            input type="text" name=(field) value=(fields.get(&field)) aria-label=(axis.name) size="36" placeholder=[axis.default];
                         }
-                        td.faint { (axis.about) }
                     }
+                    span.faint { (axis.about) }
                 }
             }
-            label { "Compare the values of " select name={ (tool.name) ".baseline" } {
+            label { "Compare the values of " select name=(baseline) {
                 option value="" { "no axis: setups only" }
-                @for axis in tool.axes { option { (axis.name) } }
+                @for axis in tool.axes { option selected[fields.get(&baseline) == axis.name] { (axis.name) } }
             } }
             button name="do" value=(tool.name) { "Add the test" }
         }

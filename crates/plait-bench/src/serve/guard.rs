@@ -6,17 +6,24 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use maud::html;
 use url::{Host, Url};
 
-use super::app::{App, TOKEN};
+use super::app::{App, MAX_FORM, TOKEN, show};
+use super::frame::POLICY;
+use crate::report::html as page;
+
+const NO_SECRET: &str =
+    "Open the whole address that `plait-bench serve` printed; it holds a secret that is new at each start.";
 
 pub async fn admit(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let mut response = match refusal(request.headers(), request.uri().query().unwrap_or_default(), &app.token) {
+        Some(NO_SECRET) => hand_back(request).await,
         Some(reason) => (StatusCode::FORBIDDEN, reason).into_response(),
         None => next.run(request).await,
     };
     for (name, value) in [
-        (header::CONTENT_SECURITY_POLICY, crate::report::html::POLICY),
+        (header::CONTENT_SECURITY_POLICY, POLICY.as_str()),
         (header::X_FRAME_OPTIONS, "DENY"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         // With no-referrer, a browser would send our own forms from the origin "null".
@@ -26,6 +33,24 @@ pub async fn admit(State(app): State<Arc<App>>, request: Request, next: Next) ->
         response.headers_mut().insert(name, HeaderValue::from_static(value));
     }
     response
+}
+
+/// A form from before a restart is refused, but what was typed in it is shown. The page has no link, and so no secret.
+async fn hand_back(request: Request) -> Response {
+    let form = axum::body::to_bytes(request.into_body(), MAX_FORM).await.unwrap_or_default();
+    let typed = url::form_urlencoded::parse(&form)
+        .filter(|(name, value)| !value.is_empty() && !["do", "form", "name"].contains(&&**name));
+    let (plan, entries): (Vec<_>, Vec<_>) = typed.partition(|(name, _)| name == "plan");
+    let body = html! {
+        h1 { "Nothing was done" }
+        p.notice.bad { (NO_SECRET) }
+        @if let Some((_, plan)) = plan.first() {
+            p { "This is the plan that was sent, for you to copy." }
+            textarea #plan readonly aria-label="The plan" rows="20" { "\n" (plan) }
+            table.facts { @for (name, value) in &entries { tr { th { (name) } td { (value) } } } }
+        }
+    };
+    (StatusCode::FORBIDDEN, show(page::page("Refused", body))).into_response()
 }
 
 fn refusal(headers: &HeaderMap, query: &str, token: &str) -> Option<&'static str> {
@@ -41,7 +66,7 @@ fn refusal(headers: &HeaderMap, query: &str, token: &str) -> Option<&'static str
     } else if headers.get_all(header::ORIGIN).iter().any(|origin| *origin != own) {
         Some("This request came from another site's page.\n")
     } else if aws_lc_rs::constant_time::verify_slices_are_equal(given.as_bytes(), token.as_bytes()).is_err() {
-        Some("Open the whole address that `plait-bench serve` printed; it holds a secret.\n")
+        Some(NO_SECRET)
     } else {
         None
     }

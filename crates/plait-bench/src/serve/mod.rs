@@ -1,7 +1,9 @@
-//! `serve`: forms and links, with no script. A plan runs commands, so every request must pass the [`guard`].
+//! `serve`: forms and links, which need no script. A plan runs commands, so every request must pass the [`guard`].
 
 mod app;
 mod compose;
+mod edit;
+mod frame;
 mod guard;
 mod pages;
 mod runs;
@@ -12,9 +14,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use axum::Router;
-use axum::extract::{Form, Query, State};
+use axum::extract::{DefaultBodyLimit, Form, Query, State};
 use axum::http::{StatusCode, header};
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use maud::html;
 use tokio::signal::unix::{SignalKind, signal};
@@ -22,7 +24,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::analyse::compare::SideBySide;
 use crate::message::say;
 use crate::report::{self, html as page};
-use app::{App, Fields, show};
+use app::{App, Fields, MAX_FORM, show};
+use frame::frame;
 use runs::Runs;
 
 pub fn run(folder: &Path, listen: SocketAddr) -> Result<()> {
@@ -38,6 +41,7 @@ pub fn run(folder: &Path, listen: SocketAddr) -> Result<()> {
 async fn serve(app: &Arc<App>, listen: SocketAddr) -> Result<()> {
     let listener = tokio::net::TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen}"))?;
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut hangup = (!ignores_hangup()).then(|| signal(SignalKind::hangup())).transpose()?;
     if !listen.ip().is_loopback() {
         eprintln!("warning: this is plain HTTP, and whoever sees the address can run commands here; prefer `ssh -L`");
     }
@@ -50,22 +54,30 @@ async fn serve(app: &Arc<App>, listen: SocketAddr) -> Result<()> {
         .route("/", view(|app, _| Ok(show(pages::home(app)))))
         .route("/compose", view(compose::open).merge(action(compose::submit)))
         .route("/run", view(|app, fields| pages::run(app, fields.get("name")).map(show)))
-        .route(
-            "/report",
-            view(|app, fields| Ok(Html(app.runs.file(fields.get("name"), report::PAGE)?).into_response())),
-        )
-        .route("/results.csv", view(download))
+        .route("/report", view(show_report))
+        .route("/report.html", view(save_report))
+        .route("/results.csv", view(save_table))
         .route("/compare", view(compare))
         .route("/stop", action(stop))
         .route("/resume", action(resume))
+        .fallback(view(|_, _| anyhow::bail!("there is no such page")))
+        .layer(DefaultBodyLimit::max(MAX_FORM))
         .layer(axum::middleware::from_fn_with_state(Arc::clone(app), guard::admit))
         .with_state(Arc::clone(app));
     tokio::select! {
         outcome = axum::serve(listener, router) => outcome?,
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
+        Some(()) = async { hangup.as_mut()?.recv().await } => {}
     }
     Ok(())
+}
+
+/// As under nohup. A handler would undo that.
+fn ignores_hangup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|signals| signals & 1 == 1)
 }
 
 /// Handlers read files and databases, so they run off the thread that accepts.
@@ -76,22 +88,45 @@ async fn answer(
 ) -> Response {
     let work = move || {
         handler(&app, &Fields(fields)).unwrap_or_else(|error| {
-            let body = html! { h1 { "That did not work" } pre.bad { (format!("{error:#}")) } };
-            (StatusCode::BAD_REQUEST, show(pages::frame(&app, "Error", false, body))).into_response()
+            let body = html! { h1 { "That did not work" } pre.notice.bad { (format!("{error:#}")) } };
+            (StatusCode::BAD_REQUEST, show(frame(&app, "Error", &[], body))).into_response()
         })
     };
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
 }
 
-fn download(app: &App, fields: &Fields) -> Result<Response> {
+/// From the database, since the file in the run's folder may be older.
+fn show_report(app: &App, fields: &Fields) -> Result<Response> {
+    let name = fields.get("name");
+    let results = app.runs.store(name)?.results()?;
+    Ok(show(frame(app, &results.outline.title, &[name], page::report(&results, &report::pictures(&results)?))))
+}
+
+/// Without links, which hold the secret.
+fn save_report(app: &App, fields: &Fields) -> Result<Response> {
+    let results = app.runs.store(fields.get("name"))?.results()?;
+    let text = page::page(&results.outline.title, page::report(&results, &report::pictures(&results)?)).into_string();
+    Ok(attachment(fields.get("name"), report::PAGE, "text/html", text.into_bytes()))
+}
+
+fn save_table(app: &App, fields: &Fields) -> Result<Response> {
     let table = report::spreadsheet::csv(&app.runs.store(fields.get("name"))?.results()?)?;
-    Ok(([(header::CONTENT_TYPE, "text/csv; charset=utf-8")], table).into_response())
+    Ok(attachment(fields.get("name"), report::TABLE, "text/csv", table))
+}
+
+/// The file's name is encoded as RFC 8187 says.
+fn attachment(run: &str, file: &str, kind: &str, content: Vec<u8>) -> Response {
+    let stem: String = url::form_urlencoded::byte_serialize(report::file_stem(run).as_bytes()).collect();
+    let disposition = format!("attachment; filename*=UTF-8''{stem}-{file}");
+    ([(header::CONTENT_TYPE, format!("{kind}; charset=utf-8")), (header::CONTENT_DISPOSITION, disposition)], content)
+        .into_response()
 }
 
 fn compare(app: &App, fields: &Fields) -> Result<Response> {
     let names = ["first", "second"].map(|field| fields.get(field).to_owned());
     let (first, second) = (app.runs.store(&names[0])?.results()?, app.runs.store(&names[1])?.results()?);
-    Ok(show(page::comparison(&SideBySide::new(&first, &second, !fields.get("all").is_empty()), &names)))
+    let body = page::comparison(&SideBySide::new(&first, &second, !fields.get("all").is_empty()), &names);
+    Ok(show(frame(app, "Compare", &[&names[0], &names[1]], body)))
 }
 
 fn stop(app: &App, fields: &Fields) -> Result<Response> {

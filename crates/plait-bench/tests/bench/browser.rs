@@ -29,9 +29,14 @@ pub struct Browser {
 
 impl Browser {
     pub fn start(profile: &Path) -> Result<Self> {
+        Self::start_on(&Host::local("browser")?, profile)
+    }
+
+    /// The calling thread must be in the host's network.
+    pub fn start_on(host: &Host, profile: &Path) -> Result<Self> {
         let mut driver = Command::new("chromedriver");
         driver.arg("--port=0");
-        let driver = Host::local("browser")?.spawn(driver)?;
+        let driver = host.spawn(driver)?;
         let port = || Some(driver.stdout().split_once("successfully on port ")?.1.split_once('.')?.0.to_owned());
         eventually("chromedriver starts", || Ok(port().is_some()))?;
         let address = format!("127.0.0.1:{}", port().context("no port")?);
@@ -77,6 +82,26 @@ impl Browser {
 
     pub fn property(&self, selector: &str, name: &str) -> Result<Value> {
         self.on(selector, "GET", &format!("property/{name}"), Value::Null)
+    }
+
+    pub fn evaluate(&self, expression: &str) -> Result<Value> {
+        self.call("POST", "/execute/sync", json!({ "script": format!("return {expression}"), "args": [] }))
+    }
+
+    /// Checks that the page fits a phone's window and a wide one, and takes a picture of each.
+    pub fn fits(&self, name: &str) -> Result<()> {
+        for width in [380, 1100] {
+            let size = json!({ "width": width, "height": 1100, "deviceScaleFactor": 1, "mobile": false });
+            self.call(
+                "POST",
+                "/goog/cdp/execute",
+                json!({ "cmd": "Emulation.setDeviceMetricsOverride", "params": size }),
+            )?;
+            let spill = self.evaluate("document.documentElement.scrollWidth - document.documentElement.clientWidth")?;
+            ensure!(spill == 0, "{name} overflows a window of {width} by {spill}");
+            self.screenshot(&format!("{name}-{width}"))?;
+        }
+        Ok(())
     }
 
     /// Saves a picture of the page, if PLAIT_SCREENSHOTS names a folder for it.
