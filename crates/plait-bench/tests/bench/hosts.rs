@@ -5,6 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 use plait_lab::{Host, Process, Switch, eventually};
 
+use crate::browser::Browser;
 use crate::{Workdir, assert_says};
 
 const PLAN: &str = r#"
@@ -39,16 +40,7 @@ metrics = [{ name = "client", pattern = 'local 192\.0\.2\.(\d+)', better = "neit
 #[ignore = "needs root, OpenSSH, nginx, wrk and iperf3"]
 fn a_plan_runs_over_ssh_and_leaves_the_hosts_as_they_were() -> Result<()> {
     let dir = Workdir::new(&PLAN.replace("BENCH", crate::BENCH))?;
-    let [server, client, desktop] = [Host::new("lab1")?, Host::new("lab2")?, Host::new("desktop")?];
-    let mut switch = Switch::new()?;
-    for (host, address) in [(&server, "192.0.2.1/24"), (&client, "192.0.2.2/24"), (&desktop, "192.0.2.3/24")] {
-        switch.plug("eth0", (host, address))?;
-        host.set_mtu("eth0", 1450)?;
-    }
-    Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(dir.path("key")).status()?;
-    dir.write("known", &format!("* {}", dir.read("key.pub")))?;
-    let config = "Host lab1\nHostName 192.0.2.1\nHost lab2\nHostName 192.0.2.2\nHost *\nIdentityFile key\nUserKnownHostsFile known\n";
-    dir.write("ssh_config", config)?;
+    let ([server, client, desktop], _switch) = lab(&dir)?;
     let bench = |status, arguments| crate::printed(status, desktop.attempt(dir.command(arguments), "")?);
 
     assert_says(&bench(1, "check plan.toml --connect")?, "cannot reach the server with `ssh lab1`");
@@ -74,6 +66,36 @@ fn a_plan_runs_over_ssh_and_leaves_the_hosts_as_they_were() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root, OpenSSH, iperf3 and chromedriver"]
+fn the_page_runs_a_plan_on_two_hosts_through_a_forwarded_port() -> Result<()> {
+    let (hosts, _) = PLAN.split_once("[[test]]").expect("the plan has tests");
+    let (_, whence) = PLAN.rsplit_once("[[test]]").expect("the plan has tests");
+    let dir = Workdir::new(&format!("{hosts}[[test]]{whence}").replace("BENCH", crate::BENCH))?;
+    let ([server, client, desktop], _switch) = lab(&dir)?;
+    let _daemons = [sshd(&server, &dir)?, sshd(&client, &dir)?];
+    let page = server.spawn(dir.command("serve runs"))?;
+    eventually("serve prints its address", || Ok(page.stdout().ends_with('\n')))?;
+    let mut ssh = Command::new("ssh");
+    ssh.args(["-F", "ssh_config", "-oBatchMode=yes", "-N", "-L", "8000:127.0.0.1:9744", "lab1"])
+        .current_dir(dir.path(""));
+    let _forward = desktop.spawn(ssh)?;
+    eventually("ssh listens", || Ok(shell(&desktop, "ss -ltn")?.contains("127.0.0.1:8000")))?;
+
+    desktop.enter(|| {
+        let browser = Browser::start_on(&desktop, &dir.path("profile"))?;
+        browser.open(&page.stdout().trim().replace(":9744/", ":8000/compose"))?;
+        browser.fill("[name=plan]", &dir.read("plan.toml"))?;
+        browser.click("#start")?;
+        browser.see("#state", "Finished")?;
+        browser.see("#counts", "1 done")?;
+        browser.click("#report")?;
+        browser.see("main", "The client")
+    })?;
+    assert_says(&dir.read("runs/plan/results.csv"), "whence,1,client,2,");
+    Ok(())
+}
+
+#[test]
 fn check_runs_nothing_that_the_plan_names_unless_it_is_asked_to() -> Result<()> {
     let test = "[[test]]\ntool = 'sign'\n";
     let hosts = "[hosts]\nserver = { ssh = 'lab1', address = '192.0.2.1' }\nclient = { ssh = 'lab2' }\n";
@@ -89,6 +111,21 @@ fn check_runs_nothing_that_the_plan_names_unless_it_is_asked_to() -> Result<()> 
     dir.command("check own.toml --connect").output()?;
     assert_eq!(dir.read("ran"), "ssh\nopenssl\n");
     Ok(())
+}
+
+/// Two hosts and a desktop on one switch, with the keys and the configuration that ssh needs.
+fn lab(dir: &Workdir) -> Result<([Host; 3], Switch)> {
+    let [server, client, desktop] = [Host::new("lab1")?, Host::new("lab2")?, Host::new("desktop")?];
+    let mut switch = Switch::new()?;
+    for (host, address) in [(&server, "192.0.2.1/24"), (&client, "192.0.2.2/24"), (&desktop, "192.0.2.3/24")] {
+        switch.plug("eth0", (host, address))?;
+        host.set_mtu("eth0", 1450)?;
+    }
+    Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(dir.path("key")).status()?;
+    dir.write("known", &format!("* {}", dir.read("key.pub")))?;
+    let config = "Host lab1\nHostName 192.0.2.1\nHost lab2\nHostName 192.0.2.2\nHost *\nIdentityFile key\nUserKnownHostsFile known\n";
+    dir.write("ssh_config", config)?;
+    Ok(([server, client, desktop], switch))
 }
 
 /// The packets that a host's kernel has forwarded.

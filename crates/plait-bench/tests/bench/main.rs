@@ -2,8 +2,10 @@
 
 mod browser;
 mod built_in;
+mod compare;
 mod hosts;
 mod own_tool;
+mod page;
 mod resume;
 mod serve;
 
