@@ -50,6 +50,10 @@ impl Control {
 
     /// The listener says hello first, and the dialler answers on only one of the connections that it has raced.
     pub(super) async fn accept_link(&self, mut tls: Connection, credentials: &Credentials) -> io::Result<()> {
+        // The authority lets a stranger through the handshake, so that it can join. A hello would tell it the release.
+        if tls.get_ref().1.peer_certificates().is_none() {
+            return Err(invalid("a link needs a certificate"));
+        }
         self.with(|state, now| state.node.hello(now)).write(&mut tls).await?;
         let candidate = candidate(&mut tls, credentials, None).await?;
         let Err((why, mut tls)) = self.adopt(candidate, tls).await else { return Ok(()) };

@@ -164,3 +164,17 @@ fn a_channels_revocation_can_be_undone() -> Result<()> {
     cloud.run("revoke office --channel sync --undo")?;
     eventually("it is up", || Ok(office.peer()?.channel("sync")?.up))
 }
+
+#[test]
+#[ignore = "needs openssl"]
+fn a_stranger_is_told_nothing_after_the_handshake() -> Result<()> {
+    let mut cloud = authority("")?;
+    cloud.up()?;
+    let file: toml::Table = text(&cloud)?.parse()?;
+    let endpoint = file["site"]["endpoint"].as_str().unwrap();
+    let dial = ["s_client", "-brief", "-ign_eof", "-alpn", "plait/1", "-connect", endpoint];
+    let output = std::process::Command::new("openssl").args(dial).output()?;
+    assert!(String::from_utf8_lossy(&output.stderr).contains("CONNECTION ESTABLISHED"), "{output:?}");
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "");
+    Ok(())
+}
