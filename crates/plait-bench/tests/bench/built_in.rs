@@ -90,6 +90,18 @@ fn the_simulated_card_is_labelled_and_does_the_work() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs root, nginx, wrk and two cores"]
+fn the_proxy_seals_and_signs_on_the_simulated_card_only_when_it_is_told_to() -> Result<()> {
+    let dir = with_plan("", &[("offload", "mode = ['cpu', 'card'], size = '64KiB', connections = 2")])?;
+    assert_says(&dir.run(0, "--duration 300ms")?, "2 cases: the card is simulated");
+    assert_eq!(dir.cells("card_signatures", &["mode", "value"])?, ["cpu 0", "card 100"]);
+    let shares = dir.cells("card_share", &["mode", "value"])?;
+    assert!(shares[0] == "cpu 0" && shares[1].trim_start_matches("card ").parse::<f64>()? > 99.0, "{shares:?}");
+    assert!(all_positive(&dir, "throughput")? && dir.left_nothing_behind());
+    Ok(())
+}
+
+#[test]
 #[ignore = "needs root, iperf3, OpenVPN and wireguard-go"]
 fn every_vpn_carries_traffic_between_hosts_that_have_only_a_lan() -> Result<()> {
     let matrix = "vpn = ['plait', 'wireguard-go', 'openvpn', 'none'], cipher = 'chacha20-poly1305', rate = '20mbit'";
@@ -170,7 +182,7 @@ fn the_built_in_plans_hide_only_the_aes_and_carry_less_instructions() -> Result<
     let mut expected = capabilities(None)?;
     expected[0] &= !(aes_ni | pclmulqdq);
     expected[1] &= !(vaes | vpclmulqdq);
-    for name in ["quick", "hef", "tls", "adaptive"] {
+    for name in ["quick", "hef", "tls", "adaptive", "offload"] {
         let plan = Workdir::new("")?.expect(0, &format!("plans {name}"))?;
         let mask = plan.split_once("OPENSSL_ia32cap = \"").and_then(|(_, rest)| rest.split('"').next());
         assert_eq!(capabilities(mask)?, expected, "{name}");

@@ -30,6 +30,7 @@ fn a_confirmed_file_stays_over_a_restart() -> Result<()> {
     exits_with(&cloud, "confirm", 0, "No file is on trial")?;
     cloud.set("channel.data", "priority = 3")?;
     exits_with(&cloud, "reload --revert-after 1h", 0, "comes back in 60 minutes")?;
+    eventually("the trial is on record", || Ok(events(&cloud, "trial")?.len() == 1))?;
     cloud.kill()?;
     cloud.up()?;
     assert_eq!(json(&cloud, "status --json")?["warnings"][0]["kind"], "trial");
