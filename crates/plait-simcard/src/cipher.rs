@@ -171,6 +171,9 @@ pub unsafe fn execute(request: &Request, fault: Option<Fault>) -> Outcome {
         text.fill(0xee);
         return Outcome::Error;
     }
+    if fault == Some(Fault::SkipText) {
+        return Outcome::Done;
+    }
     let (nonce, aad) = (Nonce::assume_unique_for_key(request.nonce), Aad::from(aad));
     let flip = u8::from(fault == Some(Fault::CorruptTag));
     let unchecked = fault == Some(Fault::SkipCheck) || fault == Some(Fault::SkipEmptyCheck) && text.is_empty();

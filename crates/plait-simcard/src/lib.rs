@@ -63,6 +63,8 @@ pub enum Fault {
     CorruptText,
     /// Flips a bit of the tag: of one that it makes, and of one that it is to check.
     CorruptTag,
+    /// Reports success, and leaves the message as it was.
+    SkipText,
     /// Decrypts without checking the tag.
     SkipCheck,
     /// Checks no tag on a message that has no text.

@@ -51,7 +51,13 @@ impl Caller<'_> {
             let refused: Vec<usize> =
                 results.extract_if(.., |(index, _)| !done.jobs[*index].ok).map(|(_, place)| place).collect();
             self.on_cpu(buffer, jobs, refused.iter().copied());
-            if refused.iter().any(|&place| jobs[place].ok) { Err(Fault::RefusedSound) } else { Ok(done) }
+            if refused.iter().any(|&place| jobs[place].ok) {
+                return Err(Fault::RefusedSound);
+            }
+            let untouched = |&(index, place): &(usize, usize)| {
+                shares_an_end(&done.buffer[done.jobs[index].text.clone()], &buffer[jobs[place].text.clone()])
+            };
+            if results.iter().any(untouched) { Err(Fault::WrongResult) } else { Ok(done) }
         });
         let done = checked.inspect_err(|_| self.on_cpu(buffer, jobs, results.iter().map(|&(_, place)| place)))?;
         for (index, place) in results {
@@ -66,6 +72,13 @@ impl Caller<'_> {
             self.cpu.run(self.direction, buffer, slice::from_mut(&mut jobs[place]));
         }
     }
+}
+
+/// A card that reports success for a text which it left as it was, or stopped short in, would put that on the wire in the
+/// clear. By chance, these bytes are equal once in 2^63 times.
+fn shares_an_end(after: &[u8], before: &[u8]) -> bool {
+    let is_same = |after: Option<&[u8; 8]>, before| after.is_some() && after == before;
+    is_same(after.first_chunk(), before.first_chunk()) || is_same(after.last_chunk(), before.last_chunk())
 }
 
 /// Compares the card's work on message `sample` with the CPU's, which is `job` in `buffer`. When opening, a forgery of

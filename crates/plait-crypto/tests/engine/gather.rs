@@ -172,3 +172,12 @@ async fn a_connection_that_stops_half_way_holds_up_no_other() {
     server.seal(3, 2, 2000).await;
     assert_eq!((server.counters().requests, server.counters().faults), (8, 0));
 }
+
+#[tokio::test]
+#[ignore = "needs OpenSSL 3"]
+async fn one_record_that_the_card_leaves_in_the_clear_is_never_taken() {
+    let server = Server::new(fixed());
+    server.card.set(Behaviour { after: 4, once: true, ..with(Fault::SkipText) }).unwrap();
+    server.seal(4, 3, 2000).await;
+    assert_eq!(server.counters().faults, 1);
+}
