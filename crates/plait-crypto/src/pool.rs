@@ -65,15 +65,21 @@ impl Pool {
         Self(Arc::new(Shared { turns: turns.max(1), state: Mutex::default(), called: Condvar::new() }))
     }
 
-    /// Runs `task` after those before it. If this is cancelled first, it never runs.
-    pub async fn run<T: Send + 'static>(&self, task: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+    /// Queues `task` at once. If the result is dropped before its turn, it never runs.
+    ///
+    /// Nobody is woken for a result that is not being polled, which spares a caller that has something else to wait for.
+    pub fn spawn<T, F>(&self, task: F) -> Result<impl Future<Output = Result<T, Error>> + use<T, F>, Error>
+    where
+        T: Send + 'static,
+        F: FnOnce() -> T + Send + 'static,
+    {
         let (reply, answer) = oneshot::channel();
         self.submit(Box::new(move || {
             if !reply.is_closed() {
                 let _ = reply.send(task());
             }
         }))?;
-        answer.await.map_err(|_| Error::Panicked)
+        Ok(async { answer.await.map_err(|_| Error::Panicked) })
     }
 
     fn submit(&self, task: Box<dyn FnOnce() + Send>) -> Result<(), Error> {
@@ -110,6 +116,8 @@ impl Pool {
 
     fn serve(&self) {
         POOL.with(|pool| drop(pool.set(self.clone())));
+        // Otherwise it would take the core from the thread that calls it, which has more connections to serve.
+        let _ = plait_sys::scheduling::never_preempt();
         let mut state = self.state();
         loop {
             // A task that has waited goes on without a turn, so there may be too many.
@@ -175,23 +183,23 @@ mod tests {
     async fn no_more_tasks_compute_than_there_are_turns() {
         let (pool, now, mut tasks) = (Pool::new(2), Arc::new(AtomicUsize::new(0)), JoinSet::new());
         for _ in 0..50 {
-            let (pool, now) = (pool.clone(), now.clone());
+            let now = now.clone();
             let task = move || {
                 now.fetch_add(1, SeqCst);
                 thread::sleep(Duration::from_micros(200));
                 now.fetch_sub(1, SeqCst)
             };
-            tasks.spawn(async move { pool.run(task).await.unwrap() });
+            tasks.spawn(pool.spawn(task).unwrap());
         }
-        assert!(tasks.join_all().await.into_iter().all(|at_once| at_once <= 2));
+        assert!(tasks.join_all().await.into_iter().all(|at_once| at_once.unwrap() <= 2));
     }
 
     #[tokio::test]
     async fn tasks_that_wait_for_a_device_do_so_together() {
         let (pool, all, mut tasks) = (Pool::new(1), Arc::new(Barrier::new(40)), JoinSet::new());
         for _ in 0..40 {
-            let (pool, all) = (pool.clone(), all.clone());
-            tasks.spawn(async move { pool.run(move || waiting(|| all.wait())).await.unwrap() });
+            let all = all.clone();
+            tasks.spawn(pool.spawn(move || waiting(|| all.wait())).unwrap());
         }
         assert!(tokio::time::timeout(Duration::from_secs(30), tasks.join_all()).await.is_ok());
     }
@@ -204,22 +212,21 @@ mod tests {
         running.await.unwrap();
         for _ in 0..MAX_QUEUED {
             let ran = ran.clone();
-            tokio::select! {
-                biased;
-                outcome = pool.run(move || ran.fetch_add(1, SeqCst)) => panic!("{outcome:?}"),
-                () = async {} => {}
-            }
+            drop(pool.spawn(move || ran.fetch_add(1, SeqCst)).unwrap());
         }
-        assert!(matches!(pool.run(|| ()).await, Err(Error::Full(MAX_QUEUED))));
+        assert!(matches!(pool.spawn(|| ()), Err(Error::Full(MAX_QUEUED))));
         drop(release);
-        while pool.run(|| ()).await.is_err() {}
+        std::iter::repeat_with(|| pool.spawn(|| ())).find_map(Result::ok).unwrap().await.unwrap();
         assert_eq!(ran.load(SeqCst), 0);
     }
 
     #[tokio::test]
     async fn a_panic_costs_no_turn() {
         let pool = Pool::new(1);
-        assert!(matches!(pool.run(|| waiting(|| panic!("on purpose"))).await, Err::<(), _>(Error::Panicked)));
-        assert_eq!(pool.run(|| 7).await.unwrap(), 7);
+        assert!(matches!(
+            pool.spawn(|| waiting(|| panic!("on purpose"))).unwrap().await,
+            Err::<(), _>(Error::Panicked)
+        ));
+        assert_eq!(pool.spawn(|| 7).unwrap().await.unwrap(), 7);
     }
 }

@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use tokio::net::{TcpStream, UnixStream};
+use socket2::SockRef;
+use tokio::net::{TcpSocket, TcpStream, UnixStream};
 use tokio_util::either::Either;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,11 +21,25 @@ pub enum Backend {
 
 pub(crate) type Connection = Either<TcpStream, UnixStream>;
 
+/// The packet that ends TCP's handshake, and wakes the server.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LastAck {
+    Sent,
+    /// Until the first data, `TCP_QUICKACK` or 200 ms, so that the server wakes once. Only an address's is held.
+    Held,
+}
+
 impl Backend {
-    pub(crate) async fn connect(&self, timeout: Duration) -> io::Result<Connection> {
+    pub(crate) async fn connect(&self, timeout: Duration, last_ack: LastAck) -> io::Result<Connection> {
         let connect = async {
             let tcp = match self {
-                Self::Address(address) => TcpStream::connect(address).await?,
+                Self::Address(address) => {
+                    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+                    if last_ack == LastAck::Held {
+                        SockRef::from(&socket).set_tcp_quickack(false)?;
+                    }
+                    socket.connect(*address).await?
+                }
                 Self::Name(host, port) => Box::pin(plait_sys::happy_eyeballs::connect(host, *port)).await?,
                 Self::Unix(path) => return UnixStream::connect(path).await.map(Either::Right),
             };

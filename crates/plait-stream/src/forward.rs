@@ -7,6 +7,7 @@ use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio_util::either::Either;
 
+use crate::backend::LastAck;
 use crate::open::{self, Refusal};
 use crate::relay::relay;
 use crate::{Backend, Duplex};
@@ -50,7 +51,7 @@ impl Client {
 
 /// Connects to a service's target, tells the opener how that went, and carries the connection.
 pub async fn serve(stream: &mut impl Duplex, target: &Backend) -> io::Result<()> {
-    let server = match target.connect(CONNECT_TIMEOUT).await {
+    let server = match target.connect(CONNECT_TIMEOUT, LastAck::Sent).await {
         Ok(server) => server,
         Err(error) => {
             let refusal = Refusal::temporary(format_args!("the service's target does not answer: {error}"));

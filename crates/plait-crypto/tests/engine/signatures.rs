@@ -48,8 +48,9 @@ fn signatures(engine: &Engine) -> (u64, u64) {
 /// Forty handshakes for one core.
 fn flood(certificate: &Certificate) -> JoinSet<()> {
     let (pool, mut tasks) = (Pool::new(1), JoinSet::new());
-    for (certificate, pool) in (0..40).map(|_| (certificate.clone(), pool.clone())) {
-        tasks.spawn(async move { pool.run(move || certificate.sign(ECDSA_NISTP256_SHA256)).await.unwrap() });
+    for certificate in vec![certificate.clone(); 40] {
+        let signed = pool.spawn(move || certificate.sign(ECDSA_NISTP256_SHA256)).unwrap();
+        tasks.spawn(async { signed.await.unwrap() });
     }
     tasks
 }

@@ -21,8 +21,9 @@ use super::metrics::{Counters, Failure, Metrics};
 use super::pem::Reader;
 use super::records::RecordStream;
 use super::tls_config::Acceptor;
+use super::upstream::Upstream;
 use super::{Access, Error, Services, Settings, header};
-use crate::backend::{self, Backend};
+use crate::backend::{self, Backend, LastAck};
 use crate::net::SharedThrottle;
 use crate::relay::{Idle, relay};
 
@@ -126,7 +127,7 @@ impl Frontend {
     }
 
     async fn connect(&self, within: Duration) -> io::Result<backend::Connection> {
-        let connected = match (self.settings.to.connect(within).await, &self.settings.to) {
+        let connected = match (self.settings.to.connect(within, LastAck::Held).await, &self.settings.to) {
             (Err(denied), Backend::Unix(path)) if denied.kind() == io::ErrorKind::PermissionDenied => {
                 let brokered = timeout(within, self.access.connect(path, denied)).await;
                 brokered.unwrap_or_else(|elapsed| Err(elapsed.into())).map(Either::Right)
@@ -212,14 +213,15 @@ impl ConnectionPermit {
     pub async fn serve(self, client: TcpStream, from: SocketAddr) {
         let Frontend { settings, counters, .. } = &*self.frontend;
         // Boxed, so that an idle connection does not keep the memory that its handshake needed.
-        let Some((mut client, mut server)) = Box::pin(self.frontend.set_up(client, from)).await else { return };
+        let Some((mut client, server)) = Box::pin(self.frontend.set_up(client, from)).await else { return };
+        let mut server = Upstream::new(server, self.frontend.services.crypto.open_connection());
         let count = |received, sent| {
             counters.received.inc_by(received);
             counters.sent.inc_by(sent);
         };
         match relay(&mut client, &mut server, Some(settings.idle_timeout), count).await {
             Ok(()) => {
-                if let Either::Left(server) = &server {
+                if let Either::Left(server) = &server.connection {
                     let _ = SockRef::from(server).set_linger(None);
                 }
             }

@@ -5,32 +5,57 @@
 use std::io;
 use std::sync::Arc;
 
-use plait_crypto::Engine;
 use plait_crypto::pool::Pool;
+use plait_crypto::{Engine, TAG_LEN};
 use rustls::server::{Accepted, Acceptor, ClientHello, UnbufferedServerConnection};
 use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, UnbufferedStatus};
 use rustls::{CommonState, ContentType, ServerConfig, SupportedCipherSuite};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 
-use super::records::{RecordStream, Session, record_len};
+use super::records::{HEADER_LEN, RecordStream, Session, record_len};
 
 /// rustls takes a message of up to 64 KiB. This leaves room for its records' headers, and for what follows it.
 const MAX_BUFFERED: usize = 128 << 10;
 const READ_LEN: usize = 4096;
 
 /// What all of a proxy's handshakes and records run on.
-#[derive(Clone)]
 pub struct Crypto {
     pub engine: Engine,
+    has_card: bool,
     pool: Pool,
+    /// Each other reference is an [`OpenConnection`].
+    open: Arc<()>,
+}
+
+/// While there is one, costly steps keep off the threads that serve connections.
+pub struct OpenConnection {
+    _counted: Arc<()>,
+}
+
+/// What a table's handshakes involve.
+#[derive(Clone, Copy, Default)]
+pub struct Demands {
+    pub client_certificate: bool,
+    pub token: bool,
 }
 
 impl Crypto {
     /// Lets as many handshakes compute at once as the runtime, if there is one, has threads.
     pub fn new(engine: Engine) -> Self {
         let threads = tokio::runtime::Handle::try_current().map_or(1, |runtime| runtime.metrics().num_workers());
-        Self { engine, pool: Pool::new(threads) }
+        Self { has_card: engine.card().is_some(), engine, pool: Pool::new(threads), open: Arc::default() }
+    }
+
+    pub fn open_connection(&self) -> OpenConnection {
+        OpenConnection { _counted: self.open.clone() }
+    }
+
+    /// Changing threads costs a twentieth of an RSA handshake. With no device to wait for and no connection to hold up,
+    /// it would gain nothing.
+    fn needs_pool(&self, demands: Demands) -> bool {
+        self.has_card || demands.token || Arc::strong_count(&self.open) > 1
     }
 }
 
@@ -69,21 +94,14 @@ impl Hello {
     }
 
     /// Does the rest of the handshake. `config` must allow its secrets to be extracted.
-    pub async fn answer(
-        self,
-        config: Arc<ServerConfig>,
-        verifies_clients: bool,
-        crypto: &Crypto,
-    ) -> io::Result<Established> {
+    pub async fn answer(self, config: Arc<ServerConfig>, demands: Demands, crypto: &Crypto) -> io::Result<Established> {
         let server_name = self.offer().server_name().map(str::to_owned);
-        let Self { mut socket, received, .. } = self;
-        let tls = UnbufferedServerConnection::new(config).map_err(invalid)?;
-        let mut handshake = Box::new(Handshake { tls, received, offered: 0, unsent: Vec::new() });
+        let (mut socket, tls) = (self.socket, UnbufferedServerConnection::new(config).map_err(invalid)?);
+        let mut handshake = Box::new(Handshake { tls, received: self.received, offered: 0, unsent: Vec::new() });
         loop {
             let outcome;
-            if handshake.is_costly(verifies_clients) {
-                let step = crypto.pool.run(move || (handshake.advance(), handshake));
-                (outcome, handshake) = step.await.map_err(io::Error::other)?;
+            if crypto.needs_pool(demands) && handshake.is_costly(demands.client_certificate) {
+                (outcome, handshake, socket) = advance_on(&crypto.pool, handshake, socket).await?;
             } else {
                 outcome = handshake.advance();
             }
@@ -96,6 +114,35 @@ impl Hello {
             read_more(&mut socket, &mut handshake.received).await?;
         }
     }
+}
+
+/// The pool's thread also sends the answer. There is then nothing to do until the client replies, so it wakes nobody.
+async fn advance_on(
+    pool: &Pool,
+    mut handshake: Box<Handshake>,
+    socket: TcpStream,
+) -> io::Result<(io::Result<()>, Box<Handshake>, TcpStream)> {
+    let shared = Arc::new((socket, Notify::new()));
+    // A client that times out in the queue is closed at once.
+    let lent = Arc::downgrade(&shared);
+    let step = move || {
+        let outcome = handshake.advance();
+        if let Some((socket, needs_task)) = lent.upgrade().as_deref() {
+            handshake.unsent.drain(..socket.try_write(&handshake.unsent).unwrap_or(0));
+            if outcome.is_err() || !handshake.unsent.is_empty() || !handshake.tls.is_handshaking() {
+                needs_task.notify_one();
+            }
+        }
+        (outcome, handshake)
+    };
+    let done = pool.spawn(step).map_err(io::Error::other)?;
+    tokio::select! {
+        _ = shared.0.readable() => {}
+        () = shared.1.notified() => {}
+    }
+    let (outcome, handshake) = done.await.map_err(io::Error::other)?;
+    let (socket, _) = Arc::into_inner(shared).expect("the step has ended");
+    Ok((outcome, handshake, socket))
 }
 
 /// A connection whose handshake is done.
@@ -151,9 +198,30 @@ impl Handshake {
                 record_len(&self.received[self.offered..]).map_err(|alert| invalid(format!("{alert:?}")))?
         {
             self.offered += len;
-            while self.step().inspect_err(|_| while self.tls.wants_write() && self.step().is_ok() {})? {}
+            let offered = self.offered;
+            while self.step().inspect_err(|_| self.collect_alert())? {}
+            if self.offered == offered {
+                self.forget_if_skipped(len);
+            }
         }
         Ok(())
+    }
+
+    fn collect_alert(&mut self) {
+        while self.tls.wants_write() && self.step().is_ok() {}
+    }
+
+    /// rustls skips the 0-RTT data that it has declined, but does not say so, and would try each such record again with
+    /// every later one. aws-lc has zeroed its text, which in a record that opened ends with a content type.
+    fn forget_if_skipped(&mut self, len: usize) {
+        let record = self.offered - len..self.offered;
+        let text = self.received.get(record.start + HEADER_LEN..record.end.saturating_sub(TAG_LEN)).unwrap_or_default();
+        if ContentType::from(self.received[record.start]) == ContentType::ApplicationData
+            && text.iter().all(|&byte| byte == 0)
+        {
+            self.offered = record.start;
+            self.received.drain(record);
+        }
     }
 
     /// Whether rustls has more to do with what it was offered.

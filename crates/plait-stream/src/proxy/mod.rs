@@ -18,6 +18,7 @@ mod settings;
 mod status;
 mod tls_config;
 mod token;
+mod upstream;
 mod usage;
 
 use std::collections::{HashMap, HashSet};

@@ -12,7 +12,7 @@ use rustls_pki_types::{CertificateDer, UnixTime};
 use tokio::net::TcpStream;
 
 use super::certificates::{Certificates, Expiry};
-use super::handshake::{Established, Hello};
+use super::handshake::{Demands, Established, Hello};
 use super::pem::{self, Reader};
 use super::revocation::{self, RevocationVerifier};
 use super::{Error, Services, Settings, TlsVersion};
@@ -28,6 +28,7 @@ const CURVES: [&dyn SupportedKxGroup; 3] = [kx_group::X25519, kx_group::SECP256R
 pub struct Acceptor {
     configs: [Arc<ServerConfig>; CURVES.len()],
     verifier: Arc<dyn ClientCertVerifier>,
+    demands: Demands,
     pub crl_expiry: Option<Expiry>,
 }
 
@@ -37,7 +38,9 @@ impl Acceptor {
         let [x25519, p256, p384] = CURVES.map(|curve| {
             build(settings, certificates.clone(), verifier.clone(), &[kx_group::X25519MLKEM768, curve]).map(Arc::new)
         });
-        Ok(Self { configs: [x25519?, p256?, p384?], verifier, crl_expiry })
+        let token = certificates.listed().iter().any(|loaded| loaded.token.is_some());
+        let demands = Demands { client_certificate: verifier.offer_client_auth(), token };
+        Ok(Self { configs: [x25519?, p256?, p384?], verifier, demands, crl_expiry })
     }
 
     /// `None` for a CA that came to validate a name. Its connection ends with the handshake (RFC 8737, section 4).
@@ -46,10 +49,10 @@ impl Acceptor {
         if hello.offer().alpn().is_some_and(|mut offered| offered.any(|protocol| protocol == plait_acme::PROTOCOL)) {
             let challenge = hello.offer().server_name().and_then(|name| services.acme.challenge(name));
             let challenge = challenge.ok_or_else(|| io::Error::other("no ACME challenge is pending for that name"))?;
-            return Box::pin(hello.answer(challenge, false, crypto)).await.map(|_| None);
+            return Box::pin(hello.answer(challenge, Demands::default(), crypto)).await.map(|_| None);
         }
         let curve = choose_curve(hello.offer().named_groups().unwrap_or_default());
-        let established = hello.answer(self.configs[curve].clone(), self.verifier.offer_client_auth(), crypto).await?;
+        let established = hello.answer(self.configs[curve].clone(), self.demands, crypto).await?;
         // Each resumption earns new tickets, so a session could outlive its certificate and its lists for ever.
         let tls = established.tls();
         if tls.handshake_kind() == Some(HandshakeKind::Resumed)

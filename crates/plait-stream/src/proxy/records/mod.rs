@@ -13,6 +13,6 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
-pub use self::protection::{Protection, Records, record_len};
+pub use self::protection::{HEADER_LEN, Protection, Records, record_len};
 pub use self::session::{KeySchedule, Session};
 pub use self::stream::RecordStream;

@@ -9,7 +9,7 @@ use plait_crypto::{Cipher, Engine, Job, RecordKey, TAG_LEN};
 use rustls::crypto::cipher::{Iv, Nonce};
 use rustls::{AlertDescription, ConnectionTrafficSecrets, ContentType, ProtocolVersion};
 
-const HEADER_LEN: usize = 5;
+pub const HEADER_LEN: usize = 5;
 pub(super) const MAX_PLAINTEXT: usize = 1 << 14;
 
 /// TLS 1.2's, which is the longer.

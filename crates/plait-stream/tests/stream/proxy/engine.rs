@@ -8,10 +8,12 @@ use plait_simcard::{Behaviour, Card, Fault};
 use plait_stream::proxy::Proxy;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{ALL_CIPHER_SUITES, default_provider};
-use rustls::{AlertDescription, ClientConfig, ClientConnection, version};
+use rustls::{AlertDescription, ClientConfig, ClientConnection, ServerConfig, version};
+use rustls_pki_types::PrivateKeyDer;
+use rustls_pki_types::pem::PemObject;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Web, counted, finish};
+use super::{Web, counted, finish, leaf};
 
 /// Gives the card all that it has room for, so that nothing depends on the machine's load.
 fn on_card(web: &mut Web, timeout: Duration) -> Card {
@@ -142,13 +144,10 @@ async fn a_handshake_may_come_in_small_records_and_a_byte_at_a_time() {
     }
 }
 
-#[tokio::test]
-async fn data_that_comes_with_the_handshakes_last_record_is_kept() {
-    let web = Web::new().await;
+/// Sends each flight in one piece, and so `data` with the last of the handshake. Returns its echo.
+async fn exchange(web: &Web, mut tls: ClientConnection, data: &[u8; 5]) -> [u8; 5] {
     let proxy = web.start();
-    let config = std::sync::Arc::new(web.client(&version::TLS13, None));
-    let mut tls = ClientConnection::new(config, "a.test".try_into().unwrap()).unwrap();
-    std::io::Write::write_all(&mut tls.writer(), b"early").unwrap();
+    std::io::Write::write_all(&mut tls.writer(), data).unwrap();
     let (mut socket, mut echo) = (web.plain(&proxy).await, [0; 5]);
     while std::io::Read::read(&mut tls.reader(), &mut echo).is_err() {
         let (mut flight, mut answer) = (Vec::new(), Vec::with_capacity(4096));
@@ -160,7 +159,39 @@ async fn data_that_comes_with_the_handshakes_last_record_is_kept() {
         tls.read_tls(&mut &answer[..]).unwrap();
         tls.process_new_packets().unwrap();
     }
-    assert_eq!(&echo, b"early");
+    echo
+}
+
+#[tokio::test]
+async fn data_that_comes_with_the_handshakes_last_record_is_kept() {
+    let web = Web::new().await;
+    let tls = ClientConnection::new(web.client(&version::TLS13, None).into(), "a.test".try_into().unwrap()).unwrap();
+    assert_eq!(exchange(&web, tls, b"first").await, *b"first");
+}
+
+#[tokio::test]
+async fn early_data_that_was_meant_for_an_earlier_server_is_skipped() {
+    let web = Web::new().await;
+    let file = &web.table.certs[0];
+    let builder = ServerConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions();
+    let key = PrivateKeyDer::from_pem_file(&file.cert).unwrap();
+    let mut earlier = builder.unwrap().with_no_client_auth().with_single_cert(vec![leaf(file)], key).unwrap();
+    let mut config = web.client(&version::TLS13, None);
+    (earlier.max_early_data_size, config.enable_early_data) = (16_384, true);
+    let (config, (near, far)) = (std::sync::Arc::new(config), tokio::io::duplex(1 << 16));
+    let serve =
+        async { tokio_rustls::TlsAcceptor::from(std::sync::Arc::new(earlier)).accept(far).await?.shutdown().await };
+    let visit = async {
+        let connector = tokio_rustls::TlsConnector::from(config.clone());
+        connector.connect("a.test".try_into().unwrap(), near).await?.read_to_end(&mut Vec::new()).await
+    };
+    tokio::try_join!(serve, visit).unwrap();
+
+    let mut tls = ClientConnection::new(config, "a.test".try_into().unwrap()).unwrap();
+    for _ in 0..30 {
+        std::io::Write::write_all(&mut tls.early_data().unwrap(), &[7; 300]).unwrap();
+    }
+    assert_eq!(exchange(&web, tls, b"later").await, *b"later");
 }
 
 #[tokio::test]
