@@ -61,9 +61,10 @@ pub enum InvalidUri {
 }
 
 impl Uri {
-    /// Whether this is meant as a URI, and not as a file's name.
+    /// Whether this is meant as a URI, and not as a file's name. A mistyped one with a PIN in it is, since errors quote a
+    /// file's name.
     pub fn is_uri(text: &str) -> bool {
-        text.trim_start().get(..SCHEME.len()).is_some_and(|start| start.eq_ignore_ascii_case(SCHEME))
+        has_pin(text) || text.trim_start().get(..SCHEME.len()).is_some_and(|start| start.eq_ignore_ascii_case(SCHEME))
     }
 
     pub fn as_str(&self) -> &str {
@@ -90,7 +91,7 @@ impl FromStr for Uri {
     fn from_str(text: &str) -> Result<Self, InvalidUri> {
         let text = text.trim();
         // Wherever it stands: after the wrong separator it would be part of another value, and be shown with it.
-        if percent_decode_str(text).decode_utf8_lossy().to_ascii_lowercase().contains("pin-value") {
+        if has_pin(text) {
             return Err(InvalidUri::PinValue);
         }
         if !Self::is_uri(text) {
@@ -120,6 +121,10 @@ impl FromStr for Uri {
         });
         Ok(Self { text: text.to_owned(), path, module, pin_file: pin_file.transpose()? })
     }
+}
+
+fn has_pin(text: &str) -> bool {
+    percent_decode_str(text).decode_utf8_lossy().to_ascii_lowercase().contains("pin-value")
 }
 
 fn attributes(text: &str, separator: char, known: &[&'static str]) -> Result<Attributes, InvalidUri> {

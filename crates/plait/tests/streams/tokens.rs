@@ -205,12 +205,14 @@ fn as_packaged_a_helper_reads_roots_pin() -> Result<()> {
 #[test]
 fn a_pin_in_the_uri_is_refused_and_not_repeated() -> Result<()> {
     let site = Site::new(PLAIT, &Host::local("web")?)?;
-    let uri = format!("pkcs11:object=key?module-path=/p.so&pin-value={PIN}");
-    fs::write(site.file(), format!("{TABLE}certs = [{{ cert = 'a', key = '{uri}' }}]"))?;
-    for arguments in ["check".into(), format!("proxy --listen 127.0.0.1:0 --to web:80 --cert a --key {uri}")] {
-        let done = site.attempt(&arguments)?;
-        assert!(!String::from_utf8_lossy(&done.stderr).contains(PIN));
-        assert_fails(done, 2, "pin-source=file:");
+    for start in ["pkcs11:", "pkcs11;", ""] {
+        let uri = format!("{start}object=key?module-path=/p.so&pin-value={PIN}");
+        fs::write(site.file(), format!("{TABLE}certs = [{{ cert = 'a', key = '{uri}' }}]"))?;
+        for arguments in ["check".into(), format!("proxy --listen 127.0.0.1:0 --to web:80 --cert a --key {uri}")] {
+            let done = site.attempt(&arguments)?;
+            assert!(!String::from_utf8_lossy(&done.stderr).contains(PIN));
+            assert_fails(done, 2, "pin-source=file:");
+        }
     }
     Ok(())
 }
