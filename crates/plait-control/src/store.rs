@@ -161,7 +161,7 @@ impl StoreWorker {
                 let copy = self.network.is_some().then(|| updates.clone());
                 let changed = store.accept_documents(updates, now);
                 if let Err(Error::CaKey(_)) = changed {
-                    lock(&self.unsigned).documents = copy;
+                    lock(&self.unsigned).hold_documents(copy.unwrap_or_default());
                 }
                 // On the authority, they may have retired a CA, whose successor must then sign everything.
                 response.snapshot = changed?.then(|| self.maintain(now)).transpose()?;
@@ -241,8 +241,8 @@ impl StoreWorker {
         // Even with nothing to sign, so that a token is missed before it is needed.
         self.store.authority().check_keys(now)?;
         let Unsigned { table, documents, .. } = &mut *lock(&self.unsigned);
-        table.take().map_or(Ok(false), |table| self.store.accept_table(&table, now))?;
-        documents.take().map_or(Ok(false), |documents| self.store.accept_documents(documents, now))?;
+        Unsigned::settle(table, |table| self.store.accept_table(table, now))?;
+        Unsigned::settle(documents, |documents| self.store.accept_documents(documents.clone(), now))?;
         self.sign_under(Some(network), now)
     }
 

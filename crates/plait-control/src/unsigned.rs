@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use plait_pki::{Document, Error, Updates};
+use plait_pki::{Document, Error, MAX_KINDS, Updates};
 
 /// Each attempt starts a process, and may cost a network HSM a connection.
 const RETRY_EVERY: Duration = Duration::from_secs(5);
@@ -17,6 +17,24 @@ pub(crate) struct Unsigned {
 }
 
 impl Unsigned {
+    /// Keeps the highest number of each kind, whichever peer showed it.
+    pub fn hold_documents(&mut self, shown: Updates) {
+        let held = self.documents.get_or_insert_default();
+        for (kind, update) in shown {
+            let is_wanted = held.get(&kind).map_or(held.len() < MAX_KINDS, |old| old.number() < update.number());
+            if is_wanted {
+                held.insert(kind, update);
+            }
+        }
+    }
+
+    /// Has `accept` deal with what is `held`, and keeps it only if the token has failed again.
+    pub fn settle<T>(held: &mut Option<T>, accept: impl FnOnce(&T) -> Result<bool, Error>) -> Result<(), Error> {
+        let outcome = held.as_ref().map_or(Ok(false), accept);
+        held.take_if(|_| !matches!(outcome, Err(Error::CaKey(_))));
+        outcome.map(drop)
+    }
+
     pub fn fault(&self) -> Option<String> {
         self.fault.as_ref().map(|(why, _)| why.clone())
     }

@@ -95,11 +95,15 @@ pub(crate) fn merge_revocations(disk: Disk<'_>, documents: &[Document], now: Sys
             record.tokens.retain(|token| token.issued >= *before);
         }
     }
-    // What the backup holds revoked stays so, even if that was undone since.
-    for (site, record) in transaction.registry.members.clone() {
-        transaction.list_revoked_channels(&site, &record)?;
-    }
     transaction.disk.save_registry(&transaction.registry)?;
+    // What the backup holds revoked stays so, even if that was undone since. With the token away, the registry alone keeps
+    // such a channel from being renewed.
+    for (site, record) in transaction.registry.members.clone() {
+        match transaction.list_revoked_channels(&site, &record) {
+            Err(Error::CaKey(_)) => break,
+            listed => listed?,
+        }
+    }
     Ok(true)
 }
 
