@@ -51,7 +51,7 @@ pub struct Token {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidToken {
-    #[error("this is not a token: a token starts with `{PREFIX}`, and `plait invite` prints one")]
+    #[error("this is not a token: a token starts with `{PREFIX}` or `{LATER_PREFIX}`, and `plait invite` prints one")]
     NotAToken,
     #[error("the token comes from a later release of Plait: upgrade this one")]
     TooNew,

@@ -5,6 +5,7 @@ use std::io::{Read, stdin};
 use std::time::SystemTime;
 
 use anyhow::Context;
+use ipnet::IpNet;
 use plait_control::NotJoined;
 use plait_control::routing::Guards;
 use plait_control::settings::Proxy;
@@ -124,6 +125,10 @@ impl Join {
             draft.set_networks("address", &welcome.address);
             draft.set_networks("routes", &routes);
             lock.save(&draft.text())?;
+        } else if let ExistingFile::Site(config) = &present
+            && earlier.is_some()
+        {
+            drop_outdated(config, &welcome, &lock)?;
         }
         folder.store().finish_join(&token, &grant, SystemTime::now())?;
         if let ExistingFile::Other(kept) = present {
@@ -171,6 +176,29 @@ impl Join {
         }
         text.parse().map_err(usage)
     }
+}
+
+/// What a site had before it was removed may be another's by now. No route is added or widened: the file may list less than
+/// the authority does on purpose.
+fn drop_outdated(config: &Config, welcome: &Welcome, lock: &FileLock) -> anyhow::Result<()> {
+    let (site, mut draft, mut changes) = (&config.site, lock.draft()?, Vec::new());
+    if !site.address.is_empty() && !welcome.address.iter().all(|address| site.address.contains(address)) {
+        draft.set_networks("address", &welcome.address);
+        changes.extend(welcome.address.iter().map(|address| format!("The site's address is now {address}.")));
+    }
+    let is_given = |own: &IpNet| welcome.routes.iter().any(|given| given.contains(own) || own.contains(given));
+    let (kept, dropped): (Vec<_>, Vec<_>) = site.listed.iter().partition(|route| is_given(&route.network));
+    if !dropped.is_empty() {
+        draft.set_networks("routes", &kept);
+        changes.extend(
+            dropped.iter().map(|route| format!("{route} has left `routes`: the authority no longer gives it.")),
+        );
+    }
+    if !changes.is_empty() {
+        lock.save(&draft.text())?;
+        eprintln!("{}", changes.join("\n"));
+    }
+    Ok(())
 }
 
 struct Enrolled<'a> {

@@ -55,6 +55,23 @@ fn a_rollout_script_can_be_run_again() -> Result<()> {
 }
 
 #[test]
+fn a_removed_site_that_joins_again_gives_up_what_is_now_anothers() -> Result<()> {
+    let (mut cloud, north) = (authority("")?, site("north")?);
+    cloud.up()?;
+    let own = || anyhow::Ok(serde_json::to_value(text(&north)?.parse::<toml::Table>()?)?["site"].take());
+    join(&north, &cloud.run("invite north --route 192.168.1.0/24 --route 192.168.2.0/24")?, "")?;
+    let before = text(&north)?;
+    join(&north, &cloud.run("invite north --replace")?, "")?;
+    assert_eq!((text(&north)?, &own()?["address"]), (before, &json!(["10.213.0.2/16"])));
+
+    cloud.run("remove north")?;
+    cloud.run("invite south --route 192.168.1.0/24")?;
+    join(&north, &cloud.run("invite north --route 192.168.2.0/23")?, "")?;
+    assert_eq!([&own()?["address"], &own()?["routes"]], [&json!(["10.213.0.3/16"]), &json!(["192.168.2.0/24"])]);
+    Ok(())
+}
+
+#[test]
 fn a_bad_route_or_rule_is_refused_with_its_cause_and_what_was_in_force_stays() -> Result<()> {
     let (cloud, office) = linked()?;
     cloud.run("route add office 192.168.1.0/24")?;
