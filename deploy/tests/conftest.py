@@ -1,0 +1,9 @@
+import pytest
+from lab import Lab, given
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path, given("TEST_PROGRAM"))
+    yield lab
+    lab.close()
