@@ -1,0 +1,7 @@
+---
+- name: Link the sites
+  hosts: plait
+  become: true
+  gather_facts: false
+  roles:
+    - plait
