@@ -147,6 +147,13 @@ def test_a_running_fleet_survives_mistakes_and_mishaps(lab):
     fleet.play("--limit=north", "-e", "plait_replace=true")
     eventually("it is back", lambda: north.reaches("10.213.0.1"))
 
+    # Its address goes to another site meanwhile.
+    cloud.run("plait", "remove", "north")
+    cloud.run("plait", "invite", "south")
+    fleet.play("--limit=north", "-e", "plait_replace=true")
+    eventually("it has its new address", lambda: north.reaches("10.213.0.1") and cloud.reaches("10.213.0.3"))
+    assert "10.213.0.2" not in north.run("ip", "address", "show", "plait0").stdout
+
     # As on a new machine.
     north.run("systemctl", "stop", "plait")
     north.run("find", "/etc/plait", "/var/lib/plait", "-mindepth", "1", "-delete")
