@@ -4,11 +4,14 @@
 //! do the same. The round is submitted when it is full, or when one of them runs again. What the card has no room for, the
 //! caller does on the CPU, and looks for room again after each message. So neither waits while the other has work.
 
+use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::task::{Context, Wake};
 use std::time::Instant;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, SetOnce};
+use tokio::task::yield_now;
 use tokio::time::timeout;
 
 use super::caller::Caller;
@@ -23,6 +26,10 @@ use crate::{Cipher, Concurrency, Job, Plan, lock};
 /// so this many may be in flight.
 const ROUNDS_IN_FLIGHT: usize = 4;
 
+/// Joining a round that then proves too small is wasted work. After each such round in a row, twice as many callers with too
+/// little of their own do not try, up to this many.
+const MAX_DETERRED: usize = 1024;
+
 pub(super) struct Gatherer {
     pub pool: DriverPool,
     device: Arc<Device>,
@@ -32,6 +39,8 @@ pub(super) struct Gatherer {
     forming: [[Mutex<Option<Round>>; 2]; Cipher::ALL.len()],
     /// Hundredths of a message that the card's share has come to, so that callers with one each take turns.
     owed: AtomicUsize,
+    /// The callers still to be deterred, and how many the next round that is too small will deter.
+    deterred: Mutex<(usize, usize)>,
     feedback: Arc<Feedback>,
 }
 
@@ -60,6 +69,7 @@ impl Gatherer {
             room: Arc::new(Semaphore::new(threads * depth * ROUNDS_IN_FLIGHT)),
             forming: Default::default(),
             owed: AtomicUsize::new(0),
+            deterred: Mutex::default(),
             feedback: Arc::new(Feedback { shares: Shares::default(), host: Mutex::new((0, Instant::now())) }),
         }
     }
@@ -72,7 +82,10 @@ impl Gatherer {
         buffer: &mut [u8],
         jobs: &mut [Job],
     ) -> Result<Vec<usize>, Fault> {
-        let (selected, _) = caller.select(plan.min_size, buffer, jobs);
+        let (mut selected, bytes) = caller.select(plan.min_size, buffer, jobs);
+        if bytes < plan.min_batch_bytes && self.deter() {
+            selected.clear();
+        }
         let call = Call { caller, plan, size: selected.first().map_or(0, |&first| jobs[first].size()) };
         let (mut rest, mut quota, mut parts) = (&selected[..], self.quota(call, selected.len()), Vec::new());
         while !rest.is_empty() {
@@ -92,6 +105,11 @@ impl Gatherer {
         }
         caller.on_cpu(buffer, jobs, (0..jobs.len()).filter(|place| selected.binary_search(place).is_err()));
         self.collect(caller, parts, buffer, jobs).await
+    }
+
+    fn deter(&self) -> bool {
+        let (left, _) = &mut *lock(&self.deterred);
+        left.checked_sub(1).map(|fewer| *left = fewer).is_some()
     }
 
     /// The card's share of `count` messages.
@@ -137,7 +155,7 @@ impl Gatherer {
         let forming = self.forming(call.caller);
         let Some(outcome) = lock(forming).as_ref().map(|round| Arc::clone(&round.outcome)) else { return };
         if self.room.available_permits() > 0 {
-            tokio::task::yield_now().await;
+            after_ready_tasks().await;
         }
         let same = lock(forming).take_if(|round| Arc::ptr_eq(&round.outcome, &outcome));
         same.into_iter().for_each(|round| self.submit(call, round));
@@ -147,8 +165,15 @@ impl Gatherer {
         let bytes: usize = round.batch.jobs.iter().map(Job::size).sum();
         // The plan's batch includes the CPU's share.
         if bytes * 100 < plan.min_batch_bytes * plan.percent {
+            let (left, next) = &mut *lock(&self.deterred);
+            (*left, *next) = (*next, (2 * *next).clamp(1, MAX_DETERRED));
+            // A share that is too small for any round would otherwise never grow.
+            if self.device.tuning.adapts() {
+                self.feedback.shares.get(caller.secret.cipher, size).raise(plan.percent);
+            }
             return round.cancel(&self.pool);
         }
+        *lock(&self.deterred) = (0, 0);
         let (cipher, submitted) = (caller.secret.cipher, Instant::now());
         let feedback = self.device.tuning.adapts().then(|| Arc::clone(&self.feedback));
         round.submit(&self.pool, &self.device, caller.direction, move || {
@@ -195,6 +220,23 @@ impl Gatherer {
 
     fn forming(&self, caller: Caller<'_>) -> &Mutex<Option<Round>> {
         &self.forming[caller.secret.cipher.index()][caller.direction as usize]
+    }
+}
+
+/// `yield_now` ends at its next poll, and a connection polls its write again at once to flush it. This ends only when the
+/// runtime wakes it.
+async fn after_ready_tasks() {
+    struct Signal(Notify);
+
+    impl Wake for Signal {
+        fn wake(self: Arc<Self>) {
+            self.0.notify_one();
+        }
+    }
+
+    let signal = Arc::new(Signal(Notify::new()));
+    if pin!(yield_now()).poll(&mut Context::from_waker(&Arc::clone(&signal).into())).is_pending() {
+        signal.0.notified().await;
     }
 }
 

@@ -34,6 +34,10 @@ impl Share {
         Some(self.0.load(Relaxed)).filter(|&percent| percent > 0).unwrap_or(calibrated)
     }
 
+    pub fn raise(&self, calibrated: usize) {
+        self.0.store((self.percent_or(calibrated) + STEP).min(100), Relaxed);
+    }
+
     /// With `percent` on the card, a caller `worked` on the rest and then `waited`.
     pub fn adjust(&self, percent: usize, worked: Duration, waited: Duration) {
         // Even a finished submission takes a moment to collect, so a short wait counts as none.

@@ -164,13 +164,15 @@ async fn a_stalled_card_holds_up_no_thread() {
 
 #[tokio::test]
 #[ignore = "needs OpenSSL 3"]
-async fn a_connection_that_stops_half_way_holds_up_no_other() {
+async fn a_connection_that_is_polled_again_at_once_and_then_stops_is_gathered_and_holds_up_no_other() {
     let server = Server::new(fixed());
     let (key, mut left) = (server.engine.record_key(CIPHER, &[7; 32]).unwrap(), Messages::random(0, [(5, 2000); 2]));
     let mut stopped = Box::pin(key.seal(&mut left.buffer, &mut left.jobs));
-    assert!(stopped.as_mut().poll(&mut std::task::Context::from_waker(std::task::Waker::noop())).is_pending());
+    for _ in 0..3 {
+        assert!(stopped.as_mut().poll(&mut std::task::Context::from_waker(std::task::Waker::noop())).is_pending());
+    }
     server.seal(3, 2, 2000).await;
-    assert_eq!((server.counters().requests, server.counters().faults), (8, 0));
+    assert_eq!((server.counters().requests, server.counters().submissions, server.counters().faults), (8, 1, 0));
 }
 
 #[tokio::test]
@@ -180,4 +182,22 @@ async fn one_record_that_the_card_leaves_in_the_clear_is_never_taken() {
     server.card.set(Behaviour { after: 4, once: true, ..with(Fault::SkipText) }).unwrap();
     server.seal(4, 3, 2000).await;
     assert_eq!(server.counters().faults, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs OpenSSL 3"]
+async fn callers_that_keep_finding_nobody_to_join_stop_waiting_and_still_notice_a_crowd() {
+    let server = Server::new(fixed());
+    let (key, mut waited) = (server.engine.record_key(CIPHER, &[7; 32]).unwrap(), 0);
+    for seed in 0..100 {
+        let mut alone = Messages::random(seed, [(5, 2000)]);
+        let mut sealing = Box::pin(key.seal(&mut alone.buffer, &mut alone.jobs));
+        if sealing.as_mut().poll(&mut std::task::Context::from_waker(std::task::Waker::noop())).is_pending() {
+            waited += 1;
+            sealing.await;
+        }
+    }
+    assert!(waited < 10, "{waited}");
+    server.seal(60, 1, 2000).await;
+    assert!(server.counters().requests >= 16, "{:?}", server.counters());
 }
