@@ -65,3 +65,15 @@ tests:
           - {labels: '{alertname="PlaitProxyCertificateExpires",cert="a.pem"}', value: 1}
           - {labels: '{alertname="PlaitProxyTokenDown",cert="a.pem"}', value: 1}
           - {labels: '{alertname="PlaitProxyStateNotSaved"}', value: 1}
+
+  - name: a CA that was made for under a year raises no alert until its site warns
+    interval: 1m
+    input_series:
+      - {series: 'plait_ca_expiry_timestamp_seconds{instance="young"}', values: 9000000x2}
+      - {series: 'plait_ca_expiry_timestamp_seconds{instance="old"}', values: 9000000x2}
+      - {series: 'plait_warning{instance="old",kind="ca_expiry"}', values: 1x2}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="PlaitCaExpires"})
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{instance="old"}', value: 1}

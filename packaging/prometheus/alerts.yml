@@ -80,7 +80,8 @@ groups:
           summary: "The certificate of {{ $labels.instance }} is not being renewed; check its link to the authority"
 
       - alert: PlaitCaExpires
-        expr: plait_ca_expiry_timestamp_seconds - time() < 365 * 86400
+        # A company's CA may be made for a year or less. The site then warns only in the last third of that.
+        expr: plait_ca_expiry_timestamp_seconds - time() < 365 * 86400 and ignoring (kind) plait_warning{kind="ca_expiry"}
         labels: {severity: warning}
         annotations:
           summary: "The network's CA expires within a year"
