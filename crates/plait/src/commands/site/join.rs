@@ -187,7 +187,7 @@ fn drop_outdated(config: &Config, welcome: &Welcome, lock: &FileLock) -> anyhow:
         changes.extend(welcome.address.iter().map(|address| format!("The site's address is now {address}.")));
     }
     let is_given = |own: &IpNet| welcome.routes.iter().any(|given| given.contains(own) || own.contains(given));
-    let (kept, dropped): (Vec<_>, Vec<_>) = site.listed.iter().partition(|route| is_given(&route.network));
+    let (kept, dropped): (Vec<&ListedRoute>, Vec<_>) = site.listed.iter().partition(|route| is_given(&route.network));
     if !dropped.is_empty() {
         draft.set_networks("routes", &kept);
         changes.extend(

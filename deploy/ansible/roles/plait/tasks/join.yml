@@ -26,13 +26,6 @@
         msg: "{{ plait_invitation.stderr }}"
       when: plait_invitation.rc != 0
 
-    # `plait join` would keep the file, and with it an address that may now be another site's.
-    - name: Set a removed site's file aside
-      ansible.builtin.command:
-        argv: [mv, --backup=numbered, "{{ plait_file }}", "{{ plait_file }}.removed"]
-        removes: "{{ plait_file }}"
-      when: plait_state == 'unknown' and plait_keys.stat.exists
-
     - name: Join the network
       ansible.builtin.command:
         argv: [plait, join, "-"]
