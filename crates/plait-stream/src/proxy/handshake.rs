@@ -197,10 +197,12 @@ impl Handshake {
             && let Some(len) =
                 record_len(&self.received[self.offered..]).map_err(|alert| invalid(format!("{alert:?}")))?
         {
+            // rustls writes over the headers of records whose message it joins.
+            let is_encrypted = ContentType::from(self.received[self.offered]) == ContentType::ApplicationData;
             self.offered += len;
             let offered = self.offered;
             while self.step().inspect_err(|_| self.collect_alert())? {}
-            if self.offered == offered {
+            if is_encrypted && self.offered == offered {
                 self.forget_if_skipped(len);
             }
         }
@@ -216,9 +218,7 @@ impl Handshake {
     fn forget_if_skipped(&mut self, len: usize) {
         let record = self.offered - len..self.offered;
         let text = self.received.get(record.start + HEADER_LEN..record.end.saturating_sub(TAG_LEN)).unwrap_or_default();
-        if ContentType::from(self.received[record.start]) == ContentType::ApplicationData
-            && text.iter().all(|&byte| byte == 0)
-        {
+        if text.iter().all(|&byte| byte == 0) {
             self.offered = record.start;
             self.received.drain(record);
         }

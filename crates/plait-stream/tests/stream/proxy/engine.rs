@@ -144,6 +144,22 @@ async fn a_handshake_may_come_in_small_records_and_a_byte_at_a_time() {
     }
 }
 
+#[tokio::test]
+async fn a_hello_may_be_cut_into_records_anywhere() {
+    let web = Web::new().await;
+    let (proxy, kx_groups) = (web.start(), vec![rustls::crypto::aws_lc_rs::kx_group::X25519]);
+    let config = web.client_of(CryptoProvider { kx_groups, ..default_provider() }, &version::TLS13, None);
+    let mut record = Vec::new();
+    ClientConnection::new(config.into(), "a.test".try_into().unwrap()).unwrap().write_tls(&mut record).unwrap();
+    let hello = &record[5..];
+    for cut in 1..hello.len() - 2 {
+        let frame = |part: &[u8]| [&[22, 3, 1][..], &(part.len() as u16).to_be_bytes(), part].concat();
+        let mut socket = web.plain(&proxy).await;
+        socket.write_all(&[&hello[..cut], &hello[cut..cut + 2], &hello[cut + 2..]].map(frame).concat()).await.unwrap();
+        assert_eq!(socket.read_u8().await.ok(), Some(22), "no ServerHello, with a cut at {cut}");
+    }
+}
+
 /// Sends each flight in one piece, and so `data` with the last of the handshake. Returns its echo.
 async fn exchange(web: &Web, mut tls: ClientConnection, data: &[u8; 5]) -> [u8; 5] {
     let proxy = web.start();
