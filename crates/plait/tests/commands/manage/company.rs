@@ -165,7 +165,7 @@ fn an_unfit_ca_is_refused_by_name_and_nothing_is_written() -> Result<()> {
         (company.options("good.crt", "good.crt"), "there is no private key"),
         (format!("--ca-cert {own}/trust.pem --ca-key {own}/keys/ca.key"), "was made by Plait"),
         (format!("{in_token}&pin-value={PIN}"), "pin-source"),
-        (format!("{in_token}&pin-value={PIN}").replace("pkcs11:", "pkcs:"), "No such file"),
+        (format!("{in_token}&pin-value={PIN}").replace("pkcs11:", "pkcs:"), "pin-source"),
     ] {
         let (init, store) = (format!("init cloud --endpoint a.example.com:1 {options}"), plait_pki::Store::new(&own));
         exits_with(&fresh, &init, 2, cause)?;
