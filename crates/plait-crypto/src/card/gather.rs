@@ -8,6 +8,7 @@ use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake};
+use std::thread;
 use std::time::Instant;
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, SetOnce};
@@ -98,7 +99,11 @@ impl Gatherer {
             }
             self.let_others_join(call).await;
             if let Some((&own, later)) = rest.split_first() {
-                self.pool.counters.overflowed.fetch_add(u64::from(quota >= rest.len()), Relaxed);
+                if quota >= rest.len() {
+                    self.pool.counters.overflowed.fetch_add(1, Relaxed);
+                    // The card may only seem full because its driver is waiting for this core.
+                    thread::yield_now();
+                }
                 self.feedback.work(|| caller.on_cpu(buffer, jobs, [own].into_iter()));
                 rest = later;
             }
