@@ -237,8 +237,9 @@ impl Transaction<'_> {
     /// A revocation must never fail for want of room, so each site is admitted only if all of them would fit in
     /// `list_bytes` of the list.
     pub(super) fn check_room(&self, newcomer: &Name, list_bytes: usize) -> Result<(), Refusal> {
-        at_most(MAX_MEMBERS, "sites", self.registry.members.len() + 1)?;
-        let unlisted = self.registry.members.iter().filter(|(_, record)| !record.revoked).map(|(site, _)| site);
+        let members = &self.registry.members;
+        at_most(MAX_MEMBERS, "sites", members.len() + usize::from(!members.contains_key(newcomer)))?;
+        let unlisted = members.iter().filter(|(_, record)| !record.revoked).map(|(site, _)| site);
         match self.revocations.size_with(unlisted.chain([newcomer])) <= list_bytes {
             true => Ok(()),
             false => Err(Refusal::RevocationsFull),

@@ -178,11 +178,11 @@ fn a_stranger_is_refused_before_its_request_or_the_revocations_are_read() {
     assert_eq!(refusal(authority.enrol_claim(&join, claim, &network.declared, network.now)), Refusal::UnknownToken);
 }
 
-/// Records `count` ephemeral members with the longest names, far sooner than they could join.
-fn crowd(network: &Network, round: usize, count: usize) -> Vec<plait_pki::Name> {
+/// Records ephemeral members, far sooner than they could join. Each name is a letter and digits.
+fn crowd(network: &Network, names: impl Iterator<Item = String>) -> Vec<plait_pki::Name> {
     let file = network.cloud.folder().join("members.json");
     let mut registry: serde_json::Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
-    let names = Vec::from_iter((0..count).map(|number| name(&format!("s{round:02}{number:060}"))));
+    let names = Vec::from_iter(names.map(|site| name(&site)));
     for site in &names {
         let key = format!("{:0>64}", &site[1..]);
         registry["members"][site.as_str()] = serde_json::json!({"key": key, "site": {"ephemeral": 600}});
@@ -197,7 +197,7 @@ fn no_site_is_admitted_that_would_leave_no_room_to_revoke_the_others() {
     network.admit("north");
     let token = network.invite_group(Terms { ephemeral: Some(600), ..Terms::default() });
     let refused = (0..).find_map(|round| {
-        let names = crowd(&network, round, 1500);
+        let names = crowd(&network, (0..1500).map(|number| format!("s{round:02}{number:060}")));
         let refused = join(&network, &token, &format!("one{round}"), &[]).err();
         assert_eq!(network.cloud.authority().remove_ephemeral(&names, network.now).unwrap().len(), names.len());
         refused
@@ -207,4 +207,14 @@ fn no_site_is_admitted_that_would_leave_no_room_to_revoke_the_others() {
     network.revoke("north", None);
     (0..3).for_each(|_| network.pass(DAY));
     join(&network, &token, "two", &[]).unwrap();
+}
+
+#[test]
+fn a_full_network_refuses_a_new_site_and_still_replaces_a_member() {
+    let network = Network::new();
+    network.admit("north");
+    crowd(&network, (1..10_000).map(|number| format!("s{number}")));
+    let refused = refusal(network.invite("south", false));
+    assert_eq!(refused, Refusal::TooMany { what: "sites", limit: 10_000 });
+    network.invite("north", true).unwrap();
 }
