@@ -148,10 +148,15 @@ impl Network {
 
     /// Tells the ledger of the drops that the sites have counted since this was last called.
     pub fn read_counters(&mut self, ledger: &Ledger) -> Result<()> {
-        (0..self.sites.len()).try_for_each(|site| {
-            ledger.count_drops(site, REFUSED, take_refusals(&self.sites[site].host)?);
-            self.read_counters_of(site, ledger)
-        })
+        (0..self.sites.len()).try_for_each(|site| self.read_counters_of(site, ledger))
+    }
+
+    /// The same for their guards. No datagram may be under way, since it would be counted only before its routing.
+    pub fn read_refusals(&self, ledger: &Ledger) -> Result<()> {
+        for (index, site) in self.sites.iter().enumerate() {
+            ledger.count_drops(index, REFUSED, take_refusals(&site.host)?);
+        }
+        Ok(())
     }
 
     /// Gives a site a new process, whose counters start over.
