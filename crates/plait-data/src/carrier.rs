@@ -4,7 +4,6 @@ use std::{
     collections::VecDeque,
     io::{self, ErrorKind::WouldBlock, Read, Write},
     net::TcpStream,
-    ops::Range,
     os::{
         fd::{AsFd, BorrowedFd},
         unix::net::UnixStream,
@@ -13,7 +12,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_core::io::{Io, SocketId};
+use plait_core::{
+    io::{Io, SocketId},
+    wire::outer::next_carried,
+};
 use rustc_hash::FxHashMap;
 
 use crate::{
@@ -178,7 +180,7 @@ impl Connection {
         let mut used = 0;
         loop {
             let (mut packets, mut count) = ([const { 0..0 }; 64], 0);
-            while let Some(packet) = next_packet(&self.inbox[..self.filled], used).filter(|_| count < packets.len()) {
+            while let Some(packet) = next_carried(&self.inbox[..self.filled], used).filter(|_| count < packets.len()) {
                 (used, packets[count]) = (packet.end, packet);
                 count += 1;
             }
@@ -282,9 +284,4 @@ impl Carrier {
         self.tls.process_new_packets().map_err(io::Error::other)?;
         self.tls.reader().read(buffer)
     }
-}
-
-fn next_packet(bytes: &[u8], at: usize) -> Option<Range<usize>> {
-    let end = at + 2 + usize::from(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
-    (end <= bytes.len()).then_some(at + 2..end)
 }

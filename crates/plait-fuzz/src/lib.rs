@@ -5,11 +5,13 @@
 mod access;
 mod acme;
 mod callers;
+mod certificates;
 mod files;
 mod handshake;
 mod messages;
 mod packets;
 mod records;
+mod ruleset;
 mod takeover;
 mod tokens;
 
@@ -34,7 +36,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "member", run: callers::member, seeds: callers::member_seeds },
     Target { name: "stream", run: messages::stream, seeds: messages::stream_seeds },
     Target { name: "sealed", run: messages::sealed, seeds: messages::sealed_seeds },
-    Target { name: "pem", run: messages::pem, seeds: messages::pem_seeds },
+    Target { name: "pem", run: certificates::pem, seeds: certificates::pem_seeds },
     Target { name: "config", run: files::config, seeds: files::config_seeds },
     Target { name: "backup", run: files::backup, seeds: files::backup_seeds },
     Target { name: "handshake", run: handshake::handshake, seeds: handshake::handshake_seeds },
@@ -42,4 +44,5 @@ pub const TARGETS: &[Target] = &[
     Target { name: "acme", run: acme::acme, seeds: acme::acme_seeds },
     Target { name: "pkcs11", run: tokens::pkcs11, seeds: tokens::pkcs11_seeds },
     Target { name: "takeover", run: takeover::frame, seeds: takeover::frame_seeds },
+    Target { name: "ruleset", run: ruleset::ruleset, seeds: ruleset::ruleset_seeds },
 ];

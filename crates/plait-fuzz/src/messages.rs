@@ -1,10 +1,11 @@
 //! What the control plane, the streams and the commands read. The seeds are the other crates' frozen samples.
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use plait_control::{dns_answer, message::Message, proxy_answer, relay::Stream, zone::ZonedAddress};
-use plait_core::policy::table::Table;
+use plait_core::{framing, policy::table::Table};
 use plait_crypto::{
     Engine,
     sealed::{self, FileKey, Input, Options},
@@ -12,9 +13,9 @@ use plait_crypto::{
 use plait_pki::{Certificate, SignedTable, Token, pem};
 use plait_stream::{
     copy::{self, RelativePath},
-    http, open, proxy,
+    frame, http, open,
 };
-use rustls_pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::runtime::{Builder, Runtime};
 
 use crate::packets::{items, series};
 
@@ -105,6 +106,13 @@ pub fn identity_seeds() -> Vec<Vec<u8>> {
 pub fn stream(input: &[u8]) {
     copy::decode(input);
     http::Request::parse(input);
+    drop(framing::decode::<plait::Request>(input));
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().enable_time().build().unwrap());
+    let mut unread = input;
+    if RUNTIME.block_on(frame::receive::<open::Purpose>(&mut unread, Duration::MAX)).is_ok() {
+        let length = u32::from_be_bytes(*input.first_chunk().unwrap());
+        assert_eq!(unread, &input[8 + length as usize..], "what follows a message is the stream's");
+    }
     drop((serde_json::from_slice::<open::Purpose>(input), serde_json::from_slice::<open::Refusal>(input)));
     for name in RelativePath::parse(input).iter().flat_map(RelativePath::names) {
         assert!(!matches!(name.as_bytes(), b"" | b"." | b"..") && !name.as_bytes().contains(&b'/'));
@@ -116,6 +124,11 @@ pub fn stream_seeds() -> Vec<Vec<u8>> {
         include_str!("../../plait-stream/tests/stream/samples/copy-v1.txt").lines().filter_map(|line| line.get(2..));
     headers
         .chain(["GET /metrics HTTP/1.1\r\nAccept: text/plain\r\n\r\n", r#"{"share":"backups"}"#, "a/b/c"])
+        .chain([
+            "\0\0\0\x0d\0\0\0\0{\"share\":\"a\"}and more",
+            r#"{"command":"explain","protocol":6,"source":"10.0.0.1","destination":"[fd00::1]:22"}"#,
+            r#"{"command":"unguard","network":"10.0.0.0/8"}"#,
+        ])
         .map(Vec::from)
         .collect()
 }
@@ -133,13 +146,4 @@ pub fn sealed(mut input: &[u8]) {
 
 pub fn sealed_seeds() -> Vec<Vec<u8>> {
     vec![SEALED.into(), KEY.into()]
-}
-
-pub fn pem(input: &[u8]) {
-    drop((proxy::pem::parse::<CertificateDer>(input), proxy::pem::parse::<PrivateKeyDer>(input)));
-}
-
-pub fn pem_seeds() -> Vec<Vec<u8>> {
-    let block = |label| format!("-----BEGIN {label}-----\r\nb25l\r\n-----END {label}-----");
-    vec![format!("\u{feff}{}{}\n# {}", block("CERTIFICATE"), block("PRIVATE KEY"), block("PKCS7")).into()]
 }

@@ -33,6 +33,7 @@ use plait_core::{
         esp::{Opener, Opening},
         frame::{Control, Frame, Gap, Pack, Part, Probe, Purpose},
         headers::Headers,
+        outer::next_carried,
         virtio,
     },
 };
@@ -54,7 +55,7 @@ pub fn series<T: AsRef<[u8]>>(items: impl IntoIterator<Item = T>) -> Vec<u8> {
     items.into_iter().flat_map(|item| [&[item.as_ref().len() as u8], item.as_ref()].concat()).collect()
 }
 
-/// Each item as an outer packet, as an inner one from a peer, and as one from the LAN.
+/// Each item as an outer packet, as an inner one from a peer, and as one from the LAN; and the whole as a carrier's bytes.
 pub fn packet(input: &[u8]) {
     static MAPPED: LazyLock<Translator> = LazyLock::new(|| {
         let halves = ["0.0.0.0/1=128.0.0.0/1", "128.0.0.0/1=0.0.0.0/1", "::/1=8000::/1", "8000::/1=::/1"];
@@ -101,6 +102,11 @@ pub fn packet(input: &[u8]) {
     }
     coalescer.flush(&mut write);
     assert_eq!(written, admitted);
+
+    let carried = std::iter::successors(next_carried(input, 0), |packet| next_carried(input, packet.end));
+    let framed = carried.clone().map(|packet| [&(packet.len() as u16).to_be_bytes(), &input[packet]].concat());
+    assert!(input.starts_with(&framed.flatten().collect::<Vec<_>>()));
+    opener.open(&mut input.to_vec(), carried, &mut Opening::default(), |_| ());
 }
 
 pub fn packet_seeds() -> Vec<Vec<u8>> {

@@ -35,7 +35,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+pub use self::api::Request;
 pub use self::backup::Backup;
+pub use self::commands::operate::doctor::firewall;
 pub use self::config::Source;
 use self::global::Global;
 

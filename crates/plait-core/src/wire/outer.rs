@@ -1,6 +1,9 @@
-//! The IP and UDP headers around an ESP packet (RFC 3948).
+//! What surrounds an ESP packet: IP and UDP headers (RFC 3948), or on a carrier its length.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    ops::Range,
+};
 
 pub const UDP_HEADER: usize = 8;
 
@@ -20,4 +23,10 @@ pub fn header_len(endpoints: Option<Endpoints>) -> usize {
 /// An estimate of a stream's bytes with their TLS, TCP and IP headers.
 pub fn stream_on_wire(bytes: u64) -> u64 {
     bytes + bytes / 22
+}
+
+/// Where the packet lies whose 16-bit length stands `at` that place, if all of it has come.
+pub fn next_carried(bytes: &[u8], at: usize) -> Option<Range<usize>> {
+    let end = at + 2 + usize::from(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
+    (end <= bytes.len()).then_some(at + 2..end)
 }

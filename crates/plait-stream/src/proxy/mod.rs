@@ -41,6 +41,7 @@ pub use self::handshake::Handshake;
 use self::limit::Limiter;
 use self::metrics::Metrics;
 use self::pem::Reader;
+pub use self::revocation::RevocationVerifier;
 pub use self::settings::{CertificateFiles, KeySource, ProxyProtocol, Settings, TlsVersion};
 use self::status::Status;
 use self::token::Tokens;

@@ -1,7 +1,7 @@
 //! `plait doctor`. It reads this host and asks the running site, or has a member do so; it changes nothing.
 
 mod diagnosis;
-mod firewall;
+pub mod firewall;
 mod host;
 mod site;
 mod tool;

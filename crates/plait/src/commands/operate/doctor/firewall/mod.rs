@@ -1,8 +1,8 @@
 //! Finds a firewall that lets no connection through the tunnel, or none in to Plait's port.
 
-mod iptables;
-mod nft;
-mod ruleset;
+pub mod iptables;
+pub mod nft;
+pub mod ruleset;
 
 use std::io::ErrorKind;
 
@@ -14,7 +14,7 @@ use self::ruleset::{End, Packet, Table};
 use super::{diagnosis::Diagnosis, tool};
 use crate::config::Config;
 
-pub fn check(diagnosis: &mut Diagnosis, config: &Config, forwarded: &[IpNet], host: &Host) {
+pub(super) fn check(diagnosis: &mut Diagnosis, config: &Config, forwarded: &[IpNet], host: &Host) {
     let interface = config.site.interface.as_deref().filter(|_| !forwarded.is_empty());
     let port = config.site.listen.map(|listen| listen.port());
     if interface.is_none() && port.is_none() {
