@@ -105,13 +105,14 @@ fn execute(command: Command) -> Result<ExitCode> {
 
 fn compare(folders: [&Path; 2], all: bool, page: Option<&Path>) -> Result<()> {
     let both = SideBySide::new(&Store::read(folders[0])?.results()?, &Store::read(folders[1])?.results()?, all);
-    ensure!(!both.rows.is_empty(), "{}", both.summary());
     let names = folders.map(|folder| folder.display().to_string());
     if let Some(page) = page {
         let title = format!("{} against {}", names[1], names[0]);
         let text = report::html::page(&title, report::html::comparison(&both, &names)).into_string();
         std::fs::write(page, text).with_context(|| format!("cannot write {}", page.display()))?;
     }
-    say(&report::terminal::comparison(&both, &names));
+    let text = report::terminal::comparison(&both, &names);
+    ensure!(!both.rows.is_empty(), "{text}");
+    say(&text);
     Ok(())
 }

@@ -42,14 +42,17 @@ pub fn state_counts(count: impl Fn(State) -> usize) -> String {
 
 pub fn comparison(both: &SideBySide, [first, second]: &[String; 2]) -> String {
     let rows = both.rows.iter().map(|row| [&row.case, &row.metric, &row.first, &row.second, &row.change, &row.outcome]);
-    let mut text = table(["case", "metric", first, second, "second against first", ""], rows);
+    let mut text = match both.rows.is_empty() {
+        true => both.summary(),
+        false => table(["case", "metric", first, second, "second against first", ""], rows),
+    };
     for (heading, rows) in [("not compared", &both.left_out), ("what differs", &both.differences)] {
         if !rows.is_empty() {
             let rows = rows.iter().map(|(name, [old, new])| [name, old, new]);
             text += &format!("\n\n{}", table([heading, first, second], rows));
         }
     }
-    format!("{text}\n\n{}", both.summary())
+    if both.rows.is_empty() { text } else { format!("{text}\n\n{}", both.summary()) }
 }
 
 pub fn plans() -> Result<String> {

@@ -33,7 +33,7 @@ pub struct Check {
 
 #[derive(clap::Args)]
 struct Selection {
-    /// A file, or one of: quick, peers, split, priority, hef, tls, adaptive, pipeline
+    /// A file, or a name that `plait-bench plans` lists, such as quick
     plan: PathBuf,
     /// Install the packages that are missing
     #[arg(long)]
@@ -65,7 +65,7 @@ pub fn check(Check { what: options, connect }: &Check) -> Result<ExitCode> {
     let plan = Plan::load(&options.plan, &options.overrides)?;
     let groups = select(plan.groups(), &options.only)?;
     let cases: Vec<_> = groups.iter().flatten().collect();
-    let trust = if *connect || options.install { Trust::Plan } else { Trust::HostOnly };
+    let trust = if *connect { Trust::Plan } else { Trust::HostOnly };
     if trust == Trust::HostOnly
         && plan.hosts.iter().any(|hosts| hosts.server.ssh.is_some() || hosts.client.ssh.is_some())
     {

@@ -30,6 +30,17 @@ fn changed_conditions_and_failed_cases_are_shown() -> Result<()> {
 }
 
 #[test]
+fn failed_cases_are_shown_when_no_other_is_left() -> Result<()> {
+    let dir = Workdir::new(SCORE)?;
+    dir.run(0, "")?;
+    printed(1, dir.command("run plan.toml --out later --only size=20").env("FAILING", "20").output()?)?;
+    let text = dir.expect(1, "compare out later")?.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_says(&text, "no measured case in common");
+    assert_says(&text, "mine (size 20, setup card) measured failed");
+    Ok(())
+}
+
+#[test]
 fn a_default_matches_the_same_value_written_out() -> Result<()> {
     let plan = "repeat = 1\nduration = '10ms'\n[[test]]\ntool = 'cipher'\nmatrix = { size = '1KiB' }";
     let dir = Workdir::new(plan)?;

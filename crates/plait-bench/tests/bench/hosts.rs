@@ -105,6 +105,7 @@ fn check_runs_nothing_that_the_plan_names_unless_it_is_asked_to() -> Result<()> 
     let remote = |status, arguments| crate::printed(status, dir.command(arguments).env("PATH", &path).output()?);
 
     assert_says(&remote(0, "check plan.toml")?, "Its hosts were not checked");
+    assert_says(&remote(0, "check plan.toml --install")?, "Its hosts were not checked");
     dir.command("check own.toml").output()?;
     assert_eq!(dir.read("ran"), "");
     remote(1, "check plan.toml --connect")?;
