@@ -167,7 +167,7 @@ pub fn overridden(folder: &Folder) -> String {
     // A full disk leaves no copy.
     let copy = if good.exists() { format!("run `cp {} {file}` or ", good.display()) } else { String::new() };
     format!(
-        "{file} was not confirmed, so the site keeps to the last good file, but could not write that back: \
+        "{file} was not confirmed, so the site keeps to the last good one, but could not write that back: \
          {copy}correct the file, and then `plait reload`"
     )
 }

@@ -132,7 +132,7 @@ pub struct SiteSection {
     pub transit: bool,
     /// On the authority, for the network. A member can only say no.
     pub mesh: Option<bool>,
-    /// The peers whose speed tests run at their channel's priority, and not behind all other traffic.
+    /// The peers that may run a speed test on any channel.
     #[serde(default)]
     pub speedtest: Vec<Grantee>,
     #[serde(default = "seconds::<NINETY_DAYS>", deserialize_with = "units::deserialize_span")]

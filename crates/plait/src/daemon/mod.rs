@@ -84,7 +84,7 @@ pub fn run(folder: Folder, file: (Config, String), launch: Launch, warnings: &[S
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     privileges::raise_descriptor_limit();
     folder.make()?;
-    let running = "this site is running already; `plait reload` applies a changed file, and `plait up --takeover` replaces the process";
+    let running = "this site is running already; `plait reload` applies a changed plait.toml, and `plait up --takeover` replaces the process";
     let lock = (!launch.takes_over).then(|| folder.lock()?.context(running)).transpose()?;
     let key_log = launch.key_log.as_deref().map(open_key_log).transpose()?;
     let settings = plait_crypto::Settings { cache: Some(folder.state().to_owned()), ..file.0.engine.clone() };

@@ -120,7 +120,7 @@ impl Daemon {
         let mut in_force = self.in_force.lock().await;
         let Some(trial) = self.trial.borrow().clone() else { return Ok(false) };
         if trial.left(&Uptime::now()).is_none_or(|left| left.is_zero()) {
-            bail!("it is too late: the last good file has come back, and `plait events` tells when");
+            bail!("it is too late: the last good plait.toml has come back, and `plait events` tells when");
         }
         self.store_trial(None).await?;
         self.trial.send_replace(None);

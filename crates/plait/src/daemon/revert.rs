@@ -43,7 +43,7 @@ impl Daemon {
             if timeout(left.unwrap_or(Duration::MAX), trials.changed()).await.is_err()
                 && let Err(error) = self.revert().await
             {
-                tracing::error!("cannot go back to the last good file, and will try again: {error:#}");
+                tracing::error!("cannot go back to the last good plait.toml, and will try again: {error:#}");
                 sleep(RETRY_INTERVAL).await;
             }
         }

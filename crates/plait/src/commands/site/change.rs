@@ -28,7 +28,7 @@ impl Reload {
         eprintln!("The running site has applied {}.", folder.file().display());
         warn_of(&reloaded);
         if self.revert_after.is_some() && reloaded.revert_in_s.is_none() {
-            eprintln!("It is the same as the last good file, so there is nothing to take back.");
+            eprintln!("It is the same as the last good plait.toml, so there is nothing to take back.");
         }
         Ok(())
     }
