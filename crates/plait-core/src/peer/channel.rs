@@ -46,6 +46,8 @@ pub struct Channel {
     pub resender: Resender,
     /// Whether the table and the peer allow repair.
     pub repairs: bool,
+    /// Whether its peer is a direct link.
+    is_direct: bool,
     /// The paths in use, best first.
     pub active: Vec<usize>,
     /// Under `bond`, how many of them are so alike that they share all traffic. The others take what is left over.
@@ -77,6 +79,7 @@ impl Channel {
             owed_to_demoted: 0.0,
             resender: Resender::new(memory),
             repairs: false,
+            is_direct: false,
             active: Vec::new(),
             alike: 0,
             mtu: mtu::SAFE,
@@ -98,7 +101,9 @@ impl Channel {
             None => self.active.first().copied(),
         };
         let Some(path) = path else {
-            item.discard(Dropped::NoPath, &mut cx.pool, &self.shared.drops);
+            // A direct link that is down is not shown, and nor are its counts.
+            let drops = if self.is_direct { &cx.shared.drops } else { &self.shared.drops };
+            item.discard(Dropped::NoPath, &mut cx.pool, drops);
             return 0;
         };
         self.push_for(path, item, cx, now)
@@ -153,6 +158,7 @@ impl Channel {
 
     /// Chooses the paths of the channel, which is at `index` in the table. It `is_urgent` if it comes before the rest.
     pub fn select_paths(&mut self, index: usize, is_urgent: bool, paths: &[Path], cx: &mut Context, now: Instant) {
+        self.is_direct = paths.first().is_some_and(Path::is_direct);
         let mut choice = Choice::usable(&self.spec, index, paths);
         self.set_hold(choice.iter());
         choice.keep_settled(&self.active, cx.site.failback_after, now);

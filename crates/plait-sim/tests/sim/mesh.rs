@@ -1,7 +1,10 @@
 //! Direct links between members.
 
 use plait_control::{message::Message, node::PeerReport};
-use plait_core::api::{Features, PeerSnapshot};
+use plait_core::{
+    api::{Features, PeerSnapshot},
+    drops::Dropped::NoPath,
+};
 use plait_sim::{
     CLOUD, Nat,
     NatKind::{self, PortRestrictedCone, Symmetric},
@@ -114,6 +117,20 @@ fn the_hub_takes_over_within_a_second_and_the_link_returns() {
         world.sever(NORTH, SOUTH, false);
         assert!(world.losses(NORTH, SOUTH, 40.0).is_empty() && is_direct(&world));
     });
+}
+
+#[test]
+fn what_waits_for_a_link_that_dies_is_counted_where_status_shows_it() {
+    let mut world = meshed(usual());
+    let id = direct(&world, NORTH).unwrap().id;
+    world.link(NORTH, "main").set(|shape| *shape = shape.mbit(5));
+    world.send(NORTH, SOUTH, Traffic::flood(DATA, 10.0));
+    world.run(5.0);
+    world.sever(NORTH, SOUTH, true);
+    world.until(3.0, |world| direct(world, NORTH).is_none());
+    let snapshot = world.snapshot(NORTH);
+    assert!(snapshot.peers[&id].channels.iter().all(|channel| !channel.drops.contains_key(&NoPath)));
+    assert!(snapshot.site.drops[&NoPath] > 0);
 }
 
 #[test]
