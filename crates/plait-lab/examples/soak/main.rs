@@ -29,8 +29,6 @@ use self::transfers::Transfers;
 /// How long datagrams flow before a round's event, and after it.
 const LEAD: Duration = Duration::from_secs(1);
 const TAIL: Duration = Duration::from_secs(4);
-/// A direct link whose path has died shows its counters for 6 s more, and then they go with it.
-const COUNTER_INTERVAL: Duration = Duration::from_secs(1);
 /// The sites that keep their process in each half of the run, so that a leak would show.
 const STEADY: [&[usize]; 2] = [&[SPARE, NORTH], &[CLOUD, SOUTH, WEST]];
 /// How much the least use in the last third of a site's run may exceed the greatest in the first third.
@@ -112,13 +110,9 @@ impl Soak {
         network.wait()?;
         datagrams.send_during(ledger, || {
             thread::sleep(LEAD);
-            event.happen(network, ledger)?;
-            let until = Instant::now() + TAIL;
-            while Instant::now() < until {
-                thread::sleep(COUNTER_INTERVAL);
-                network.read_counters(ledger)?;
-            }
-            anyhow::Ok(())
+            // A direct link that the event ends takes its counters along.
+            network.read_counters(ledger)?;
+            event.happen(network, ledger).map(|()| thread::sleep(TAIL))
         })?;
         network.read_counters(ledger)?;
         network.read_refusals(ledger)?;
