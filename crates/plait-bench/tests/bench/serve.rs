@@ -1,5 +1,7 @@
 //! The page, over plain HTTP and in Chromium.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use plait_lab::{Host, Process, Signal, eventually};
 
@@ -63,6 +65,8 @@ pub fn ask(url: &str, path: &str, form: &[(&str, &str)]) -> Result<(u16, String)
 
 #[test]
 fn a_run_ends_with_its_server_however_that_ends() -> Result<()> {
+    // The server would inherit an ignored HUP, as under nohup. It does not inherit a handler.
+    signal_hook::flag::register_conditional_default(Signal::HUP.as_raw(), Arc::new(true.into()))?;
     for signal in [Signal::HUP, Signal::KILL] {
         let dir = Workdir::new("")?;
         let (server, url) = serve(&dir)?;
