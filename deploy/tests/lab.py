@@ -24,6 +24,9 @@ for folder in etc usr var; do
     mount -t overlay overlay -o "lowerdir=/$folder,upperdir=$1/$folder,workdir=$1/$folder.work" "/$folder"
 done
 mount -t tmpfs -o mode=755 tmpfs /run
+# As udev makes it. Where that does not run, the machine's own is root's alone.
+mount -t tmpfs -o mode=755 tmpfs /dev/net
+mknod -m 666 /dev/net/tun c 10 200
 rm -rf /etc/plait /var/lib/plait /var/lib/man-db/auto-update /var/lib/apt/lists/*_* /var/cache/apt/*.bin
 ip link set lo up
 sysctl -qw net.ipv4.ip_forward=0
