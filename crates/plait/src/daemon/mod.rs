@@ -45,6 +45,9 @@ use crate::{
 
 /// Streams encrypt on the runtime's threads; the control plane alone would need one.
 const MAX_RUNTIME_THREADS: usize = 8;
+/// How long an idle thread for blocking work lasts. Such threads take turns at polling the store, so with any longer
+/// than two of its intervals, those that a burst started would never end.
+const THREAD_KEEP_ALIVE: Duration = Duration::from_secs(3);
 
 #[derive(PartialEq)]
 pub enum Ending {
@@ -92,7 +95,8 @@ pub fn run(folder: Folder, file: (Config, String), launch: Launch, warnings: &[S
 
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let threads = engine.workers().clamp(1, MAX_RUNTIME_THREADS);
-    let runtime = runtime.worker_threads(threads).thread_name("control").enable_all().build()?;
+    runtime.worker_threads(threads).thread_name("control").thread_keep_alive(THREAD_KEEP_ALIVE);
+    let runtime = runtime.enable_all().build()?;
     let claim = lock.map_or_else(|| takeover::claim(&folder), |lock| Ok(Claim::Lock(lock)))?;
     let outcome = runtime.block_on(async {
         // Before anything that must be undone.

@@ -1,6 +1,7 @@
 //! Commands against running sites, on loopback.
 
 use std::time::{Duration, SystemTime};
+use std::{fs, thread};
 
 use anyhow::Result;
 use plait_core::api::Features;
@@ -163,6 +164,28 @@ fn a_channels_revocation_can_be_undone() -> Result<()> {
     office.wait()?;
     cloud.run("revoke office --channel sync --undo")?;
     eventually("it is up", || Ok(office.peer()?.channel("sync")?.up))
+}
+
+#[test]
+fn threads_that_a_burst_of_work_started_end() -> Result<()> {
+    let mut cloud = authority("")?;
+    cloud.set("engine", &format!("reserve_cores = {}", thread::available_parallelism()?.get() - 1))?;
+    cloud.up()?;
+    let tasks = format!("/proc/{}/task", cloud.daemon()?.id());
+    let threads = || -> Result<usize> {
+        let names = fs::read_dir(&tasks)?.filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok());
+        Ok(names.filter(|name| name.trim() == "control").count())
+    };
+    // One for the core that is left, and the one that polls the store.
+    let at_rest = 2;
+    eventually("work on disk overlaps", || {
+        thread::scope(|scope| {
+            let commands = ["reload", "invite office --replace"].map(|command| scope.spawn(|| cloud.run(command)));
+            commands.into_iter().try_for_each(|command| command.join().unwrap().map(drop))
+        })?;
+        Ok(threads()? > at_rest)
+    })?;
+    eventually("the spare threads end", || Ok(threads()? <= at_rest))
 }
 
 #[test]
