@@ -18,14 +18,22 @@ pub fn config_seeds() -> Vec<Vec<u8>> {
     tables.chain([every_key.to_owned()]).map(Vec::from).collect()
 }
 
-const BACKUP: &[u8] = include_bytes!("../../plait/tests/samples/backup-1.txt");
+const BACKUP: &str = include_str!("../../plait/tests/samples/backup-1.txt");
+const BACKUP_SUM: &str = "91935d192105a0bba91556917c51e013f9f51b6e6de110547dd5c18de8ba3964";
 
 pub fn backup(input: &[u8]) {
-    if let Ok(backup) = Backup::decode(input) {
-        assert!(Backup::decode(BACKUP) == Ok(backup), "a changed backup is refused");
+    let Ok(backup) = Backup::decode(input) else { return };
+    let written = backup.encode().expect("what was read can be written");
+    assert!(Backup::decode(written.as_bytes()).is_ok(), "what was written can be read");
+    // The checksum has no key, so a fuzzer learns from its comparison how to make other valid backups.
+    if input.trim_ascii_end().ends_with(BACKUP_SUM.as_bytes()) {
+        assert!(Backup::decode(BACKUP.as_bytes()) == Ok(backup), "a change under the same checksum is refused");
     }
 }
 
 pub fn backup_seeds() -> Vec<Vec<u8>> {
-    vec![BACKUP.into()]
+    let older = BACKUP
+        .replace("created 2026", "created 2025")
+        .replace(BACKUP_SUM, "bbcd70c67a08b56c6c9f281dd6f876e8e20648e9892edd9808f6c8d3894b3038");
+    vec![BACKUP.into(), older.into()]
 }
