@@ -32,8 +32,7 @@ pub fn backup(input: &[u8]) {
 }
 
 pub fn backup_seeds() -> Vec<Vec<u8>> {
-    let older = BACKUP
-        .replace("created 2026", "created 2025")
-        .replace(BACKUP_SUM, "bbcd70c67a08b56c6c9f281dd6f876e8e20648e9892edd9808f6c8d3894b3038");
-    vec![BACKUP.into(), older.into()]
+    let changed = BACKUP.replace("created 2026", "created 2025");
+    let older = changed.replace(BACKUP_SUM, "bbcd70c67a08b56c6c9f281dd6f876e8e20648e9892edd9808f6c8d3894b3038");
+    vec![BACKUP.into(), older.into(), changed.into()]
 }

@@ -121,7 +121,10 @@ pub fn packet_seeds() -> Vec<Vec<u8>> {
             "4500003800000000400100000a0000010a000002 0304000000000000 4500002100004000401126ca0a0000010a00000200010002000da5f8",
         ],
     ];
-    seeds.map(|packets| series(packets.iter().map(|packet| hex::decode(packet.replace(' ', "")).unwrap()))).into()
+    let bytes = |text: &&str| hex::decode(text.replace(' ', "")).unwrap();
+    // From a carrier: an ESP packet, an empty one, and the start of a third.
+    let carried = "0024 00000100 00000001 0000000000000001 00000000 00000000000000000000000000000000 0000 0024 0000";
+    seeds.into_iter().map(|packets| series(packets.iter().map(bytes))).chain([bytes(&carried)]).collect()
 }
 
 /// Each item is a pause and a frame, for all that acts on frames.
